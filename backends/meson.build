@@ -1,0 +1,3 @@
+subdir('cpu')
+subdir('gpu')
+subdir('cuda')

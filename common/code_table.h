@@ -1,0 +1,66 @@
+/* A codebook with what it takes to find the nearest code.
+ *
+ * A sorted 256-entry codebook is searched in constant time: the sign, exponent and top mantissa
+ * bits of a value pick a bucket that holds at most one threshold, and adding the bucket's entry to
+ * the value's bits carries into the code exactly at that threshold. Codebooks too dense for that
+ * are searched by bisection. */
+#ifndef KBIT_COMMON_CODE_TABLE_H
+#define KBIT_COMMON_CODE_TABLE_H
+
+#include "common/scalar.h"
+
+#define CODE_TABLE_SIZE 256
+#define CODE_TABLE_BUCKETS 3072
+
+typedef struct {
+    uint32_t bucket_count;   /* 0: use code_by_bisection */
+    uint32_t shift;          /* mantissa bits that do not pick the bucket */
+    uint32_t smallest;       /* bits of the magnitude that stands for all below it */
+    uint32_t negative_start; /* the first bucket of negative values */
+    float lowest;            /* stands for all values below it */
+    uint32_t last_negative;  /* the highest code whose value is negative; 255 if none is */
+    uint32_t zero_code;      /* the code of 0 */
+    uint32_t reserved;
+} code_search;
+
+typedef struct {
+    float values[CODE_TABLE_SIZE];
+    /* Rising; a value's code is the number of these that it exceeds. The last is infinity. */
+    float thresholds[CODE_TABLE_SIZE];
+    uint32_t buckets[CODE_TABLE_BUCKETS];
+    code_search search;
+} code_table;
+
+KB_FN uint32_t code_by_bisection(const float *thresholds, float value) {
+    uint32_t code = 0;
+    for (uint32_t step = CODE_TABLE_SIZE / 2; step; step /= 2)
+        code += value > thresholds[code + step - 1] ? step : 0;
+    return code;
+}
+
+/* `value` comes from block_normalize: not NaN, and at most a rounding error outside [-1, 1]. */
+KB_FN uint32_t code_by_bucket(code_search search, const uint32_t *buckets, float value) {
+    const uint32_t bits = f32_bits(value > search.lowest ? value : search.lowest);
+    const uint32_t negative = (uint32_t)((int32_t)bits >> 31);
+    const uint32_t magnitude = bits & F32_MAGNITUDE;
+    const uint32_t above =
+        (magnitude > search.smallest ? magnitude : search.smallest) - search.smallest;
+    const uint32_t entry = buckets[(above >> search.shift) + (negative & search.negative_start)];
+    return (entry + (above ^ negative)) >> search.shift;
+}
+
+#ifndef KB_DEVICE_CODE
+/* Fills the table from 16 or 256 values. Only a sorted 256 gets thresholds and buckets. */
+void code_table_build(code_table *table, const float *values, int size, bool sorted);
+
+/* Fills 15 rising thresholds for NF4: the code is the number that a value exceeds. */
+void nf4_thresholds(float thresholds[15]);
+
+/* FP4: the number of these that |v| exceeds picks a nibble of FP4_CODES_BY_RANK, from the lowest;
+ * add 8 if v < 0. */
+extern const float fp4_thresholds[7];
+#endif
+
+#define FP4_CODES_BY_RANK 0x32547610U
+
+#endif

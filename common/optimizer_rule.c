@@ -1,0 +1,28 @@
+#include "common/optimizer_rule.h"
+
+step_constants step_constants_from(const kbit_optimizer_step_args *args) {
+    static const int32_t rules[] = {
+        [KBIT_ADAM] = RULE_ADAM,       [KBIT_ADEMAMIX] = RULE_ADEMAMIX,
+        [KBIT_LION] = RULE_LION,       [KBIT_MOMENTUM] = RULE_MOMENTUM,
+        [KBIT_RMSPROP] = RULE_RMSPROP, [KBIT_ADAGRAD] = RULE_ADAGRAD,
+        [KBIT_LAMB] = RULE_ADAM,       [KBIT_LARS] = RULE_MOMENTUM,
+    };
+    step_constants constants = {
+        .rule = rules[args->rule],
+        .skip_zeros = (args->flags & KBIT_STEP_SKIP_ZEROS) != 0,
+        .beta1 = (float)args->beta1,
+        .rest1 = (float)(1.0 - args->beta1),
+        .beta2 = (float)args->beta2,
+        .rest2 = (float)(1.0 - args->beta2),
+        .beta3 = (float)args->beta3,
+        .rest3 = (float)(1.0 - args->beta3),
+        .alpha = (float)args->alpha,
+        .eps = (float)args->eps,
+        .weight_decay = (float)args->weight_decay,
+        .gnorm_scale = (float)args->gnorm_scale,
+        .max_unorm = (float)args->max_unorm,
+    };
+    step_set_lr(&constants, (float)args->lr);
+    step_set_time(&constants, args->beta1, args->beta2, args->step);
+    return constants;
+}

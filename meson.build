@@ -1,0 +1,43 @@
+project(
+  'kbit',
+  'c',
+  version: '0.1.0',
+  license: 'MIT',
+  meson_version: '>= 1.0',
+  default_options: ['c_std=c11', 'buildtype=release', 'warning_level=2'],
+)
+
+cc = meson.get_compiler('c')
+add_project_arguments(
+  '-D_GNU_SOURCE',
+  '-DKBIT_VERSION="@0@"'.format(meson.project_version()),
+  # Every backend must round alike, so nothing fuses a multiply and an add unless it asks to.
+  '-ffp-contract=off',
+  '-fno-math-errno',
+  cc.get_supported_arguments('-Wshadow', '-Wstrict-prototypes', '-Wmissing-prototypes', '-Wvla'),
+  language: 'c',
+)
+
+includes = include_directories('.', 'include')
+public_includes = include_directories('include')
+libm = cc.find_library('m', required: false)
+threads = dependency('threads')
+
+# Each backend adds its module to `plugins`, and a line to `backend_summary`.
+plugin_dir = get_option('libdir') / 'kbit'
+plugin_link_args = cc.get_supported_link_arguments('-Wl,--no-undefined', '-Wl,-z,nodelete')
+plugins = []
+backend_summary = {}
+
+install_subdir('include/kbit', install_dir: get_option('includedir'))
+
+subdir('common')
+subdir('core')
+subdir('backends')
+subdir('checkpoint')
+subdir('check')
+subdir('cli')
+subdir('examples')
+subdir('tests')
+
+summary(backend_summary, section: 'Backends')

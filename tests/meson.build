@@ -1,0 +1,14 @@
+cmocka = dependency('cmocka', required: get_option('tests'))
+summary('tests', cmocka.found() ? 'built' : 'left out: needs libcmocka-dev and -Dtests=auto')
+if not cmocka.found()
+  subdir_done()
+endif
+
+test_data = meson.current_source_dir() / 'data'
+
+subdir('common')
+subdir('core')
+subdir('backends')
+subdir('checkpoint')
+subdir('check')
+subdir('cli')
