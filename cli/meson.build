@@ -1,0 +1,19 @@
+cli_sources = files(
+  'interrupt.c',
+  'main.c',
+  'options.c',
+  'output.c',
+  'progress.c',
+)
+cli_dependencies = [kbit_dep, dependency('jansson'), libm]
+
+# One line for each subcommand.
+
+kbit_command = executable(
+  'kbit',
+  cli_sources,
+  include_directories: includes,
+  dependencies: cli_dependencies,
+  install: true,
+  install_rpath: '$ORIGIN/..' / get_option('libdir'),
+)

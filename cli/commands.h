@@ -1,0 +1,15 @@
+/* The subcommands, in the order of `kbit --help`. NAME is run by command_NAME, in NAME.c, which
+ * gets its own name as argv[0] and returns the exit status. */
+#ifndef KBIT_CLI_COMMANDS_H
+#define KBIT_CLI_COMMANDS_H
+
+// clang-format off
+#define CLI_COMMANDS(X) \
+    /* end of the list */
+// clang-format on
+
+#define CLI_DECLARE_COMMAND(name, summary) int command_##name(int argc, char **argv);
+CLI_COMMANDS(CLI_DECLARE_COMMAND)
+#undef CLI_DECLARE_COMMAND
+
+#endif

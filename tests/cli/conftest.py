@@ -1,0 +1,63 @@
+"""Fixtures for the tests of the command, which is found below $KBIT_BUILD_DIR."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+TIME_LIMIT_SECONDS = 300
+SELECTION_VARIABLES = ("KBIT_", "BNB_BACKEND")
+
+
+class Command:
+    """Runs kbit with none of the caller's KBIT_ variables."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def environment(self, extra=None):
+        kept = {k: v for k, v in os.environ.items() if not k.startswith(SELECTION_VARIABLES)}
+        return kept | {name: str(value) for name, value in (extra or {}).items()}
+
+    def __call__(self, *arguments, env=None, status=0, **options):
+        """Returns the finished process, after checking its exit status unless that is None."""
+        result = subprocess.run(
+            [self.path, *map(str, arguments)],
+            env=self.environment(env),
+            capture_output=True,
+            text=True,
+            timeout=TIME_LIMIT_SECONDS,
+            check=False,
+            **options,
+        )
+        assert status in (None, result.returncode), result.stdout + result.stderr
+        return result
+
+    def json(self, *arguments, **options):
+        return json.loads(self(*arguments, "--json", **options).stdout)
+
+    def start(self, *arguments, env=None, **options):
+        """Returns the running process."""
+        command = [self.path, *map(str, arguments)]
+        return subprocess.Popen(command, env=self.environment(env), **options)
+
+
+@pytest.fixture(scope="session")
+def build_dir():
+    folder = os.environ.get("KBIT_BUILD_DIR")
+    if not folder or not Path(folder, "cli", "kbit").is_file():
+        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        stop("set KBIT_BUILD_DIR to a build directory that holds cli/kbit")
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def kbit(build_dir):
+    return Command(build_dir / "cli" / "kbit")
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    return Path(__file__).resolve().parents[1] / "data"
