@@ -101,7 +101,7 @@ static size_t find_ending(const folder_listing *listing, const char *ending, con
 }
 
 static kbit_status explain_no_weights(const kbit_checkpoint *model, const folder_listing *listing) {
-    const char *name;
+    const char *name = NULL;
     if (find_ending(listing, ".gguf", &name))
         return MALFORMED("%s holds a GGUF file, %s, and no safetensors: use the model's "
                          "safetensors release",
