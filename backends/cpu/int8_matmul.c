@@ -1,0 +1,153 @@
+/* The int8 product, its rescaling, and the LLM.int8 layer that joins them. */
+#include "backends/cpu/int8_codec.h"
+#include "backends/cpu/ops.h"
+#include "backends/cpu/product.h"
+
+static cpu_operand int8_operand(const int8_t *codes, int64_t stride) {
+    return (cpu_operand){.kind = OPERAND_INT8, .data = codes, .stride = stride};
+}
+
+static void store_product(const void *context, const cpu_sums *sums) {
+    const kbit_int8_matmul_args *args = context;
+    for (int64_t row = 0; row < sums->rows; row++)
+        memcpy(args->product + (sums->row + row) * args->ld_product + sums->column,
+               (const int32_t *)sums->values + row * sums->stride,
+               (size_t)sums->columns * sizeof(int32_t));
+}
+
+kbit_status cpu_int8_matmul(void *device, const kbit_int8_matmul_args *args, kbit_call *call) {
+    cpu_run run = cpu_run_begin(device, call);
+    const cpu_product product = {
+        .m = args->m,
+        .n = args->n,
+        .depth = args->k,
+        .activations = int8_operand(args->x, args->ld_x),
+        .weights = int8_operand(args->w, args->ld_w),
+        .finish = store_product,
+        .context = args,
+    };
+    return cpu_product_op(&run, &product);
+}
+
+typedef struct {
+    const kbit_int8_rescale_args *args;
+    cpu_result result;
+} rescale_job;
+
+static void rescale_rows(const void *context, int64_t first, int64_t end, int thread) {
+    (void)thread;
+    const rescale_job *job = context;
+    const kbit_int8_rescale_args *args = job->args;
+    float values[MAX_SUMS_COLUMNS];
+    cpu_sums sums = {.values = values, .rows = 1};
+    for (sums.row = first; sums.row < end; sums.row++) {
+        for (sums.column = 0; sums.column < args->n; sums.column += MAX_SUMS_COLUMNS) {
+            sums.columns = min64(MAX_SUMS_COLUMNS, args->n - sums.column);
+            job->result.kernels->int8_rescale(
+                values, args->product + sums.row * args->ld_product + sums.column, sums.columns,
+                args->x_absmax[sums.row], args->w_absmax + sums.column);
+            cpu_store_sums(&job->result, &sums);
+        }
+    }
+}
+
+kbit_status cpu_int8_rescale(void *device, const kbit_int8_rescale_args *args, kbit_call *call) {
+    const cpu_run run = cpu_run_begin(device, call);
+    const rescale_job job = {args, {run.kernels, args->dtype, args->bias, args->y, args->ld_y}};
+    if (!call->query)
+        cpu_parallel(&run, args->m, grain_for(args->n), rescale_rows, &job);
+    return KBIT_OK;
+}
+
+typedef struct {
+    const kbit_int8_linear_args *args;
+    cpu_result result;
+    const float *x_absmax;
+    const int32_t *outliers; /* the columns of x */
+    int64_t outlier_count;
+} linear_job;
+
+static void add_outliers(const linear_job *job, const cpu_sums *sums) {
+    const kbit_int8_linear_args *args = job->args;
+    const cpu_kernels *kernels = job->result.kernels;
+    int8_t codes[MAX_SUMS_COLUMNS];
+    float weights[MAX_SUMS_COLUMNS];
+    for (int64_t i = 0; i < job->outlier_count; i++) {
+        const int64_t outlier = job->outliers[i];
+        for (int64_t column = 0; column < sums->columns; column++)
+            codes[column] = args->w[(sums->column + column) * args->ld_w + outlier];
+        kernels->int8_decode(weights, codes, sums->columns, args->w_absmax + sums->column,
+                             KBIT_PER_COLUMN);
+        for (int64_t row = 0; row < sums->rows; row++) {
+            float x;
+            const int64_t at = (sums->row + row) * args->ld_x + outlier;
+            kernels->add_scaled((float *)sums->values + row * sums->stride, weights,
+                                *as_f32(kernels, &x, args->x, args->dtype, at, 1), sums->columns);
+        }
+    }
+}
+
+static void finish_linear(const void *context, const cpu_sums *sums) {
+    const linear_job *job = context;
+    float rescaled[MAX_SUMS_COLUMNS];
+    for (int64_t row = 0; row < sums->rows; row++) {
+        int32_t *product = (int32_t *)sums->values + row * sums->stride;
+        job->result.kernels->int8_rescale(rescaled, product, sums->columns,
+                                          job->x_absmax[sums->row + row],
+                                          job->args->w_absmax + sums->column);
+        memcpy(product, rescaled, (size_t)sums->columns * sizeof *rescaled);
+    }
+    add_outliers(job, sums);
+    cpu_store_sums(&job->result, sums);
+}
+
+kbit_status cpu_int8_linear(void *device, const kbit_int8_linear_args *args, kbit_call *call) {
+    cpu_run run = cpu_run_begin(device, call);
+    linear_job job = {.args = args,
+                      .result = {run.kernels, args->dtype, args->bias, args->y, args->ld_y}};
+    cpu_product product = {
+        .m = args->m,
+        .n = args->n,
+        .depth = args->k,
+        .activations = int8_operand(NULL, args->k),
+        .weights = int8_operand(args->w, args->ld_w),
+        .finish = finish_linear,
+        .context = &job,
+    };
+    const cpu_product_plan plan = cpu_product_plan_for(&run, &product);
+    call->kernel = plan.kernel;
+    int64_t bytes = 0;
+    const int64_t product_at = scratch_part(&bytes, plan.scratch_bytes);
+    const int64_t codes_at = scratch_part(&bytes, args->m * args->k);
+    const int64_t absmax_at = scratch_part(&bytes, args->m * (int64_t)sizeof(float));
+    const int64_t marks_at = scratch_part(&bytes, args->k);
+    const int64_t outliers_at = scratch_part(&bytes, args->k * (int64_t)sizeof(int32_t));
+    const kbit_status status = cpu_run_reserve(&run, bytes);
+    if (status != KBIT_OK || call->query)
+        return status;
+
+    const kbit_int8_quantize_args quantize = {
+        .dtype = args->dtype,
+        .axis = KBIT_PER_ROW,
+        .rows = args->m,
+        .columns = args->k,
+        .threshold = args->threshold,
+        .x = args->x,
+        .ld_x = args->ld_x,
+        .codes = (int8_t *)(run.scratch + codes_at),
+        .ld_codes = args->k,
+        .absmax = (float *)(run.scratch + absmax_at),
+        .outliers = (uint8_t *)(run.scratch + marks_at),
+    };
+    cpu_int8_quantize_run(&run, &quantize);
+    int32_t *outliers = (int32_t *)(run.scratch + outliers_at);
+    for (int32_t column = 0; column < args->k; column++)
+        if (quantize.outliers[column])
+            outliers[job.outlier_count++] = column;
+    job.outliers = outliers;
+    job.x_absmax = quantize.absmax;
+    product.activations.data = quantize.codes;
+    cpu_product_run(&run, &product, run.scratch + product_at);
+    cpu_run_end(&run);
+    return KBIT_OK;
+}

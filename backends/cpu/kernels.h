@@ -1,0 +1,222 @@
+/* The inner loops of the CPU plugin, as one table. Portable C fills it, and each tier overwrites
+ * what it does better. Kernels are single-threaded, and take any count and element alignment. */
+#ifndef KBIT_CPU_KERNELS_H
+#define KBIT_CPU_KERNELS_H
+
+#include "common/blockwise.h"
+#include "common/code_table.h"
+#include "common/optimizer_rule.h"
+#include "kbit/plugin.h"
+
+#define CPU_INLINE static inline __attribute__((always_inline))
+
+enum {
+    CACHE_LINE = 64,
+    CODES4 = 16,
+    CODE_GROUP = KBIT_BLOCK4_MIN, /* values that share a scale whatever the block size */
+    PANEL_WORDS = 256,            /* the depth of one tile product, in 32-bit words */
+    PANEL_STRIDE = PANEL_WORDS + CACHE_LINE / 4, /* so that rows fall into different cache sets */
+    MAX_LANES = 16,
+    DOT_ROWS = 4, /* the most rows of activations in one call of a dot kernel */
+};
+
+CPU_INLINE int64_t min64(int64_t a, int64_t b) {
+    return a < b ? a : b;
+}
+
+CPU_INLINE int64_t max64(int64_t a, int64_t b) {
+    return a > b ? a : b;
+}
+
+CPU_INLINE int64_t ceil_div(int64_t value, int64_t divisor) {
+    return value / divisor + (value % divisor != 0);
+}
+
+CPU_INLINE int64_t round_up(int64_t value, int64_t multiple) {
+    return ceil_div(value, multiple) * multiple;
+}
+
+CPU_INLINE int64_t dtype_bytes(kbit_dtype dtype) {
+    return dtype == KBIT_F32 ? 4 : 2;
+}
+
+CPU_INLINE const void *input_at(const void *values, kbit_dtype dtype, int64_t index) {
+    return (const char *)values + index * dtype_bytes(dtype);
+}
+
+CPU_INLINE void *output_at(void *values, kbit_dtype dtype, int64_t index) {
+    return (char *)values + index * dtype_bytes(dtype);
+}
+
+/* Into the second-level cache. The address may lie outside every buffer. */
+CPU_INLINE void prefetch_at(const void *base, int64_t bytes) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): pointer arithmetic may not leave its object
+    __builtin_prefetch((const void *)((uintptr_t)base + (uintptr_t)bytes), 0, 2);
+}
+
+/* A kbit_weight4 with its options resolved. */
+typedef struct {
+    const uint8_t *codes;
+    const float *absmax; /* NULL with nested scales */
+    const uint8_t *scale_codes;
+    const float *nested_absmax;
+    const float *nested_values;
+    float nested_offset;
+    int block_shift;
+    float values[CODES4];
+} cpu_weight4;
+
+CPU_INLINE float weight4_scale(const cpu_weight4 *weight, int64_t block) {
+    if (weight->absmax)
+        return weight->absmax[block];
+    return nested_scale(weight->nested_values[weight->scale_codes[block]],
+                        weight->nested_absmax[(uint64_t)block / KBIT_NESTED_BLOCK],
+                        weight->nested_offset);
+}
+
+/* A rectangle of a flattened tensor, in values. */
+typedef struct {
+    int64_t first, stride, rows, columns;
+    int64_t ahead; /* how far on the next rectangle lies, for prefetching */
+} cpu_region;
+
+/* What a 32-bit word of a tile product's operands holds: neighbours along the depth. */
+typedef enum {
+    WORD_F32,
+    WORD_BF16,
+    WORD_I16,
+    WORD_I8,
+    WORD_OFFSET_I8, /* as WORD_I8, but 128 is added to the weights, which makes them unsigned */
+} cpu_word;
+
+/* One call of a tile kernel: sums[v][r][l] (+)= weights[r][..] . activations[v][..][l], for each
+ * of its rows r and lanes l, and one or two vectors v. Sums are f32 or int32. */
+typedef struct {
+    const uint32_t *weights;     /* [rows][PANEL_STRIDE] */
+    const uint32_t *activations; /* [vectors][PANEL_WORDS][lanes] */
+    void *sums;                  /* [vectors][sums_stride], which starts with [rows][lanes] */
+    int64_t sums_stride;
+    int64_t words; /* a multiple of word_step */
+    int vectors;
+    bool accumulate;
+} cpu_tile;
+
+typedef struct {
+    const char *name;
+    cpu_word word;
+    int64_t rows, lanes, word_step;
+    void (*multiply)(const cpu_tile *tile);
+    /* Optional: a thread calls these round its calls of `multiply`. */
+    void (*begin)(void);
+    void (*end)(void);
+} cpu_tile_kernel;
+
+/* One call of a dot kernel: sums[i][r] += x[i][..] . weights[r][..] */
+typedef struct {
+    const float *values; /* the codebook */
+    const uint8_t *codes;
+    int64_t code_stride; /* bytes */
+    const float *scales; /* one for each 2^scale_shift values; MAX_LANES more can be read */
+    int64_t scale_stride;
+    int scale_shift;
+    int64_t rows;
+    int64_t depth; /* a multiple of CODE_GROUP */
+    const void *x; /* [steps][x_rows][step], as `arrange` left each step */
+    int x_rows;
+    float *sums;
+    int64_t sums_stride;
+    const uint8_t *upcoming; /* as many bytes as this call reads are prefetched from here */
+} cpu_dot4;
+
+/* Multiplies a few rows of activations by codes that it decodes in registers. */
+typedef struct {
+    const char *name;
+    int64_t max_rows; /* more rows are faster in tiles; 0 if there is no such kernel */
+    int64_t step;     /* values in one vector of codes */
+    kbit_dtype dtype; /* of the arranged activations */
+    /* Puts one step of activations into the order in which the codes are decoded. */
+    void (*arrange)(void *arranged, const float *x);
+    void (*multiply)(const cpu_dot4 *dot);
+} cpu_dot4_kernel;
+
+/* Up to KBIT_STATE_BLOCK values of an optimizer step. */
+typedef struct {
+    int64_t count;
+    float *p, *m, *v, *s;
+    const float *grad;
+    float *u;       /* receives the update, or 0 where the parameter is left alone */
+    float rate;     /* lr * clip */
+    bool quantized; /* the state must stay finite */
+} cpu_step_span;
+
+/* A run of values to be coded as int8. Magnitudes from `limit` to infinity are outliers. */
+typedef struct {
+    const float *x;
+    int64_t count;
+    uint32_t limit;
+} cpu_int8_span;
+
+typedef struct {
+    const char *tier;
+
+    void (*widen)(float *dst, const void *src, kbit_dtype dtype, int64_t count);
+    void (*narrow)(void *dst, kbit_dtype dtype, const float *src, int64_t count);
+    /* Of 32-bit words: src is [rows][columns]. */
+    void (*transpose)(void *dst, int64_t dst_stride, const void *src, int64_t src_stride,
+                      int64_t rows, int64_t columns);
+
+    void (*quantize4)(uint8_t *codes, float *absmax, const void *src, kbit_dtype dtype,
+                      int64_t count, int64_t block_size, kbit_type4 type);
+    void (*decode4)(void *dst, kbit_dtype dtype, int64_t dst_stride, const cpu_weight4 *weight,
+                    const cpu_region *region);
+    /* The same, but it may flush subnormal results, as its tile kernel would. */
+    void (*decode4_for_tiles)(void *dst, kbit_dtype dtype, int64_t dst_stride,
+                              const cpu_weight4 *weight, const cpu_region *region);
+    /* Codes one block and returns its absmax. No negative value gets a code above last_negative. */
+    float (*quantize8)(uint8_t *codes, const void *src, kbit_dtype dtype, int64_t count,
+                       const code_table *table, uint32_t last_negative);
+    void (*decode8)(void *dst, kbit_dtype dtype, const uint8_t *codes, int64_t count,
+                    const float *values, float scale);
+
+    cpu_tile_kernel tile_f32, tile_bf16, tile_int8;
+    cpu_dot4_kernel dot4_f32, dot4_bf16;
+    /* Optional: sums[i * sums_stride] = x[i][..] . w[..] for up to DOT_ROWS rows of x. */
+    void (*dot_int8)(int32_t *sums, int64_t sums_stride, const int8_t *x, int64_t x_stride,
+                     int x_rows, const int8_t *w, int64_t count);
+
+    /* The rest are plain loops, which the compiler vectorises for each tier. */
+    void (*add_scaled)(float *sums, const float *values, float factor, int64_t count);
+    void (*add_constant)(float *values, float constant, int64_t count);
+    float (*sum_squares)(const float *values, int64_t count);
+    void (*step)(const step_constants *constants, const cpu_step_span *span);
+    void (*round_randomly)(float *values, int64_t count, kbit_dtype dtype, uint32_t key,
+                           int64_t first);
+    void (*int8_mark_outliers)(uint8_t *outliers, cpu_int8_span span);
+    uint32_t (*int8_largest)(cpu_int8_span span);
+    void (*int8_largest_by_column)(uint32_t *largest, cpu_int8_span span);
+    /* `dropped` is optional, and marks columns that are stored as 0. */
+    void (*int8_encode)(int8_t *codes, cpu_int8_span span, float absmax, const uint8_t *dropped);
+    void (*int8_encode_by_column)(int8_t *codes, cpu_int8_span span, const float *absmax);
+    void (*int8_decode)(float *dst, const int8_t *codes, int64_t count, const float *absmax,
+                        kbit_axis axis);
+    void (*int8_rescale)(float *dst, const int32_t *product, int64_t count, float x_absmax,
+                         const float *w_absmax);
+    int32_t (*int8_sum)(const int8_t *codes, int64_t count);
+    void (*int8_to_words)(void *dst, int64_t dst_stride, cpu_word word, const int8_t *codes,
+                          const cpu_region *region);
+} cpu_kernels;
+
+enum { CPU_MAX_TIERS = 5 };
+
+/* This architecture's tiers, from "portable" upwards; ends with NULL. */
+extern const char *const cpu_tier_names[];
+
+/* Fills one table for each tier that runs on this processor, and returns how many do. */
+int cpu_kernels_init(cpu_kernels tiers[CPU_MAX_TIERS]);
+
+/* A source that is built for several tiers gets CPU_TIER, and names its entry with this. */
+#define TIERED(name) TIERED_(name, CPU_TIER)
+#define TIERED_(name, tier) TIERED__(name, tier)
+#define TIERED__(name, tier) name##_##tier
+
+#endif

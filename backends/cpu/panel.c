@@ -1,0 +1,75 @@
+#include "backends/cpu/panel.h"
+
+enum { SLAB_WORDS = MAX_LANES }; /* of depth, transposed at a time */
+
+/* `stride` is in words. */
+static void fetch_region(const cpu_kernels *kernels, uint32_t *dst, int64_t stride, cpu_word word,
+                         const cpu_operand *operand, const cpu_region *region) {
+    if (operand->kind == OPERAND_INT8) {
+        kernels->int8_to_words(dst, stride, word, operand->data, region);
+        return;
+    }
+    if (operand->kind == OPERAND_CODES4) {
+        kernels->decode4_for_tiles(dst, word == WORD_F32 ? KBIT_F32 : KBIT_BF16,
+                                   stride * values_per_word(word), operand->data, region);
+        return;
+    }
+    for (int64_t row = 0; row < region->rows; row++, dst += stride) {
+        const void *src =
+            input_at(operand->data, operand->dtype, region->first + row * region->stride);
+        if (word == WORD_F32)
+            kernels->widen((float *)dst, src, operand->dtype, region->columns);
+        else
+            memcpy(dst, src, (size_t)region->columns * sizeof(uint16_t));
+    }
+}
+
+/* Makes two rows of 16-bit values into one of words. */
+static void interleave(uint16_t *restrict pairs, const uint16_t *first, const uint16_t *second) {
+    for (int64_t i = 0; i < TRANSPOSED_PANEL_ROWS; i++) {
+        pairs[2 * i] = first[i];
+        pairs[2 * i + 1] = second[i];
+    }
+}
+
+static void fetch_transposed(const cpu_kernels *kernels, uint32_t *panel, cpu_word word,
+                             const cpu_operand *operand, const cpu_panel_part *part) {
+    const int64_t per_word = values_per_word(word);
+    const int64_t slab_depth = SLAB_WORDS * per_word;
+    _Alignas(CACHE_LINE) uint32_t slab[SLAB_WORDS][TRANSPOSED_PANEL_ROWS] = {{0}};
+    for (int64_t at = 0; at < part->depth; at += slab_depth) {
+        const cpu_region region = {
+            .first = operand->first + (part->depth_first + at) * operand->stride + part->row,
+            .stride = operand->stride,
+            .rows = min64(slab_depth, part->depth - at),
+            .columns = part->rows,
+            .ahead = slab_depth * operand->stride,
+        };
+        const int64_t words = ceil_div(region.rows, per_word);
+        fetch_region(kernels, slab[0], TRANSPOSED_PANEL_ROWS / per_word, word, operand, &region);
+        for (int64_t i = 0; per_word == 2 && i < words; i++) {
+            uint16_t rows[2][TRANSPOSED_PANEL_ROWS];
+            memcpy(rows, slab[i], sizeof rows);
+            interleave((uint16_t *)slab[i], rows[0], rows[1]);
+        }
+        kernels->transpose(panel + at / per_word, PANEL_STRIDE, slab, TRANSPOSED_PANEL_ROWS, words,
+                           part->rows);
+    }
+}
+
+void cpu_panel_fetch(const cpu_kernels *kernels, uint32_t *panel, cpu_word word,
+                     const cpu_operand *operand, const cpu_panel_part *part) {
+    if (operand->transposed) {
+        fetch_transposed(kernels, panel, word, operand, part);
+    } else {
+        const cpu_region region = {operand->first + part->row * operand->stride + part->depth_first,
+                                   operand->stride, part->rows, part->depth, part->ahead};
+        fetch_region(kernels, panel, PANEL_STRIDE, word, operand, &region);
+    }
+    const size_t padded = (size_t)part->padded_words * sizeof *panel;
+    const size_t used = (size_t)part->depth * sizeof *panel / (size_t)values_per_word(word);
+    for (int64_t row = 0; used < padded && row < part->rows; row++)
+        memset((char *)(panel + row * PANEL_STRIDE) + used, 0, padded - used);
+    for (int64_t row = part->rows; row < part->padded_rows; row++)
+        memset(panel + row * PANEL_STRIDE, 0, padded);
+}

@@ -1,0 +1,27 @@
+/* Brings part of an operand into the form that tile kernels read: [rows][PANEL_STRIDE] words. */
+#ifndef KBIT_CPU_PANEL_H
+#define KBIT_CPU_PANEL_H
+
+#include "backends/cpu/product.h"
+
+/* A transposed operand is fetched this many rows at a time: whole groups of codes, and whole tiles
+ * of every kernel. */
+enum { TRANSPOSED_PANEL_ROWS = 96 };
+
+typedef struct {
+    int64_t row, rows, padded_rows;
+    int64_t depth_first, depth, padded_words;
+    int64_t ahead; /* in values, from this part to the one that will be fetched next */
+} cpu_panel_part;
+
+CPU_INLINE int64_t values_per_word(cpu_word word) {
+    if (word == WORD_F32)
+        return 1;
+    return word == WORD_BF16 || word == WORD_I16 ? 2 : 4;
+}
+
+/* The padding is zero bytes. */
+void cpu_panel_fetch(const cpu_kernels *kernels, uint32_t *panel, cpu_word word,
+                     const cpu_operand *operand, const cpu_panel_part *part);
+
+#endif

@@ -1,0 +1,23 @@
+/* The portable tier. Vector kernels leave their ragged ends to these functions. */
+#ifndef KBIT_CPU_PORTABLE_H
+#define KBIT_CPU_PORTABLE_H
+
+#include "backends/cpu/kernels.h"
+
+void cpu_fill_portable(cpu_kernels *kernels);
+
+void portable_widen(float *dst, const void *src, kbit_dtype dtype, int64_t count);
+void portable_narrow(void *dst, kbit_dtype dtype, const float *src, int64_t count);
+void portable_transpose(void *dst, int64_t dst_stride, const void *src, int64_t src_stride,
+                        int64_t rows, int64_t columns);
+uint32_t portable_largest(const void *src, kbit_dtype dtype, int64_t count);
+void portable_quantize4(uint8_t *codes, float *absmax, const void *src, kbit_dtype dtype,
+                        int64_t count, int64_t block_size, kbit_type4 type);
+void portable_decode4_run(void *dst, kbit_dtype dtype, const cpu_weight4 *weight, int64_t first,
+                          int64_t count);
+void portable_encode8(uint8_t *codes, const void *src, kbit_dtype dtype, int64_t count,
+                      const code_table *table, uint32_t last_negative, float absmax);
+void portable_decode8(void *dst, kbit_dtype dtype, const uint8_t *codes, int64_t count,
+                      const float *values, float scale);
+
+#endif

@@ -1,0 +1,71 @@
+/* Every matrix product is result[m, n] = activations[m, depth] · weights[n, depth]ᵀ, and runs in
+ * one of two ways: in tiles (tiles.c), or for a few rows, as dot products (dots.c). */
+#ifndef KBIT_CPU_PRODUCT_H
+#define KBIT_CPU_PRODUCT_H
+
+#include "backends/cpu/run.h"
+
+enum {
+    MAX_SUMS_COLUMNS = 576,         /* of one cpu_sums */
+    SHARED_SCRATCH = 32 << 20,      /* the most for rearranged activations */
+    ALL_THREADS_SCRATCH = 28 << 20, /* the most for all threads' own buffers */
+};
+
+typedef enum { OPERAND_FLOAT, OPERAND_INT8, OPERAND_CODES4 } cpu_operand_kind;
+
+typedef struct {
+    cpu_operand_kind kind;
+    kbit_dtype dtype;      /* for OPERAND_FLOAT */
+    const void *data;      /* a cpu_weight4 for OPERAND_CODES4 */
+    int64_t first, stride; /* in values */
+    bool transposed;       /* stored as [depth, n]; not for activations or int8 */
+} cpu_operand;
+
+/* Finished sums of a rectangle of the result: int32 for int8 operands, or else f32. The receiver
+ * may overwrite them. */
+typedef struct {
+    void *values;
+    int64_t stride;
+    int64_t row, rows; /* at most MAX_LANES */
+    int64_t column, columns;
+} cpu_sums;
+
+typedef struct {
+    int64_t m, n, depth;
+    cpu_operand activations, weights;
+    void (*finish)(const void *context, const cpu_sums *sums);
+    const void *context;
+} cpu_product;
+
+/* Where a floating-point result goes. */
+typedef struct {
+    const cpu_kernels *kernels;
+    kbit_dtype dtype;
+    const void *bias; /* optional */
+    void *values;
+    int64_t stride;
+} cpu_result;
+
+/* A `finish` for f32 sums, whose context is a cpu_result. */
+void cpu_store_sums(const void *context, const cpu_sums *sums);
+
+typedef struct {
+    const char *kernel;
+    int64_t scratch_bytes;
+} cpu_product_plan;
+
+/* Planning reads no operand's values, and depends on none of the weights' pointers. */
+cpu_product_plan cpu_product_plan_for(const cpu_run *run, const cpu_product *product);
+void cpu_product_run(const cpu_run *run, const cpu_product *product, char *scratch);
+
+/* An op that is one product: plans it, and unless the call is a query, runs it. */
+kbit_status cpu_product_op(cpu_run *run, const cpu_product *product);
+
+cpu_product_plan cpu_tiles_plan(const cpu_run *run, const cpu_product *product);
+void cpu_tiles_run(const cpu_run *run, const cpu_product *product, char *scratch);
+
+/* The plan's kernel is NULL if dot products do not suit. */
+cpu_product_plan cpu_dots_plan(const cpu_run *run, const cpu_product *product);
+void cpu_dots_run(const cpu_run *run, const cpu_product *product, char *scratch);
+
+#endif

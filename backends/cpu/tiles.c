@@ -1,0 +1,242 @@
+/* Products of many rows.
+ *
+ * The activations are transposed once, so that a vector holds one word from each of several rows.
+ * The weights are then never reordered: a thread decodes a few rows of them into a panel that fits
+ * its first-level cache, and the tile kernel multiplies that by every vector of activations. Sums
+ * come out transposed too, and are turned back as they are stored.
+ *
+ * Each sum takes the depth in slices of PANEL_WORDS, in order, on one thread. So the sizes of the
+ * blocks, which depend on the threads and the cache, change no bit of the result. */
+#include "backends/cpu/panel.h"
+
+enum {
+    MAX_BLOCK_ROWS = 512,
+    MIN_TASK_WORK = 1 << 18, /* multiplications of words that are worth a thread */
+};
+
+typedef struct {
+    const cpu_kernels *kernels;
+    const cpu_tile_kernel *kernel;
+    const cpu_product *product;
+    int64_t slice_depth, slices;
+    int64_t panel_rows;
+    int64_t block_rows, block_columns; /* of the result, for one task */
+    int64_t pass_rows;                 /* whose activations are packed at a time */
+    bool too_deep;                     /* for even one vector: each task packs for itself */
+    int64_t shared_bytes, thread_bytes;
+    int64_t sums_at, panel_at, packed_at; /* in a thread's scratch */
+
+    char *scratch;
+    int64_t row, rows, vectors; /* of this pass */
+} tiles_job;
+
+static const cpu_tile_kernel *kernel_for(const cpu_kernels *kernels, const cpu_operand *x) {
+    if (x->kind == OPERAND_INT8)
+        return &kernels->tile_int8;
+    return x->dtype == KBIT_BF16 ? &kernels->tile_bf16 : &kernels->tile_f32;
+}
+
+/* The size of equal parts, in whole units, that are no larger than `limit` if one unit is not. */
+static int64_t even_part(int64_t total, int64_t limit, int64_t unit, int64_t parts_multiple) {
+    const int64_t units = ceil_div(total, unit);
+    const int64_t parts = round_up(ceil_div(units, max64(limit / unit, 1)), parts_multiple);
+    return ceil_div(units, parts) * unit;
+}
+
+static void choose_blocks(tiles_job *job, const cpu_run *run) {
+    const cpu_product *product = job->product;
+    const int64_t word_bytes = sizeof(uint32_t);
+    const int64_t lanes = job->kernel->lanes;
+    const int64_t row_bytes = max64(job->slices, 1) * PANEL_WORDS * word_bytes;
+    const int64_t cache = run->device->private_cache_bytes;
+    const int64_t budget = ALL_THREADS_SCRATCH / run->threads / 4;
+
+    job->too_deep = row_bytes * lanes > SHARED_SCRATCH;
+    job->pass_rows = even_part(product->m, SHARED_SCRATCH / row_bytes, lanes, 1);
+    /* With few columns, only shorter blocks give every thread some. */
+    const int64_t stacked = ceil_div(run->threads, ceil_div(product->n, job->panel_rows));
+    const int64_t most_rows = min64(MAX_BLOCK_ROWS, budget / (job->panel_rows * word_bytes));
+    job->block_rows =
+        min64(even_part(job->pass_rows, most_rows, 2 * lanes, stacked), job->pass_rows);
+
+    /* While the activations stay in the cache, one panel after another reads the weights in their
+     * stored order. Beyond that, a wide block reuses each slice of the activations. */
+    int64_t widest = job->panel_rows;
+    if (job->too_deep || job->block_rows * row_bytes > cache * 5 / 8)
+        widest = min64(MAX_SUMS_COLUMNS, min64(cache / 3, budget) / (job->block_rows * word_bytes));
+    job->block_columns = even_part(product->n, widest, job->panel_rows, run->threads);
+}
+
+static tiles_job plan_job(const cpu_run *run, const cpu_product *product) {
+    tiles_job job = {.kernels = run->kernels, .product = product};
+    job.kernel = kernel_for(run->kernels, &product->activations);
+    job.slice_depth = PANEL_WORDS * values_per_word(job.kernel->word);
+    job.slices = ceil_div(product->depth, job.slice_depth);
+    job.panel_rows = product->weights.transposed ? TRANSPOSED_PANEL_ROWS : job.kernel->rows;
+    choose_blocks(&job, run);
+
+    const int64_t word_bytes = sizeof(uint32_t);
+    const int64_t slice_bytes = PANEL_WORDS * word_bytes;
+    /* The panel also serves to transpose activations and sums. */
+    const int64_t panel_words = max64(max64(job.panel_rows, job.kernel->lanes) * PANEL_STRIDE,
+                                      job.kernel->lanes * job.block_columns);
+    job.shared_bytes = job.too_deep ? 0 : job.slices * job.pass_rows * slice_bytes;
+    job.panel_at = scratch_part(&job.thread_bytes, panel_words * word_bytes);
+    job.sums_at = scratch_part(&job.thread_bytes, job.block_rows * job.block_columns * word_bytes);
+    job.packed_at =
+        scratch_part(&job.thread_bytes, job.too_deep ? job.block_rows * slice_bytes : 0);
+    return job;
+}
+
+/* With very many threads, their smallest buffers would pass the limit on scratch. */
+static int threads_for(const cpu_run *run, const tiles_job *job) {
+    return (int)min64(run->threads, ALL_THREADS_SCRATCH / job->thread_bytes);
+}
+
+cpu_product_plan cpu_tiles_plan(const cpu_run *run, const cpu_product *product) {
+    const tiles_job job = plan_job(run, product);
+    return (cpu_product_plan){job.kernel->name,
+                              job.shared_bytes + threads_for(run, &job) * job.thread_bytes};
+}
+
+static uint32_t *thread_buffer(const tiles_job *job, int thread, int64_t offset) {
+    return (uint32_t *)(job->scratch + job->shared_bytes + thread * job->thread_bytes + offset);
+}
+
+static uint32_t *shared_vector(const tiles_job *job, int64_t slice, int64_t vector) {
+    return (uint32_t *)job->scratch +
+           (slice * job->vectors + vector) * PANEL_WORDS * job->kernel->lanes;
+}
+
+static cpu_panel_part slice_part(const tiles_job *job, int64_t slice) {
+    cpu_panel_part part = {.depth_first = slice * job->slice_depth};
+    part.depth = min64(job->slice_depth, job->product->depth - part.depth_first);
+    part.padded_words =
+        round_up(ceil_div(part.depth, values_per_word(job->kernel->word)), job->kernel->word_step);
+    return part;
+}
+
+static void pack_vector(const tiles_job *job, uint32_t *packed, int64_t slice, int64_t vector,
+                        uint32_t *panel) {
+    const int64_t lanes = job->kernel->lanes;
+    const cpu_word word = job->kernel->word == WORD_OFFSET_I8 ? WORD_I8 : job->kernel->word;
+    cpu_panel_part part = slice_part(job, slice);
+    part.row = job->row + vector * lanes;
+    part.rows = min64(lanes, job->rows - vector * lanes);
+    part.padded_rows = lanes;
+    cpu_panel_fetch(job->kernels, panel, word, &job->product->activations, &part);
+    job->kernels->transpose(packed, lanes, panel, PANEL_STRIDE, lanes, part.padded_words);
+}
+
+static void pack_tasks(const void *context, int64_t first, int64_t end, int thread) {
+    const tiles_job *job = context;
+    for (int64_t task = first; task < end; task++) {
+        const int64_t slice = task % job->slices;
+        const int64_t vector = task / job->slices;
+        pack_vector(job, shared_vector(job, slice, vector), slice, vector,
+                    thread_buffer(job, thread, job->panel_at));
+    }
+}
+
+typedef struct {
+    int64_t vector, vectors, column, columns;
+    uint32_t *sums; /* [vectors][block_columns][lanes] */
+    uint32_t *panel;
+} result_block;
+
+static void multiply_slice(const tiles_job *job, const result_block *block, int64_t slice,
+                           const uint32_t *packed) {
+    const cpu_tile_kernel *kernel = job->kernel;
+    const cpu_operand *weights = &job->product->weights;
+    cpu_panel_part part = slice_part(job, slice);
+    cpu_tile tile = {.sums_stride = job->block_columns * kernel->lanes,
+                     .words = part.padded_words,
+                     .accumulate = slice > 0};
+    for (int64_t column = 0; column < block->columns; column += job->panel_rows) {
+        part.row = block->column + column;
+        part.rows = min64(job->panel_rows, block->columns - column);
+        part.padded_rows = round_up(part.rows, kernel->rows);
+        const bool wraps = column > 0 && column + part.rows == block->columns;
+        part.ahead =
+            wraps ? job->slice_depth - column * weights->stride : part.rows * weights->stride;
+        cpu_panel_fetch(job->kernels, block->panel, kernel->word, weights, &part);
+        for (int64_t row = 0; row < part.rows; row += kernel->rows) {
+            tile.weights = block->panel + row * PANEL_STRIDE;
+            for (int64_t vector = 0; vector < block->vectors; vector += 2) {
+                tile.activations = packed + vector * PANEL_WORDS * kernel->lanes;
+                tile.sums =
+                    block->sums + vector * tile.sums_stride + (column + row) * kernel->lanes;
+                tile.vectors = (int)min64(2, block->vectors - vector);
+                kernel->multiply(&tile);
+            }
+        }
+    }
+}
+
+static void finish_block(const tiles_job *job, const result_block *block) {
+    const int64_t lanes = job->kernel->lanes;
+    for (int64_t vector = 0; vector < block->vectors; vector++) {
+        const int64_t row = (block->vector + vector) * lanes;
+        const cpu_sums sums = {.values = block->panel,
+                               .stride = job->block_columns,
+                               .row = job->row + row,
+                               .rows = min64(lanes, job->rows - row),
+                               .column = block->column,
+                               .columns = block->columns};
+        job->kernels->transpose(sums.values, sums.stride,
+                                block->sums + vector * job->block_columns * lanes, lanes,
+                                sums.columns, lanes);
+        job->product->finish(job->product->context, &sums);
+    }
+}
+
+static void multiply_block(const tiles_job *job, const result_block *block, int thread) {
+    if (job->slices == 0)
+        memset(block->sums, 0, (size_t)(job->block_rows * job->block_columns) * sizeof(uint32_t));
+    for (int64_t slice = 0; slice < job->slices; slice++) {
+        uint32_t *packed = job->too_deep ? thread_buffer(job, thread, job->packed_at)
+                                         : shared_vector(job, slice, block->vector);
+        if (job->too_deep)
+            pack_vector(job, packed, slice, block->vector, block->panel);
+        multiply_slice(job, block, slice, packed);
+    }
+    finish_block(job, block);
+}
+
+static void multiply_tasks(const void *context, int64_t first, int64_t end, int thread) {
+    const tiles_job *job = context;
+    const int64_t across = ceil_div(job->product->n, job->block_columns);
+    const int64_t block_vectors = job->block_rows / job->kernel->lanes;
+    result_block block = {.sums = thread_buffer(job, thread, job->sums_at),
+                          .panel = thread_buffer(job, thread, job->panel_at)};
+    if (job->kernel->begin)
+        job->kernel->begin();
+    for (int64_t task = first; task < end; task++) {
+        block.vector = task / across * block_vectors;
+        block.vectors = min64(block_vectors, job->vectors - block.vector);
+        block.column = task % across * job->block_columns;
+        block.columns = min64(job->block_columns, job->product->n - block.column);
+        multiply_block(job, &block, thread);
+    }
+    if (job->kernel->end)
+        job->kernel->end();
+}
+
+void cpu_tiles_run(const cpu_run *run, const cpu_product *product, char *scratch) {
+    tiles_job job = plan_job(run, product);
+    job.scratch = scratch;
+    cpu_run team = *run;
+    team.threads = threads_for(run, &job);
+    const int64_t task_work =
+        job.block_rows * job.block_columns * max64(job.slices, 1) * PANEL_WORDS;
+    for (job.row = 0; job.row < product->m; job.row += job.pass_rows) {
+        job.rows = min64(job.pass_rows, product->m - job.row);
+        job.vectors = ceil_div(job.rows, job.kernel->lanes);
+        if (!job.too_deep)
+            cpu_parallel(&team, job.vectors * job.slices,
+                         grain_for(PANEL_WORDS * job.kernel->lanes), pack_tasks, &job);
+        cpu_parallel(&team,
+                     ceil_div(job.rows, job.block_rows) * ceil_div(product->n, job.block_columns),
+                     ceil_div(MIN_TASK_WORK, task_work), multiply_tasks, &job);
+    }
+}
