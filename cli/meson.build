@@ -1,4 +1,5 @@
 cli_sources = files(
+  'device.c',
   'interrupt.c',
   'main.c',
   'options.c',

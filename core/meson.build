@@ -1,10 +1,49 @@
+core_sources = files(
+  'base.c',
+  'codebook.c',
+  'compose.c',
+  'context.c',
+  'convert.c',
+  'describe_blockwise.c',
+  'describe_int8.c',
+  'describe_matmul.c',
+  'describe_optimizer.c',
+  'device.c',
+  'discovery.c',
+  'dispatch.c',
+  'elf_check.c',
+  'host_runtime.c',
+  'loader.c',
+  'log.c',
+  'memory.c',
+  'native.c',
+  'os_posix.c',
+  'plugins.c',
+  'request.c',
+  'selection.c',
+  'settings.c',
+  'staging.c',
+  'stream.c',
+  'structs.c',
+  'text.c',
+)
+
+# libltdl has no pkg-config file. It is LGPL, so it is linked as a shared library.
+ltdl = cc.find_library('ltdl', has_headers: 'ltdl.h')
+
 libkbit = shared_library(
   'kbit',
-  'base.c',
-  'convert.c',
-  c_args: ['-DKBIT_BUILDING_CORE'],
-  dependencies: [common_dep, threads],
+  core_sources,
+  c_args: ['-DKBIT_BUILDING_CORE', '-fno-semantic-interposition'],
+  dependencies: [common_dep, threads, ltdl, dependency('dl')],
   gnu_symbol_visibility: 'hidden',
+  link_args: [
+    '-Wl,--version-script=' + meson.current_source_dir() / 'exports.map',
+    '-Wl,-Bsymbolic-functions',
+    # libltdl keeps pointers to the loader in this library.
+    '-Wl,-z,nodelete',
+  ],
+  link_depends: 'exports.map',
   soversion: 1,
   version: '1.0.0',
   install: true,
