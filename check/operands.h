@@ -1,0 +1,44 @@
+/* Inputs that several families of cases share. */
+#ifndef KBIT_CHECK_OPERANDS_H
+#define KBIT_CHECK_OPERANDS_H
+
+#include "check/case.h"
+
+enum { BLOCK4_SIZES = 8, USUAL_BLOCK4 = 64, INT8_LIMIT = 127 };
+
+/* A random 4-bit tensor in `c->weight`. */
+typedef struct {
+    int64_t count;
+    book_id book, nested_book;
+    buffer *codes, *absmax, *scale_codes, *nested_absmax, *device_offset;
+} weight4;
+
+/* A `usual` weight has the standard codebooks. Cases alternate between plain and nested scales. */
+weight4 weight4_declare(check_case *c, int64_t count, int64_t block_size, bool nested, bool usual);
+void weight4_fill(check_case *c, weight4 *w);
+
+/* Gives one block, or one run of nested blocks, a scale of NaN. */
+void weight4_spoil(check_case *c, weight4 *w);
+
+/* All the values, exactly, as scratch. */
+float *weight4_decode(check_case *c, const weight4 *w);
+
+/* A zero, an extreme of the type, or a value that is not finite. */
+double special_value(check_case *c, element_type type);
+
+/* A magnitude from the type's subnormals to near its largest value. */
+double any_magnitude(check_case *c, element_type type);
+
+/* Puts values at or above the threshold into about `count` columns of x. */
+void plant_outliers(check_case *c, buffer *x, int64_t count, double threshold);
+
+/* The reference for int8_quantize on rows * columns values without gaps. All are scratch. */
+typedef struct {
+    int8_t *codes;
+    float *absmax;
+    uint8_t *outliers;
+} int8_codes;
+int8_codes int8_encode(check_case *c, const float *x, int64_t rows, int64_t columns, kbit_axis axis,
+                       double threshold);
+
+#endif

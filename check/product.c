@@ -1,0 +1,52 @@
+#include "check/product.h"
+
+#include <math.h>
+
+enum { LANES = 8, DEVIATIONS = 5, ENOUGH_SAMPLES = 512 };
+
+double product_tolerance(element_type type) {
+    return type == ELEMENT_BF16 ? 4e-3 : type == ELEMENT_F16 ? 6e-4 : 1e-5;
+}
+
+double product_sum(element_type type, const float *x, const float *w, int64_t length, double bias,
+                   double *error) {
+    /* Separate lanes let the compiler use vectors. The squares only size the bound: f32 will do. */
+    double sums[LANES] = {bias};
+    float squares[LANES] = {(float)(bias * bias)};
+    int64_t i = 0;
+    for (; i + LANES <= length; i += LANES) {
+        for (int lane = 0; lane < LANES; lane++) {
+            const float term = x[i + lane] * w[i + lane];
+            sums[lane] += (double)x[i + lane] * w[i + lane];
+            squares[lane] += term * term;
+        }
+    }
+    double sum = 0.0;
+    double variance = 0.0;
+    for (; i < length; i++) {
+        const double term = (double)x[i] * w[i];
+        sum += term;
+        variance += term * term;
+    }
+    for (int lane = 0; lane < LANES; lane++) {
+        sum += sums[lane];
+        variance += squares[lane];
+    }
+    *error = DEVIATIONS * product_tolerance(type) * sqrt(variance);
+    return sum;
+}
+
+void expect_product(buffer *y, int64_t first, int64_t end, const float *x, const float *w,
+                    int64_t length, const float *bias) {
+    const int64_t outputs = y->columns;
+    for (int64_t row = first; row < end; row++) {
+        for (int64_t column = 0; column < outputs; column++) {
+            double error;
+            const double sum = product_sum(y->type, x + row * length, w + column * length, length,
+                                           bias ? bias[column] : 0.0, &error);
+            expect_rounded(y, row, column, sum, error);
+        }
+    }
+    if ((end - first) * outputs >= ENOUGH_SAMPLES && outputs * length >= ENOUGH_SAMPLES)
+        y->norm_tolerance = product_tolerance(y->type);
+}

@@ -1,0 +1,25 @@
+/* The reference for every floating-point product, and how close a result must come.
+ *
+ * The formats bound |y - ref| / |ref| on random data. With few outputs that ratio is noisy, since
+ * a sum may cancel by chance, so it is applied only to cases with enough outputs and weights.
+ * Every output of every case also has a bound of its own. Roundings of the terms add up to an
+ * error whose standard deviation is below the tolerance times sigma, the root of the terms'
+ * squares, whatever the sum comes to; an output may be a few of those off, then rounded. */
+#ifndef KBIT_CHECK_PRODUCT_H
+#define KBIT_CHECK_PRODUCT_H
+
+#include "check/case.h"
+
+/* The formats' tolerance for the type. */
+double product_tolerance(element_type type);
+
+/* The f64 sum of x[i] * w[i] and bias. `error` gets what a kernel's sum may be off by. */
+double product_sum(element_type type, const float *x, const float *w, int64_t length, double bias,
+                   double *error);
+
+/* Expects rows [first, end) of y to be x · wᵀ + bias. x is [rows of y, length], w is
+ * [columns of y, length], and bias may be NULL. */
+void expect_product(buffer *y, int64_t first, int64_t end, const float *x, const float *w,
+                    int64_t length, const float *bias);
+
+#endif
