@@ -5,6 +5,7 @@
 
 // clang-format off
 #define CLI_COMMANDS(X) \
+    X(check, "run every op of a backend against the reference") \
     /* end of the list */
 // clang-format on
 

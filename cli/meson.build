@@ -9,6 +9,8 @@ cli_sources = files(
 cli_dependencies = [kbit_dep, dependency('jansson'), libm]
 
 # One line for each subcommand.
+cli_sources += files('check.c')
+cli_dependencies += check_dep
 
 kbit_command = executable(
   'kbit',
