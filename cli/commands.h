@@ -6,6 +6,8 @@
 // clang-format off
 #define CLI_COMMANDS(X) \
     X(check, "run every op of a backend against the reference") \
+    X(doctor, "report what was found, what failed, why, and the remedy") \
+    X(devices, "list devices with their memory, load, temperature and power") \
     /* end of the list */
 // clang-format on
 

@@ -6,9 +6,12 @@ cli_sources = files(
   'output.c',
   'progress.c',
 )
-cli_dependencies = [kbit_dep, dependency('jansson'), libm]
+cli_dependencies = [kbit_dep, dependency('jansson'), dependency('dl'), libm]
 
 # One line for each subcommand.
+cli_sources += files('devices.c', 'inventory.c')
+cli_sources += files('doctor.c', 'doctor_gpus.c', 'doctor_probe.c', 'doctor_text.c')
+cli_sources += files('child_posix.c', 'demangle.c')
 cli_sources += files('check.c')
 cli_dependencies += check_dep
 

@@ -95,11 +95,13 @@ static kbit_status create_instance(plugin_file *plugin) {
                         .set_remedy = host_set_remedy,
                         .sysroot = options->sysroot,
                         .num_threads = options->num_threads};
-    kbit_set_error(KBIT_ERROR_PLUGIN, "it gave no reason"); /* rather than an older message */
+    kbit_set_error(KBIT_OK, "%s", ""); /* so that an older message is not taken for its reason */
     int32_t count = 0;
     kbit_status status = plugin->table.create(host, &plugin->instance, &count);
     if (status == KBIT_OK && (status = start_devices(plugin, count)) != KBIT_OK)
         destroy_instance(plugin);
+    if (status != KBIT_OK && !*kbit_last_error())
+        kbit_set_error(status, "it gave no reason");
     if (status != KBIT_OK && status != KBIT_ERROR_NO_DEVICE)
         kbit_set_error(status, "%s did not start: %s", plugin->path, kbit_last_error());
     return status;

@@ -1,0 +1,178 @@
+/* Tries each wanted plugin in a child process, then asks the library for its choice in another. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "cli/child.h"
+#include "cli/doctor.h"
+#include "cli/output.h"
+
+#define UNDEFINED_SYMBOL "undefined symbol: "
+
+enum { TEXT_CAPACITY = 8192 };
+
+typedef struct {
+    examination *exam;
+    int plugin;
+} probe;
+
+static void set_text(json_t *object, const char *key, const char *text) {
+    json_object_set_new(object, key, cli_json_text(text));
+}
+
+#define SET_FORMATTED(object, key, ...)                                                            \
+    do {                                                                                           \
+        char formatted[TEXT_CAPACITY];                                                             \
+        snprintf(formatted, sizeof formatted, __VA_ARGS__);                                        \
+        set_text(object, key, formatted);                                                          \
+    } while (0)
+
+static void set_state(json_t *entry, kbit_plugin_state state) {
+    set_text(entry, "state", kbit_plugin_state_name(state));
+}
+
+static kbit_plugin_info plugin_info(kbit_context *context, int plugin) {
+    kbit_plugin_info info = {.struct_size = sizeof info};
+    kbit_plugin_get_info(context, plugin, &info);
+    return info;
+}
+
+static json_t *describe_plugin(kbit_context *context, int plugin) {
+    const kbit_plugin_info info = plugin_info(context, plugin);
+    json_t *targets = json_array();
+    for (const char *const *target = info.targets; target && *target; target++)
+        json_array_append_new(targets, cli_json_text(*target));
+    return json_pack("{ss so ss so so so so s[] s[]}", "name", info.name, "path",
+                     cli_json_text(info.path), "state", kbit_plugin_state_name(info.state),
+                     "reason", cli_json_text(info.reason), "remedy", cli_json_text(info.remedy),
+                     "version", cli_json_text(info.version), "targets", targets, "devices",
+                     "warnings");
+}
+
+static void probe_plugin(void *argument) {
+    const probe *job = argument;
+    kbit_context *context = job->exam->context;
+    json_t *warnings = job->exam->warnings = json_array();
+    const bool loaded = kbit_plugin_load(context, job->plugin) == KBIT_OK;
+    json_t *entry = describe_plugin(context, job->plugin);
+    if (loaded) /* otherwise the warning repeats the reason */
+        json_object_set(entry, "warnings", warnings);
+    child_report(entry);
+
+    const int count = plugin_info(context, job->plugin).device_count;
+    int working = 0;
+    kbit_device *device;
+    for (int i = 0; i < count && !kbit_plugin_device(context, job->plugin, i, &device); i++) {
+        json_t *facts = inventory_describe(device);
+        if (kbit_device_prepare(device) == KBIT_OK) {
+            working++;
+        } else {
+            set_text(facts, "error", kbit_last_error());
+            set_text(entry, "reason", kbit_last_error());
+            set_text(entry, "remedy",
+                     "update the driver, or choose another device with KBIT_BACKEND");
+        }
+        json_array_append_new(json_object_get(entry, "devices"), facts);
+        if (i + 1 == count && working == 0)
+            set_state(entry, KBIT_PLUGIN_FAILED);
+        child_report(entry);
+    }
+}
+
+static void explain_missing_symbol(json_t *entry) {
+    const char *found = strstr(member_text(entry, "reason"), UNDEFINED_SYMBOL);
+    if (!found)
+        return;
+    const char *symbol = found + strlen(UNDEFINED_SYMBOL);
+    SET_FORMATTED(entry, "missing_symbol", "%.*s", (int)strcspn(symbol, ", "), symbol);
+    char *readable = demangle(member_text(entry, "missing_symbol"));
+    if (readable)
+        SET_FORMATTED(entry, "reason", "%s, which is %s", member_text(entry, "reason"), readable);
+    free(readable);
+}
+
+static json_t *examine_plugin(examination *exam, int plugin) {
+    const child_outcome outcome = child_run(probe_plugin, &(probe){exam, plugin}, exam->time_limit);
+    json_t *entry = outcome.report ? outcome.report : describe_plugin(exam->context, plugin);
+    if (!outcome.failure[0]) {
+        explain_missing_symbol(entry);
+        return entry;
+    }
+    const char *path = member_text(entry, "path");
+    set_state(entry, KBIT_PLUGIN_FAILED);
+    json_array_clear(json_object_get(entry, "devices"));
+    SET_FORMATTED(entry, "reason", "%s %s while it %s", path, outcome.failure,
+                  outcome.report ? "prepared a device" : "started");
+    SET_FORMATTED(entry, "remedy",
+                  "any program that opens it may do the same: set KBIT_BACKEND to another backend, "
+                  "update the driver, or remove %s",
+                  path);
+    kbit_plugin_disable(exam->context, plugin, member_text(entry, "reason"));
+    return entry;
+}
+
+/* The earlier file that has a device under this name, if any. */
+static const json_t *find_serving(const json_t *plugins, const char *name) {
+    size_t i;
+    const json_t *entry;
+    json_array_foreach(plugins, i, entry) {
+        if (strcmp(member_text(entry, "name"), name) == 0 &&
+            json_array_size(json_object_get(entry, "devices")))
+            return entry;
+    }
+    return NULL;
+}
+
+static json_t *report_on_plugin(examination *exam, const json_t *earlier, int plugin) {
+    const char *name = plugin_info(exam->context, plugin).name;
+    const json_t *serving = find_serving(earlier, name);
+    if (!serving && inventory_wants(exam->context, name, ANY_DEVICE))
+        return examine_plugin(exam, plugin);
+    json_t *entry = describe_plugin(exam->context, plugin);
+    if (serving) {
+        set_state(entry, KBIT_PLUGIN_SHADOWED);
+        SET_FORMATTED(entry, "reason", "%s comes first and has a device",
+                      member_text(serving, "path"));
+    } else {
+        set_text(entry, "reason", "the list of backends does not name it");
+        SET_FORMATTED(entry, "remedy", "to probe it, run kbit doctor --backend %s", name);
+    }
+    return entry;
+}
+
+static void probe_selection(void *argument) {
+    const examination *exam = argument;
+    json_t *choice = json_object();
+    kbit_device *device;
+    if (kbit_device_open(exam->context, NULL, &device) == KBIT_OK)
+        set_text(choice, "selected", kbit_device_id(device));
+    else
+        set_text(choice, "error", kbit_last_error());
+    child_report(choice);
+}
+
+/* A device that cannot be prepared is still selected, and then every op on it fails. */
+static void note_unusable_selection(json_t *report) {
+    size_t i, j;
+    const json_t *plugin, *device;
+    json_array_foreach(json_object_get(report, "plugins"), i, plugin) {
+        json_array_foreach(json_object_get(plugin, "devices"), j, device) {
+            if (strcmp(member_text(device, "id"), member_text(report, "selected")) == 0 &&
+                *member_text(device, "error"))
+                set_text(report, "error", member_text(device, "error"));
+        }
+    }
+}
+
+void doctor_probe(examination *exam, json_t *report) {
+    json_t *plugins = json_object_get(report, "plugins");
+    exam->warnings = NULL;
+    for (int plugin = 0; plugin < kbit_plugin_count(exam->context); plugin++)
+        json_array_append_new(plugins, report_on_plugin(exam, plugins, plugin));
+
+    const child_outcome outcome = child_run(probe_selection, exam, exam->time_limit);
+    if (outcome.failure[0])
+        SET_FORMATTED(report, "error", "with the plugins loaded together, one %s", outcome.failure);
+    json_object_update(report, outcome.report);
+    json_decref(outcome.report);
+    note_unusable_selection(report);
+}
