@@ -1,8 +1,6 @@
 /* The 4-bit and 8-bit codecs. */
 #include "backends/cpu/ops.h"
 
-enum { ANY_CODE = CODE_TABLE_SIZE - 1 };
-
 cpu_weight4 cpu_weight4_from(const kbit_weight4 *weight) {
     cpu_weight4 resolved = {
         .codes = weight->codes,

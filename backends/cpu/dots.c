@@ -10,7 +10,7 @@ enum {
     MAX_STEP = 8 * MAX_LANES,
     MAX_DEPTH = 1 << 16,
     SLICE_BYTES = 16 << 10, /* of activations, to stay in the first-level cache */
-    INT8_MAX_ROWS = DOT_ROWS,
+
     MIN_TASK_WEIGHTS = 1 << 16,
 };
 
@@ -49,8 +49,8 @@ cpu_product_plan cpu_dots_plan(const cpu_run *run, const cpu_product *product) {
         plan.kernel = job.kernel ? job.kernel->name : NULL;
         plan.scratch_bytes = job.shared_bytes + run->threads * job.thread_bytes;
     } else if (product->weights.kind == OPERAND_INT8) {
-        if (run->kernels->dot_int8 && product->m <= INT8_MAX_ROWS)
-            plan.kernel = run->kernels->tier;
+        if (product->m <= DOT_ROWS)
+            plan.kernel = run->kernels->dot_int8.name;
     }
     return plan;
 }
@@ -100,11 +100,9 @@ static void decode_scales(const dots_job *job, float *scales, int64_t first, int
 }
 
 static void prefetch_scales(const cpu_weight4 *weight, int64_t first, int64_t values) {
-    const int64_t size = weight->absmax ? sizeof(float) : sizeof(uint8_t);
-    const void *scales = weight->absmax ? (const void *)weight->absmax : weight->scale_codes;
-    const int64_t end = ((first + values) >> weight->block_shift) * size;
-    for (int64_t at = (first >> weight->block_shift) * size; at < end; at += CACHE_LINE)
-        prefetch_at(scales, at);
+    const int64_t per_line = CACHE_LINE / (weight->absmax ? sizeof(float) : sizeof(uint8_t));
+    for (int64_t at = 0; at < values; at += per_line << weight->block_shift)
+        weight4_prefetch_scale(weight, first + at);
 }
 
 static void multiply_codes4_band(const dots_job *job, const cpu_sums *sums, float *scales) {
@@ -145,10 +143,11 @@ static void multiply_int8_band(const dots_job *job, const cpu_sums *sums) {
     const cpu_operand *x = &job->product->activations;
     const cpu_operand *w = &job->product->weights;
     for (int64_t i = 0; i < sums->columns; i++)
-        job->kernels->dot_int8((int32_t *)sums->values + i, sums->stride,
-                               (const int8_t *)x->data + x->first, x->stride, (int)sums->rows,
-                               (const int8_t *)w->data + w->first + (sums->column + i) * w->stride,
-                               job->product->depth);
+        job->kernels->dot_int8.multiply(
+            (int32_t *)sums->values + i, sums->stride, (const int8_t *)x->data + x->first,
+            x->stride, (int)sums->rows,
+            (const int8_t *)w->data + w->first + (sums->column + i) * w->stride,
+            job->product->depth);
 }
 
 static void multiply_bands(const void *context, int64_t first, int64_t end, int thread) {

@@ -13,8 +13,11 @@
 enum {
     CACHE_LINE = 64,
     CODES4 = 16,
-    CODE_GROUP = KBIT_BLOCK4_MIN, /* values that share a scale whatever the block size */
-    PANEL_WORDS = 256,            /* the depth of one tile product, in 32-bit words */
+    FP4_SIGN = 8,
+    INT8_OFFSET = 128,
+    ANY_CODE = CODE_TABLE_SIZE - 1, /* as last_negative: no limit */
+    CODE_GROUP = KBIT_BLOCK4_MIN,   /* values that share a scale whatever the block size */
+    PANEL_WORDS = 256,              /* the depth of one tile product, in 32-bit words */
     PANEL_STRIDE = PANEL_WORDS + CACHE_LINE / 4, /* so that rows fall into different cache sets */
     MAX_LANES = 16,
     DOT_ROWS = 4, /* the most rows of activations in one call of a dot kernel */
@@ -74,10 +77,19 @@ CPU_INLINE float weight4_scale(const cpu_weight4 *weight, int64_t block) {
                         weight->nested_offset);
 }
 
+CPU_INLINE void weight4_prefetch_scale(const cpu_weight4 *weight, int64_t value) {
+    const int64_t block = value >> weight->block_shift;
+    if (weight->absmax)
+        prefetch_at(weight->absmax, block * (int64_t)sizeof *weight->absmax);
+    else
+        prefetch_at(weight->scale_codes, block);
+}
+
 /* A rectangle of a flattened tensor, in values. */
 typedef struct {
     int64_t first, stride, rows, columns;
-    int64_t ahead; /* how far on the next rectangle lies, for prefetching */
+    /* One of the same size, from first + ahead, is prefetched meanwhile. */
+    int64_t ahead, ahead_stride;
 } cpu_region;
 
 /* What a 32-bit word of a tile product's operands holds: neighbours along the depth. */
@@ -86,7 +98,7 @@ typedef enum {
     WORD_BF16,
     WORD_I16,
     WORD_I8,
-    WORD_OFFSET_I8, /* as WORD_I8, but 128 is added to the weights, which makes them unsigned */
+    WORD_OFFSET_I8, /* as WORD_I8, with INT8_OFFSET added to the weights to make them unsigned */
 } cpu_word;
 
 /* One call of a tile kernel: sums[v][r][l] (+)= weights[r][..] . activations[v][..][l], for each
@@ -139,6 +151,13 @@ typedef struct {
     void (*multiply)(const cpu_dot4 *dot);
 } cpu_dot4_kernel;
 
+/* sums[i * sums_stride] = x[i][..] . w[..], for up to DOT_ROWS rows of x. */
+typedef struct {
+    const char *name; /* NULL if there is no such kernel */
+    void (*multiply)(int32_t *sums, int64_t sums_stride, const int8_t *x, int64_t x_stride,
+                     int x_rows, const int8_t *w, int64_t count);
+} cpu_dot_int8_kernel;
+
 /* Up to KBIT_STATE_BLOCK values of an optimizer step. */
 typedef struct {
     int64_t count;
@@ -169,9 +188,9 @@ typedef struct {
                       int64_t count, int64_t block_size, kbit_type4 type);
     void (*decode4)(void *dst, kbit_dtype dtype, int64_t dst_stride, const cpu_weight4 *weight,
                     const cpu_region *region);
-    /* The same, but it may flush subnormal results, as its tile kernel would. */
-    void (*decode4_for_tiles)(void *dst, kbit_dtype dtype, int64_t dst_stride,
-                              const cpu_weight4 *weight, const cpu_region *region);
+    /* For tiles of WORD_BF16: the same to bf16, but it may flush subnormals, as those tiles do. */
+    void (*decode4_for_tiles)(void *dst, int64_t dst_stride, const cpu_weight4 *weight,
+                              const cpu_region *region);
     /* Codes one block and returns its absmax. No negative value gets a code above last_negative. */
     float (*quantize8)(uint8_t *codes, const void *src, kbit_dtype dtype, int64_t count,
                        const code_table *table, uint32_t last_negative);
@@ -180,9 +199,7 @@ typedef struct {
 
     cpu_tile_kernel tile_f32, tile_bf16, tile_int8;
     cpu_dot4_kernel dot4_f32, dot4_bf16;
-    /* Optional: sums[i * sums_stride] = x[i][..] . w[..] for up to DOT_ROWS rows of x. */
-    void (*dot_int8)(int32_t *sums, int64_t sums_stride, const int8_t *x, int64_t x_stride,
-                     int x_rows, const int8_t *w, int64_t count);
+    cpu_dot_int8_kernel dot_int8;
 
     /* The rest are plain loops, which the compiler vectorises for each tier. */
     void (*add_scaled)(float *sums, const float *values, float factor, int64_t count);

@@ -180,7 +180,7 @@ CPU_INLINE void int8_run_to_words(void *restrict dst, cpu_word word, const int8_
             ((int16_t *)dst)[first + i] = (int16_t)codes[first + i];
         return;
     }
-    const uint8_t flip = word == WORD_OFFSET_I8 ? 0x80U : 0;
+    const uint8_t flip = word == WORD_OFFSET_I8 ? INT8_OFFSET : 0;
     for (int64_t i = 0; i < count; i++)
         ((uint8_t *)dst)[first + i] = (uint8_t)codes[first + i] ^ flip;
 }
@@ -193,7 +193,7 @@ static void int8_to_words(void *dst, int64_t dst_stride, cpu_word word, const in
         void *out = (uint32_t *)dst + row * dst_stride;
         int64_t at = 0;
         for (; at + CACHE_LINE <= area.columns; at += CACHE_LINE) {
-            prefetch_at(src, at + area.ahead);
+            prefetch_at(codes, area.first + area.ahead + row * area.ahead_stride + at);
             int8_run_to_words(out, word, src, at, CACHE_LINE);
         }
         int8_run_to_words(out, word, src, at, area.columns - at);

@@ -7,16 +7,21 @@ cpu_args = [
 ]
 cpu_deps = [common_dep, dependency('openmp'), threads]
 
-# Each tier's sources are built with its own instruction set, and only entered where it runs.
-cpu_tiers = {'portable': {'sources': files('loops.c', 'portable.c'), 'args': []}}
+# Each part is built with its own instruction set, and only entered where that runs.
+cpu_parts = {'portable': {'sources': files('loops.c', 'portable.c'), 'args': []}}
+cpu_tiers = ['portable']
 cpu_tier_choice = files('tiers_generic.c')
+cpu_vector_sources = files('loops.c', 'vector/codec.c', 'vector/product.c')
+if host_machine.cpu_family() == 'x86_64'
+  subdir('x86')
+endif
 
-cpu_tier_libraries = []
-foreach name, tier : cpu_tiers
-  cpu_tier_libraries += static_library(
+cpu_part_libraries = []
+foreach name, part : cpu_parts
+  cpu_part_libraries += static_library(
     'kbit-cpu-' + name,
-    tier['sources'],
-    c_args: [cpu_args, tier['args'], '-DCPU_TIER=' + name],
+    part['sources'],
+    c_args: [cpu_args, part['args'], '-DCPU_TIER=' + name, '-DCPU_TIER_NAME="@0@"'.format(name)],
     dependencies: cpu_deps,
     override_options: ['optimization=3'],
     gnu_symbol_visibility: 'hidden',
@@ -42,11 +47,11 @@ cpu_plugin = shared_module(
   name_prefix: '',
   c_args: cpu_args,
   dependencies: cpu_deps,
-  link_with: cpu_tier_libraries,
+  link_with: cpu_part_libraries,
   link_args: plugin_link_args,
   gnu_symbol_visibility: 'hidden',
   install: true,
   install_dir: plugin_dir,
 )
 plugins += cpu_plugin
-backend_summary += {'cpu': 'built; tiers: ' + ', '.join(cpu_tiers.keys())}
+backend_summary += {'cpu': 'built; tiers: ' + ', '.join(cpu_tiers)}

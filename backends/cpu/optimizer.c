@@ -48,9 +48,8 @@ static tensor_view view_tensor(const step_job *job, int64_t position) {
     *m = (state_part){tensor->state1, tensor->absmax1, table1,
                       quantized ? table1->search.last_negative : 0};
     if (rule_has_v(job->constants.rule))
-        view.parts[1] =
-            (state_part){tensor->state2, tensor->absmax2, quantized ? args->codebook2->state : NULL,
-                         CODE_TABLE_SIZE - 1};
+        view.parts[1] = (state_part){tensor->state2, tensor->absmax2,
+                                     quantized ? args->codebook2->state : NULL, ANY_CODE};
     if (job->constants.rule == RULE_ADEMAMIX)
         view.parts[2] =
             (state_part){(char *)m->values + tensor->count * (args->state_bits / 8),

@@ -10,8 +10,10 @@ static void fetch_region(const cpu_kernels *kernels, uint32_t *dst, int64_t stri
         return;
     }
     if (operand->kind == OPERAND_CODES4) {
-        kernels->decode4_for_tiles(dst, word == WORD_F32 ? KBIT_F32 : KBIT_BF16,
-                                   stride * values_per_word(word), operand->data, region);
+        if (word == WORD_F32)
+            kernels->decode4(dst, KBIT_F32, stride, operand->data, region);
+        else
+            kernels->decode4_for_tiles(dst, 2 * stride, operand->data, region);
         return;
     }
     for (int64_t row = 0; row < region->rows; row++, dst += stride) {
@@ -44,6 +46,7 @@ static void fetch_transposed(const cpu_kernels *kernels, uint32_t *panel, cpu_wo
             .rows = min64(slab_depth, part->depth - at),
             .columns = part->rows,
             .ahead = slab_depth * operand->stride,
+            .ahead_stride = operand->stride,
         };
         const int64_t words = ceil_div(region.rows, per_word);
         fetch_region(kernels, slab[0], TRANSPOSED_PANEL_ROWS / per_word, word, operand, &region);
@@ -63,7 +66,11 @@ void cpu_panel_fetch(const cpu_kernels *kernels, uint32_t *panel, cpu_word word,
         fetch_transposed(kernels, panel, word, operand, part);
     } else {
         const cpu_region region = {operand->first + part->row * operand->stride + part->depth_first,
-                                   operand->stride, part->rows, part->depth, part->ahead};
+                                   operand->stride,
+                                   part->rows,
+                                   part->depth,
+                                   part->ahead,
+                                   part->ahead_stride};
         fetch_region(kernels, panel, PANEL_STRIDE, word, operand, &region);
     }
     const size_t padded = (size_t)part->padded_words * sizeof *panel;

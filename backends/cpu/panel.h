@@ -11,7 +11,7 @@ enum { TRANSPOSED_PANEL_ROWS = 96 };
 typedef struct {
     int64_t row, rows, padded_rows;
     int64_t depth_first, depth, padded_words;
-    int64_t ahead; /* in values, from this part to the one that will be fetched next */
+    int64_t ahead, ahead_stride; /* as in cpu_region */
 } cpu_panel_part;
 
 CPU_INLINE int64_t values_per_word(cpu_word word) {

@@ -3,7 +3,7 @@
 
 #include "backends/cpu/loops.h"
 
-enum { TILE_ROWS = 4, TILE_LANES = 8, FP4_SIGN = 8 };
+enum { TILE_ROWS = 4, TILE_LANES = 8 };
 
 CPU_INLINE float load_value(const void *src, kbit_dtype dtype, int64_t index) {
     if (dtype == KBIT_F32)
@@ -202,7 +202,7 @@ void cpu_fill_portable(cpu_kernels *kernels) {
         .transpose = portable_transpose,
         .quantize4 = portable_quantize4,
         .decode4 = decode4,
-        .decode4_for_tiles = decode4,
+
         .quantize8 = quantize8,
         .decode8 = portable_decode8,
         .tile_f32 = tile_kernel(WORD_F32, multiply_f32),

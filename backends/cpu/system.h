@@ -2,6 +2,7 @@
 #ifndef KBIT_CPU_SYSTEM_H
 #define KBIT_CPU_SYSTEM_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -16,6 +17,9 @@ int64_t system_cache_bytes(const char *sysroot, int level);
 /* Bounded by the cgroups' memory limit. -1 if unknown. */
 int64_t system_memory_total(const char *sysroot);
 int64_t system_memory_available(const char *sysroot);
+
+/* Asks leave for this process to use the AMX registers. */
+bool system_enable_amx(void);
 
 /* Makes threads usable in the child of a later fork. */
 void system_guard_fork(void);

@@ -7,6 +7,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 enum { LINE_BYTES = 512, MAX_CACHES = 8, KIB = 1024, NO_LIMIT = -1 };
 
@@ -156,6 +158,15 @@ int64_t system_memory_total(const char *sysroot) {
 
 int64_t system_memory_available(const char *sysroot) {
     return memory_figure(sysroot, "MemAvailable");
+}
+
+bool system_enable_amx(void) {
+#ifdef SYS_arch_prctl
+    enum { REQUEST_STATE_PERMISSION = 0x1023, TILE_DATA_STATE = 18 };
+    return syscall(SYS_arch_prctl, REQUEST_STATE_PERMISSION, TILE_DATA_STATE) == 0;
+#else
+    return false;
+#endif
 }
 
 /* A child would wait for ever for the pool's threads, which it does not inherit. */

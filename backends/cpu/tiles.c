@@ -24,6 +24,7 @@ typedef struct {
     int64_t pass_rows;                 /* whose activations are packed at a time */
     bool too_deep;                     /* for even one vector: each task packs for itself */
     int64_t shared_bytes, thread_bytes;
+    int64_t excess_at; /* in the shared scratch: what WORD_OFFSET_I8 adds to each row's sums */
     int64_t sums_at, panel_at, packed_at; /* in a thread's scratch */
 
     char *scratch;
@@ -81,6 +82,7 @@ static tiles_job plan_job(const cpu_run *run, const cpu_product *product) {
     const int64_t panel_words = max64(max64(job.panel_rows, job.kernel->lanes) * PANEL_STRIDE,
                                       job.kernel->lanes * job.block_columns);
     job.shared_bytes = job.too_deep ? 0 : job.slices * job.pass_rows * slice_bytes;
+    job.excess_at = scratch_part(&job.shared_bytes, job.pass_rows * word_bytes);
     job.panel_at = scratch_part(&job.thread_bytes, panel_words * word_bytes);
     job.sums_at = scratch_part(&job.thread_bytes, job.block_rows * job.block_columns * word_bytes);
     job.packed_at =
@@ -128,6 +130,30 @@ static void pack_vector(const tiles_job *job, uint32_t *packed, int64_t slice, i
     job->kernels->transpose(packed, lanes, panel, PANEL_STRIDE, lanes, part.padded_words);
 }
 
+static uint32_t *row_excess(const tiles_job *job) {
+    return job->kernel->word == WORD_OFFSET_I8 ? (uint32_t *)(job->scratch + job->excess_at) : NULL;
+}
+
+static void find_excess(const void *context, int64_t first, int64_t end, int thread) {
+    (void)thread;
+    const tiles_job *job = context;
+    const cpu_operand *x = &job->product->activations;
+    for (int64_t row = first; row < end; row++) {
+        const int8_t *codes = (const int8_t *)x->data + x->first + (job->row + row) * x->stride;
+        row_excess(job)[row] =
+            INT8_OFFSET * (uint32_t)job->kernels->int8_sum(codes, job->product->depth);
+    }
+}
+
+static void remove_excess(const cpu_sums *sums, const uint32_t *excess) {
+    const int64_t columns = sums->columns;
+    for (int64_t row = 0; row < sums->rows; row++) {
+        uint32_t *restrict values = (uint32_t *)sums->values + row * sums->stride;
+        for (int64_t column = 0; column < columns; column++)
+            values[column] -= excess[row];
+    }
+}
+
 static void pack_tasks(const void *context, int64_t first, int64_t end, int thread) {
     const tiles_job *job = context;
     for (int64_t task = first; task < end; task++) {
@@ -144,6 +170,20 @@ typedef struct {
     uint32_t *panel;
 } result_block;
 
+static void aim_prefetch(const tiles_job *job, const result_block *block, cpu_panel_part *part) {
+    const int64_t stride = job->product->weights.stride;
+    const int64_t above = part->row - block->column;
+    part->ahead = part->rows * stride;
+    part->ahead_stride = stride;
+    if (job->block_columns == job->panel_rows) {
+        /* The next block is one run of memory: each slice prefetches its share, in order. */
+        part->ahead += (part->rows - 1) * part->depth_first;
+        part->ahead_stride = part->depth;
+    } else if (above + part->rows == block->columns) {
+        part->ahead = job->slice_depth - above * stride;
+    }
+}
+
 static void multiply_slice(const tiles_job *job, const result_block *block, int64_t slice,
                            const uint32_t *packed) {
     const cpu_tile_kernel *kernel = job->kernel;
@@ -156,9 +196,7 @@ static void multiply_slice(const tiles_job *job, const result_block *block, int6
         part.row = block->column + column;
         part.rows = min64(job->panel_rows, block->columns - column);
         part.padded_rows = round_up(part.rows, kernel->rows);
-        const bool wraps = column > 0 && column + part.rows == block->columns;
-        part.ahead =
-            wraps ? job->slice_depth - column * weights->stride : part.rows * weights->stride;
+        aim_prefetch(job, block, &part);
         cpu_panel_fetch(job->kernels, block->panel, kernel->word, weights, &part);
         for (int64_t row = 0; row < part.rows; row += kernel->rows) {
             tile.weights = block->panel + row * PANEL_STRIDE;
@@ -186,6 +224,8 @@ static void finish_block(const tiles_job *job, const result_block *block) {
         job->kernels->transpose(sums.values, sums.stride,
                                 block->sums + vector * job->block_columns * lanes, lanes,
                                 sums.columns, lanes);
+        if (row_excess(job))
+            remove_excess(&sums, row_excess(job) + row);
         job->product->finish(job->product->context, &sums);
     }
 }
@@ -232,6 +272,8 @@ void cpu_tiles_run(const cpu_run *run, const cpu_product *product, char *scratch
     for (job.row = 0; job.row < product->m; job.row += job.pass_rows) {
         job.rows = min64(job.pass_rows, product->m - job.row);
         job.vectors = ceil_div(job.rows, job.kernel->lanes);
+        if (row_excess(&job))
+            cpu_parallel(&team, job.rows, grain_for(product->depth), find_excess, &job);
         if (!job.too_deep)
             cpu_parallel(&team, job.vectors * job.slices,
                          grain_for(PANEL_WORDS * job.kernel->lanes), pack_tasks, &job);

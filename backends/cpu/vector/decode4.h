@@ -1,0 +1,80 @@
+/* The walk over a region of 4-bit codes, for any way of decoding a group. */
+#ifndef KBIT_CPU_VECTOR_DECODE4_H
+#define KBIT_CPU_VECTOR_DECODE4_H
+
+#include CPU_VECTOR_HEADER
+#include "backends/cpu/portable.h"
+
+typedef void (*group_decoder)(void *dst, kbit_dtype dtype, const code4_table *table,
+                              const uint8_t *codes, float scale);
+
+typedef struct {
+    group_decoder decode;
+    kbit_dtype dtype;
+    int64_t span; /* values that share a scale: one or two groups */
+    bool nested;
+} decode_style;
+
+/* Each row of the region starts and ends on a multiple of the span. */
+CPU_INLINE void decode_spans(decode_style style, void *dst, int64_t dst_stride,
+                             const cpu_weight4 *stored, cpu_region region) {
+    const code4_table table = v_table(stored->values);
+    cpu_weight4 weight = *stored;
+    if (style.nested)
+        weight.absmax = NULL;
+    else if (!weight.absmax)
+        __builtin_unreachable();
+    for (int64_t row = 0; row < region.rows; row++) {
+        const int64_t first = region.first + row * region.stride;
+        const int64_t upcoming = region.first + region.ahead + row * region.ahead_stride;
+        const uint8_t *codes = weight.codes + (first >> 1);
+        void *out = output_at(dst, style.dtype, row * dst_stride);
+        weight4_prefetch_scale(&weight, upcoming);
+        for (int64_t at = first; at < first + region.columns; at += style.span) {
+            const float scale = weight4_scale(&weight, at >> weight.block_shift);
+            prefetch_at(codes, (upcoming - first) >> 1);
+            UNROLLED_FOR (int64_t i = 0; i < style.span; i += CODE_GROUP) {
+                style.decode(out, style.dtype, &table, codes, scale);
+                codes += CODE_GROUP / 2;
+                out = output_at(out, style.dtype, CODE_GROUP);
+            }
+        }
+    }
+}
+
+CPU_INLINE void decode_aligned(group_decoder decode, kbit_dtype dtype, int64_t span, void *dst,
+                               int64_t dst_stride, const cpu_weight4 *weight, cpu_region region) {
+    if (weight->absmax)
+        decode_spans((decode_style){decode, dtype, span, false}, dst, dst_stride, weight, region);
+    else
+        decode_spans((decode_style){decode, dtype, span, true}, dst, dst_stride, weight, region);
+}
+
+CPU_INLINE void decode_region(group_decoder decode, void *dst, kbit_dtype dtype, int64_t dst_stride,
+                              const cpu_weight4 *weight, const cpu_region *region) {
+    const int64_t pair = 2 * (int64_t)CODE_GROUP;
+    const int64_t block_size = (int64_t)1 << weight->block_shift;
+    if ((region->first | region->stride | region->columns | block_size) % pair == 0) {
+        decode_aligned(decode, dtype, pair, dst, dst_stride, weight, *region);
+        return;
+    }
+    for (int64_t row = 0; row < region->rows; row++) {
+        const int64_t first = region->first + row * region->stride;
+        const int64_t head = min64(round_up(first, CODE_GROUP) - first, region->columns);
+        const int64_t tail = (region->columns - head) % CODE_GROUP;
+        const cpu_region body = {.first = first + head,
+                                 .rows = 1,
+                                 .columns = region->columns - head - tail,
+                                 .ahead =
+                                     region->ahead + row * (region->ahead_stride - region->stride)};
+        void *out = output_at(dst, dtype, row * dst_stride);
+        if (head)
+            portable_decode4_run(out, dtype, weight, first, head);
+        decode_aligned(decode, dtype, CODE_GROUP, output_at(out, dtype, head), 0, weight, body);
+        if (tail)
+            portable_decode4_run(output_at(out, dtype, head + body.columns), dtype, weight,
+                                 body.first + body.columns, tail);
+    }
+}
+
+#endif

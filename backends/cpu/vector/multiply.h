@@ -1,0 +1,168 @@
+/* The loops of the tile and dot kernels, for any way of multiplying words. */
+#ifndef KBIT_CPU_VECTOR_MULTIPLY_H
+#define KBIT_CPU_VECTOR_MULTIPLY_H
+
+#include CPU_VECTOR_HEADER
+
+enum { INT8_PREFETCH_BYTES = 4096 };
+
+/* sums + the dot product of each word of `weights` with that of `x` */
+typedef vu (*word_product)(vu sums, vu weights, vu x);
+
+CPU_INLINE vu product_of_f32(vu sums, vu weights, vu x) {
+    return (vu)v_fma((vf)weights, (vf)x, (vf)sums);
+}
+
+CPU_INLINE void multiply_vectors(const cpu_tile tile, int vectors, word_product product,
+                                 bool integers) {
+    vu sums[2][TILE_ROWS] = {{{0}}};
+#pragma GCC unroll 2
+    for (int64_t word = 0; word < tile.words; word++) {
+        vu x[2];
+        UNROLLED_FOR (int64_t v = 0; v < vectors; v++)
+            x[v] = v_load_words(tile.activations + (v * PANEL_WORDS + word) * LANES);
+        UNROLLED_FOR (int64_t row = 0; row < TILE_ROWS; row++) {
+            const vu weight = v_splat(tile.weights[row * PANEL_STRIDE + word]);
+            UNROLLED_FOR (int v = 0; v < vectors; v++)
+                sums[v][row] = product(sums[v][row], weight, x[v]);
+        }
+    }
+    UNROLLED_FOR (int64_t v = 0; v < vectors; v++) {
+        UNROLLED_FOR (int64_t row = 0; row < TILE_ROWS; row++) {
+            uint32_t *out = (uint32_t *)tile.sums + v * tile.sums_stride + row * LANES;
+            const vu before = tile.accumulate ? v_load_words(out) : v_splat(0);
+            v_store_words(out,
+                          integers ? before + sums[v][row] : (vu)((vf)before + (vf)sums[v][row]));
+        }
+    }
+}
+
+CPU_INLINE void multiply_tile(const cpu_tile *tile, word_product product, bool integers) {
+    if (tile->vectors == 2)
+        multiply_vectors(*tile, 2, product, integers);
+    else
+        multiply_vectors(*tile, 1, product, integers);
+}
+
+CPU_INLINE cpu_tile_kernel tile_kernel(const char *name, cpu_word word,
+                                       void (*multiply)(const cpu_tile *)) {
+    return (cpu_tile_kernel){name, word, TILE_ROWS, LANES, 1, multiply, NULL, NULL};
+}
+
+/* Runs `call` with a constant ROWS. */
+#define WITH_DOT_ROWS(rows, call)                                                                  \
+    switch (rows) {                                                                                \
+        DOT_ROWS_CASE(1, call)                                                                     \
+        DOT_ROWS_CASE(2, call)                                                                     \
+        DOT_ROWS_CASE(3, call)                                                                     \
+        DOT_ROWS_CASE(DOT_ROWS, call)                                                              \
+    }
+#define DOT_ROWS_CASE(rows, call)                                                                  \
+    case rows: {                                                                                   \
+        const int ROWS = rows;                                                                     \
+        call;                                                                                      \
+        break;                                                                                     \
+    }
+
+typedef struct {
+    int parts; /* vectors that a step decodes to */
+    void (*decode)(vu *values, const code4_table *table, vu codes, int half);
+    word_product product;
+} dot4_style;
+
+/* The codes are multiplied unscaled, and each lane's sum is then scaled once. */
+CPU_INLINE void dot4_step(dot4_style style, int x_rows, vf sums[DOT_ROWS], const code4_table *table,
+                          vu codes, vf scales, const vu *x) {
+    vu partial[DOT_ROWS] = {{0}};
+    UNROLLED_FOR (int half = 0; half < 2; half++) {
+        vu weights[CODES_PER_LANE / 2];
+        style.decode(weights, table, codes, half);
+        UNROLLED_FOR (int i = 0; i < style.parts / 2; i++) {
+            UNROLLED_FOR (int row = 0; row < x_rows; row++)
+                partial[row] = style.product(partial[row], weights[i],
+                                             x[row * style.parts + half * style.parts / 2 + i]);
+        }
+        /* One row alone would be one long chain of additions. */
+        if (half == 0 && x_rows > 1)
+            continue;
+        UNROLLED_FOR (int row = 0; row < x_rows; row++) {
+            sums[row + !half] = v_fma((vf)partial[row], scales, sums[row + !half]);
+            partial[row] = v_splat(0);
+        }
+    }
+}
+
+CPU_INLINE void dot4_rows(dot4_style style, int x_rows, const code4_table *table, cpu_dot4 dot) {
+    const vu first_codes = v_lane_numbers() * CODES_PER_LANE;
+    const vu lane_scales = first_codes >> dot.scale_shift;
+    const bool one_scale = STEP >> dot.scale_shift <= 1;
+    const int64_t whole = dot.depth - dot.depth % STEP;
+    for (int64_t row = 0; row < dot.rows; row++) {
+        const uint8_t *codes = dot.codes + row * dot.code_stride;
+        const float *scales = dot.scales + row * dot.scale_stride;
+        const int64_t ahead = dot.upcoming + row * (dot.depth / 2) - codes;
+        const vu *x = dot.x;
+        vf sums[DOT_ROWS] = {{0}};
+        for (int64_t at = 0; at < whole; at += STEP, codes += VECTOR_BYTES) {
+            const float *scale = scales + (at >> dot.scale_shift);
+            prefetch_at(codes, ahead);
+            dot4_step(style, x_rows, sums, table, v_load_words(codes),
+                      one_scale ? (vf)v_splat(f32_bits(*scale))
+                                : v_permute(v_load(scale, KBIT_F32, 0), lane_scales),
+                      x);
+            x += (int64_t)x_rows * style.parts;
+        }
+        if (whole < dot.depth) {
+            /* The scales past the end are the next row's, and may be NaN. */
+            const vi inside = (vi)first_codes < (int32_t)(dot.depth - whole);
+            const vf last =
+                v_permute(v_load(scales, KBIT_F32, whole >> dot.scale_shift), lane_scales);
+            prefetch_at(codes, ahead);
+            dot4_step(style, x_rows, sums, table, v_load_groups(codes, dot.depth - whole),
+                      (vf)((vi)last & inside), x);
+        }
+        if (x_rows == 1)
+            sums[0] += sums[1];
+        UNROLLED_FOR (int64_t i = 0; i < x_rows; i++)
+            dot.sums[i * dot.sums_stride + row] += v_sum(sums[i]);
+    }
+}
+
+CPU_INLINE void multiply_dot4(const cpu_dot4 *dot, code4_table table, dot4_style style){
+    WITH_DOT_ROWS(dot->x_rows, dot4_rows(style, ROWS, &table, *dot))}
+
+/* `order` is as v_step_order. */
+CPU_INLINE void arrange_f32(float *restrict arranged, const float *restrict x,
+                            int (*order)(int part, int lane)) {
+    UNROLLED_FOR (int part = 0; part < CODES_PER_LANE; part++) {
+        UNROLLED_FOR (int lane = 0; lane < LANES; lane++)
+            arranged[part * LANES + lane] = x[order(part, lane)];
+    }
+}
+
+/* sums + the dot product of `width` values of w and of x */
+typedef vu (*int8_product)(vu sums, const int8_t *w, const int8_t *x);
+
+CPU_INLINE void dot_int8_rows(int8_product product, int64_t width, int32_t *out, int64_t out_stride,
+                              const int8_t *x, int64_t x_stride, int x_rows, const int8_t *w,
+                              int64_t count) {
+    vu sums[DOT_ROWS] = {{0}};
+    const int64_t whole = count - count % CACHE_LINE;
+    for (int64_t line = 0; line < whole; line += CACHE_LINE) {
+        prefetch_at(w, line + INT8_PREFETCH_BYTES);
+        UNROLLED_FOR (int64_t at = 0; at < CACHE_LINE; at += width) {
+            UNROLLED_FOR (int64_t row = 0; row < x_rows; row++)
+                sums[row] = product(sums[row], w + line + at, x + row * x_stride + line + at);
+        }
+    }
+    UNROLLED_FOR (int64_t row = 0; row < x_rows; row++) {
+        uint32_t sum = 0;
+        for (int lane = 0; lane < LANES; lane++)
+            sum += sums[row][lane];
+        for (int64_t at = whole; at < count; at++)
+            sum += (uint32_t)(w[at] * x[row * x_stride + at]);
+        out[row * out_stride] = (int32_t)sum;
+    }
+}
+
+#endif

@@ -1,0 +1,154 @@
+/* Vector operations for AVX-512 F, BW, DQ and VL. One permutation looks up a vector of 4-bit codes,
+ * and ignores the bits above them. */
+#ifndef KBIT_CPU_X86_AVX512_H
+#define KBIT_CPU_X86_AVX512_H
+
+#include <immintrin.h>
+
+#define LANES 16
+#include "backends/cpu/vector/types.h"
+
+enum { TILE_ROWS = 12, DOT4_MAX_ROWS = 12 };
+
+CPU_INLINE vf v_load(const void *src, kbit_dtype dtype, int64_t index) {
+    if (dtype == KBIT_F32)
+        return (vf)v_load_words((const float *)src + index);
+    const __m256i halves = _mm256_loadu_si256(input_at(src, dtype, index));
+    if (dtype == KBIT_F16)
+        return _mm512_cvtph_ps(halves);
+    return (vf)((vu)_mm512_cvtepu16_epi32(halves) << 16);
+}
+
+CPU_INLINE void v_store(void *dst, kbit_dtype dtype, int64_t index, vf values) {
+    if (dtype == KBIT_F32)
+        v_store_words((float *)dst + index, (vu)values);
+    else
+        _mm256_storeu_si256(output_at(dst, dtype, index),
+                            dtype == KBIT_F16
+                                ? _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)
+                                : _mm512_cvtepi32_epi16((__m512i)v_round_to_bf16(values)));
+}
+
+CPU_INLINE void v_store_codes8(uint8_t *dst, const vu codes[GROUP_VECTORS]) {
+    UNROLLED_FOR (int64_t i = 0; i < GROUP_VECTORS; i++)
+        _mm_storeu_si128((void *)(dst + i * LANES), _mm512_cvtepi32_epi8((__m512i)codes[i]));
+}
+
+CPU_INLINE void v_store_codes4(uint8_t *dst, const vu codes[GROUP_VECTORS]) {
+    const vu even = 2 * v_lane_numbers();
+    const vu first = (vu)_mm512_permutex2var_ps((vf)codes[0], (__m512i)even, (vf)codes[1]);
+    const vu second = (vu)_mm512_permutex2var_ps((vf)codes[0], (__m512i)(even + 1), (vf)codes[1]);
+    _mm_storeu_si128((void *)dst, _mm512_cvtepi32_epi8((__m512i)(first << 4 | second)));
+}
+
+CPU_INLINE vf v_fma(vf a, vf b, vf c) {
+    return _mm512_fmadd_ps(a, b, c);
+}
+
+CPU_INLINE vf v_max(vf a, vf b) {
+    return _mm512_max_ps(a, b);
+}
+
+CPU_INLINE vu v_max_words(vu a, vu b) {
+    return (vu)_mm512_max_epu32((__m512i)a, (__m512i)b);
+}
+
+CPU_INLINE vu v_min_words(vu a, vu b) {
+    return (vu)_mm512_min_epu32((__m512i)a, (__m512i)b);
+}
+
+CPU_INLINE uint32_t v_largest_word(vu words) {
+    return _mm512_reduce_max_epu32((__m512i)words);
+}
+
+CPU_INLINE float v_sum(vf values) {
+    return _mm512_reduce_add_ps(values);
+}
+
+CPU_INLINE vf v_permute(vf table, vu indices) {
+    return _mm512_permutexvar_ps((__m512i)indices, table);
+}
+
+CPU_INLINE vf v_permute4(vf table, vu indices) {
+    return v_permute(table, indices);
+}
+
+CPU_INLINE vu v_gather(const void *table, vu indices) {
+    return (vu)_mm512_i32gather_epi32((__m512i)indices, table, sizeof(uint32_t));
+}
+
+/* Eight permutations and a tree of blends: as fast as a gather on Intel, and faster on Zen. */
+CPU_INLINE vf v_look_up8(const float *values, const uint8_t *codes) {
+    enum { REACH = 2 * LANES, PARTS = CODE_TABLE_SIZE / REACH };
+    const __m512i indices = _mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)codes));
+    vf found[PARTS];
+    UNROLLED_FOR (int64_t i = 0; i < PARTS; i++)
+        found[i] = _mm512_permutex2var_ps(v_load(values, KBIT_F32, i * REACH), indices,
+                                          v_load(values, KBIT_F32, i * REACH + LANES));
+    UNROLLED_FOR (int span = 1; span < PARTS; span *= 2) {
+        const __mmask16 upper = _mm512_test_epi32_mask(indices, _mm512_set1_epi32(span * REACH));
+        UNROLLED_FOR (int i = 0; i < PARTS; i += 2 * span)
+            found[i] = _mm512_mask_blend_ps(upper, found[i], found[i + span]);
+    }
+    return found[0];
+}
+
+CPU_INLINE vu v_load_pairs(const int8_t *src) {
+    return (vu)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const void *)src));
+}
+
+CPU_INLINE vu v_dot_pairs(vu a, vu b) {
+    return (vu)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+}
+
+/* Four rounds of dealing out the even and the odd words of neighbouring rows. */
+CPU_INLINE void v_transpose(vf rows[LANES]) {
+    const vu even = 2 * v_lane_numbers();
+    UNROLLED_FOR (int round = 0; round < 4; round++) {
+        vf dealt[LANES];
+        UNROLLED_FOR (int64_t i = 0; i < LANES; i++) {
+            const int64_t from = 2 * i % LANES;
+            dealt[i] = _mm512_permutex2var_ps(
+                rows[from], (__m512i)(i < LANES / 2 ? even : even + 1), rows[from + 1]);
+        }
+        UNROLLED_FOR (int i = 0; i < LANES; i++)
+            rows[i] = dealt[i];
+    }
+}
+
+typedef struct {
+    vf values;
+} code4_table;
+
+CPU_INLINE code4_table v_table(const float *values) {
+    return (code4_table){v_load(values, KBIT_F32, 0)};
+}
+
+CPU_INLINE __m512i broadcast_group(const uint8_t *codes) {
+    return _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)codes));
+}
+
+CPU_INLINE void v_decode_group(vf values[GROUP_VECTORS], const code4_table *table,
+                               const uint8_t *codes, float scale) {
+    const vu lanes = v_lane_numbers();
+    const __m512i bytes = broadcast_group(codes);
+    UNROLLED_FOR (uint32_t i = 0; i < GROUP_VECTORS; i++) {
+        const vu own_byte = (vu)_mm512_shuffle_epi8(bytes, (__m512i)((lanes + i * LANES) >> 1));
+        values[i] = v_permute(table->values * scale, own_byte >> (~lanes & 1U) * 4);
+    }
+}
+
+CPU_INLINE vu v_load_groups(const uint8_t *codes, int64_t count) {
+    return (vu)_mm512_maskz_loadu_epi32((__mmask16)((1U << count / CODES_PER_LANE) - 1), codes);
+}
+
+CPU_INLINE void v_decode_step(vu values[4], const code4_table *table, vu codes, int half) {
+    UNROLLED_FOR (int i = 0; i < 4; i++)
+        values[i] = (vu)v_permute(table->values, codes >> 4 * (4 * half + i));
+}
+
+CPU_INLINE int v_step_order(int part, int lane) {
+    return CODES_PER_LANE * lane + (part ^ 1);
+}
+
+#endif

@@ -1,0 +1,64 @@
+/* bf16 products with vdpbf16ps. One vpermw looks up 32 codes in a table of bf16 values, which is
+ * held twice because the instruction reads five bits of each index. */
+#include "backends/cpu/vector/decode4.h"
+#include "backends/cpu/vector/multiply.h"
+#include "backends/cpu/x86/x86.h"
+
+enum { STEP_PARTS = CODES_PER_LANE / 2 };
+
+CPU_INLINE vu bf16_table(vf values) {
+    return (vu)_mm512_cvtne2ps_pbh(values, values);
+}
+
+CPU_INLINE vu look_up(vu table, __m512i codes) {
+    return (vu)_mm512_permutexvar_epi16(codes, (__m512i)table);
+}
+
+CPU_INLINE void decode_group(void *dst, kbit_dtype dtype, const code4_table *table,
+                             const uint8_t *codes, float scale) {
+    (void)dtype;
+    /* Both halves of word i get byte i, and the first half then keeps the high nibble. */
+    const __m512i bytes =
+        _mm512_shuffle_epi8(broadcast_group(codes), (__m512i)(v_lane_numbers() * 0x01010101U));
+    v_store_words(dst, look_up(bf16_table(table->values * scale),
+                               _mm512_srlv_epi16(bytes, (__m512i)v_splat(4))));
+}
+
+static void decode4_for_tiles(void *dst, int64_t dst_stride, const cpu_weight4 *weight,
+                              const cpu_region *region) {
+    decode_region(decode_group, dst, KBIT_BF16, dst_stride, weight, region);
+}
+
+CPU_INLINE vu product_of_bf16(vu sums, vu weights, vu x) {
+    return (vu)_mm512_dpbf16_ps((vf)sums, (__m512bh)x, (__m512bh)weights);
+}
+
+static void multiply(const cpu_tile *tile) {
+    multiply_tile(tile, product_of_bf16, false);
+}
+
+CPU_INLINE void decode_step(vu values[2], const code4_table *table, vu codes, int half) {
+    UNROLLED_FOR (int i = 0; i < 2; i++)
+        values[i] = look_up((vu)table->values, (__m512i)(codes >> 4 * (2 * half + i)));
+}
+
+/* Word i of part p holds the nibbles numbered p of the 16-bit halves of word i of the codes. */
+static void arrange(void *arranged, const float *x) {
+    for (uint32_t part = 0; part < STEP_PARTS; part++) {
+        const vu first = v_lane_numbers() * CODES_PER_LANE + (part ^ 1U);
+        v_store_words((vu *)arranged + part,
+                      v_gather(x, first) >> 16 | v_gather(x, first + STEP_PARTS));
+    }
+}
+
+static void dot4(const cpu_dot4 *dot) {
+    const code4_table table = {(vf)bf16_table(v_table(dot->values).values)};
+    multiply_dot4(dot, table, (dot4_style){STEP_PARTS, decode_step, product_of_bf16});
+}
+
+void cpu_fill_avx512_bf16(cpu_kernels *kernels) {
+    kernels->decode4_for_tiles = decode4_for_tiles;
+    kernels->tile_bf16 = tile_kernel("avx512bf16-tiles", WORD_BF16, multiply);
+    kernels->dot4_bf16 =
+        (cpu_dot4_kernel){"avx512bf16-dots", DOT4_MAX_ROWS, STEP, KBIT_BF16, arrange, dot4};
+}

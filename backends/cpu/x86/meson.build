@@ -1,0 +1,24 @@
+avx2_flags = ['-mavx2', '-mfma', '-mf16c', '-mbmi2']
+avx512_flags = [avx2_flags, '-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl']
+amx_flags = ['-mamx-tile', '-mamx-bf16', '-mamx-int8']
+
+if not cc.has_multi_arguments(avx512_flags, '-mavx512vnni', '-mavx512bf16', amx_flags)
+  warning('The CPU plugin gets only its portable tier: the others need gcc 11 or clang 12.')
+  subdir_done()
+endif
+
+avx2_args = [avx2_flags, '-DCPU_VECTOR_HEADER="backends/cpu/x86/avx2.h"']
+avx512_args = [
+  avx512_flags,
+  '-mprefer-vector-width=512',
+  '-DCPU_VECTOR_HEADER="backends/cpu/x86/avx512.h"',
+]
+cpu_parts += {
+  'avx2': {'sources': [cpu_vector_sources, files('avx2_bf16.c')], 'args': avx2_args},
+  'avx512': {'sources': cpu_vector_sources, 'args': avx512_args},
+  'avx512vnni': {'sources': files('avx512_vnni.c'), 'args': [avx512_args, '-mavx512vnni']},
+  'avx512bf16': {'sources': files('avx512_bf16.c'), 'args': [avx512_args, '-mavx512bf16']},
+  'amx': {'sources': files('amx.c'), 'args': amx_flags},
+}
+cpu_tiers += ['avx2', 'avx512', 'avx512bf16', 'amx']
+cpu_tier_choice = files('tiers.c')

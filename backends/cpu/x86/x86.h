@@ -1,0 +1,12 @@
+/* Kernels for one extension each. They overwrite a table that holds the tier below. */
+#ifndef KBIT_CPU_X86_H
+#define KBIT_CPU_X86_H
+
+#include "backends/cpu/kernels.h"
+
+void cpu_fill_avx2_bf16(cpu_kernels *kernels);
+void cpu_fill_avx512_vnni(cpu_kernels *kernels);
+void cpu_fill_avx512_bf16(cpu_kernels *kernels);
+void cpu_fill_amx(cpu_kernels *kernels);
+
+#endif
