@@ -14,6 +14,14 @@ kbit_status path_join(const char *folder, const char *name, char **path);
 /* The part after the last separator. */
 const char *path_name(const char *path);
 
+/* Splits a path, whatever separators end it, into two new strings. */
+kbit_status path_split(const char *path, char **folder, char **name);
+
+bool path_is_link(const char *path);
+
+/* Whether `inner` is `outer` or lies below it, once links are followed. */
+bool path_contains(const char *outer, const char *inner);
+
 /* Differs once a file has been replaced or written to. */
 typedef struct {
     uint64_t size, identity, modified;
@@ -29,6 +37,29 @@ typedef struct {
 kbit_status file_open(const char *path, open_file *file);
 kbit_status file_read(const open_file *file, uint64_t offset, size_t bytes, void *dst);
 void file_close(open_file *file);
+
+/* Creates a new file, and claims its space so that a full disk shows at once. `label` is what
+ * messages call it. */
+kbit_status file_create(const char *path, const char *label, uint64_t size, open_file *file);
+kbit_status file_write(const open_file *file, uint64_t offset, const void *src, size_t bytes);
+
+/* Flushes a written file to the disk and closes it. */
+kbit_status file_finish(open_file *file);
+
+kbit_status folder_create(const char *path);
+
+/* Creates a folder, or takes over one that a killed process left, and holds it until file_close.
+ * `label` is what it is for. */
+kbit_status folder_claim(const char *path, const char *label, open_file *lock);
+
+/* Removes a file, a link or a whole folder, as far as it can. It follows no link. */
+void path_remove(const char *path);
+
+/* Fails if `to` exists. */
+kbit_status path_move(const char *from, const char *to);
+
+/* Swaps two paths in one step; false where the file system cannot. */
+bool path_exchange(const char *a, const char *b);
 
 typedef struct {
     char **names; /* sorted */

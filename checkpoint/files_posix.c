@@ -3,10 +3,18 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <ftw.h>
+#include <limits.h>
+#include <stdio.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #define NANOSECONDS_PER_SECOND 1000000000U
+
+/* The umask narrows these. */
+enum { FILE_MODE = 0666, FOLDER_MODE = 0777 };
+enum { WALK_DESCRIPTORS = 16 };
 
 static kbit_status system_failure(const char *action, const char *path) {
     if (errno == ENOMEM)
@@ -17,7 +25,7 @@ static kbit_status system_failure(const char *action, const char *path) {
 path_kind path_kind_of(const char *path) {
     struct stat status;
     if (stat(path, &status) != 0)
-        return lstat(path, &status) != 0 && errno == ENOENT ? PATH_MISSING : PATH_OTHER;
+        return path_is_link(path) ? PATH_OTHER : PATH_MISSING;
     if (S_ISDIR(status.st_mode))
         return PATH_FOLDER;
     return S_ISREG(status.st_mode) ? PATH_FILE : PATH_OTHER;
@@ -30,6 +38,41 @@ kbit_status path_join(const char *folder, const char *name, char **path) {
 const char *path_name(const char *path) {
     const char *separator = strrchr(path, '/');
     return separator ? separator + 1 : path;
+}
+
+kbit_status path_split(const char *path, char **folder, char **name) {
+    int end = (int)strlen(path);
+    while (end > 1 && path[end - 1] == '/')
+        end--;
+    int start = end;
+    while (start > 0 && path[start - 1] != '/')
+        start--;
+    *name = NULL;
+    TRY(start ? format_text(folder, "%.*s", start, path) : format_text(folder, "."));
+    return format_text(name, "%.*s", end - start, path + start);
+}
+
+bool path_is_link(const char *path) {
+    struct stat status;
+    return lstat(path, &status) == 0 && S_ISLNK(status.st_mode);
+}
+
+/* Compares identities, since one folder may have several names. */
+bool path_contains(const char *outer, const char *inner) {
+    char path[PATH_MAX];
+    struct stat wanted;
+    if (stat(outer, &wanted) != 0 || !realpath(inner, path))
+        return false;
+    for (;;) {
+        struct stat status;
+        if (stat(*path ? path : "/", &status) == 0 && status.st_dev == wanted.st_dev &&
+            status.st_ino == wanted.st_ino)
+            return true;
+        char *separator = strrchr(path, '/');
+        if (!separator)
+            return false;
+        *separator = '\0';
+    }
 }
 
 kbit_status file_open(const char *path, open_file *file) {
@@ -69,6 +112,87 @@ void file_close(open_file *file) {
     if (file->descriptor >= 0)
         close(file->descriptor);
     file->descriptor = -1;
+}
+
+kbit_status file_create(const char *path, const char *label, uint64_t size, open_file *file) {
+    *file = (open_file){.path = label};
+    file->descriptor = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, FILE_MODE);
+    if (file->descriptor < 0)
+        return system_failure("create", label);
+    if (size == 0 || fallocate(file->descriptor, 0, 0, (off_t)size) == 0 ||
+        (errno != ENOSPC && errno != EDQUOT && errno != EFBIG))
+        return KBIT_OK;
+    const kbit_status status = system_failure("write", label);
+    file_close(file);
+    return status;
+}
+
+kbit_status file_write(const open_file *file, uint64_t offset, const void *src, size_t bytes) {
+    for (size_t done = 0; done < bytes;) {
+        const ssize_t put = pwrite(file->descriptor, (const char *)src + done, bytes - done,
+                                   (off_t)(offset + done));
+        if (put > 0)
+            done += (size_t)put;
+        else if (put == 0 || errno != EINTR)
+            return system_failure("write", file->path);
+    }
+    return KBIT_OK;
+}
+
+kbit_status file_finish(open_file *file) {
+    if (fsync(file->descriptor) != 0 && errno != EINVAL)
+        return system_failure("write", file->path);
+    const int result = close(file->descriptor);
+    file->descriptor = -1;
+    return result == 0 ? KBIT_OK : system_failure("write", file->path);
+}
+
+kbit_status folder_create(const char *path) {
+    return mkdir(path, FOLDER_MODE) == 0 ? KBIT_OK : system_failure("create", path);
+}
+
+kbit_status folder_claim(const char *path, const char *label, open_file *lock) {
+    *lock = (open_file){.path = label, .descriptor = -1};
+    const bool created = mkdir(path, S_IRWXU) == 0;
+    if (!created && errno != EEXIST)
+        return system_failure("create", label);
+    lock->descriptor = open(path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+    if (lock->descriptor < 0)
+        return system_failure("open", path);
+    struct stat status;
+    const bool ours =
+        created || (fstat(lock->descriptor, &status) == 0 && status.st_uid == geteuid());
+    /* Any other failure means a file system without locks. */
+    if (ours && (flock(lock->descriptor, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK))
+        return KBIT_OK;
+    file_close(lock);
+    return FAIL(KBIT_ERROR_IO, "another %s is writing %s, in %s", ours ? "process" : "user", label,
+                path);
+}
+
+static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *walk) {
+    (void)status, (void)kind, (void)walk;
+    remove(path);
+    return 0;
+}
+
+void path_remove(const char *path) {
+    nftw(path, remove_entry, WALK_DESCRIPTORS, FTW_DEPTH | FTW_PHYS);
+}
+
+kbit_status path_move(const char *from, const char *to) {
+    if (renameat2(AT_FDCWD, from, AT_FDCWD, to, RENAME_NOREPLACE) == 0)
+        return KBIT_OK;
+    const bool lacks_flag = errno == EINVAL || errno == ENOSYS;
+    if (lacks_flag && path_kind_of(to) != PATH_MISSING)
+        errno = EEXIST;
+    else if (lacks_flag && rename(from, to) == 0)
+        return KBIT_OK;
+    return FAIL(KBIT_ERROR_IO, "cannot move %s to %s: %s", from, to, strerror(errno));
+}
+
+bool path_exchange(const char *a, const char *b) {
+    return renameat2(AT_FDCWD, a, AT_FDCWD, b, RENAME_EXCHANGE) == 0;
 }
 
 static int compare_names(const void *a, const void *b) {

@@ -1,14 +1,31 @@
-jansson = dependency('jansson', version: '>= 2.11')
+jansson = dependency('jansson', version: '>= 2.13')
 
 checkpoint_sources = files(
+  'architecture.c',
+  'compare.c',
+  'config.c',
+  'conversion.c',
+  'dequantize.c',
+  'device.c',
   'files_posix.c',
   'folder.c',
   'foreign.c',
   'json_text.c',
+  'layer.c',
+  'lora.c',
   'model.c',
   'modules.c',
+  'output.c',
+  'pattern.c',
+  'quantize.c',
+  'row_reader.c',
   'safetensors.c',
+  'selection.c',
+  'shard_writer.c',
+  'side_files.c',
   'support.c',
+  'text_buffer.c',
+  'transpose.c',
 )
 
 libkbit_checkpoint = shared_library(
@@ -24,3 +41,9 @@ libkbit_checkpoint = shared_library(
 )
 
 checkpoint_dep = declare_dependency(link_with: libkbit_checkpoint, dependencies: kbit_dep)
+
+import('pkgconfig').generate(
+  libkbit_checkpoint,
+  description: 'safetensors files and bitsandbytes model folders for kbit',
+  requires: libkbit,
+)

@@ -3,6 +3,8 @@
 
 #include <stdio.h>
 
+#include "checkpoint/architecture.h"
+
 static const char *const torch_names[] = {
     [KBIT_F32] = "float32", [KBIT_F16] = "float16", [KBIT_BF16] = "bfloat16"};
 
@@ -92,6 +94,7 @@ static kbit_status read_model(kbit_checkpoint *model, const char *path) {
         TRY(safetensors_add_shard(model, shard));
         TRY(model_sort_tensors(model));
     }
+    model_identify_architecture(model);
     return model_find_modules(model);
 }
 
@@ -145,6 +148,7 @@ kbit_status kbit_checkpoint_get_info(const kbit_checkpoint *checkpoint,
         .module_count = (int64_t)checkpoint->module_count,
         .metadata_count = (int64_t)json_object_size(checkpoint->metadata),
         .bytes = checkpoint->bytes,
+        .known_architecture = checkpoint->architecture != NULL,
     };
     return give_struct(info, &ours, sizeof ours, "kbit_checkpoint_info");
 }

@@ -71,6 +71,9 @@ struct kbit_checkpoint {
     stored_tensor *tensors; /* sorted by name */
     stored_module *modules;
     size_t shard_count, tensor_count, module_count;
+    kbit_dtype dtype;
+    const struct architecture *architecture; /* NULL if it is unknown */
+    bool has_conv1d;
     size_t name_bytes;
     uint64_t bytes;
 };

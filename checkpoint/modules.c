@@ -152,12 +152,11 @@ static kbit_status claim_int8_layout(kbit_checkpoint *model, stored_module *modu
                       layout, layout < COUNT_OF(layouts) ? layouts[layout] : "unknown");
 }
 
-static kbit_status add_module8(kbit_checkpoint *model, const stored_tensor *codes,
-                               kbit_dtype dtype) {
+static kbit_status add_module8(kbit_checkpoint *model, const stored_tensor *codes) {
     stored_module *module;
     TRY(add_module(model, codes, &module));
     module->format = KBIT_FORMAT_INT8;
-    module->dtype = dtype;
+    module->dtype = model->dtype;
     if (!same_text(codes->type, "I8") || codes->rank != 2)
         return BAD_MODULE("has int8 scales, but '%s' is no matrix of I8", codes->name);
     TRY(set_shape(model, module, codes->shape, codes->rank));
@@ -185,7 +184,7 @@ static kbit_dtype model_dtype(const kbit_checkpoint *model) {
     return dtype ? dtype : KBIT_F16;
 }
 
-static kbit_status recognise(kbit_checkpoint *model, const stored_tensor *codes, kbit_dtype dtype) {
+static kbit_status recognise(kbit_checkpoint *model, const stored_tensor *codes) {
     const char *name = codes->name;
     const stored_tensor *state = model_tensor_beside(model, name, strlen(name), STATE_INFIX "nf4");
     if (state)
@@ -195,7 +194,7 @@ static kbit_status recognise(kbit_checkpoint *model, const stored_tensor *codes,
         TRY(add_module4(model, codes, state, KBIT_FORMAT_FP4));
     if (ends_with(name, WEIGHT_SUFFIX) &&
         model_tensor_beside(model, name, length_without(name, WEIGHT_SUFFIX), INT8_ABSMAX_SUFFIX))
-        TRY(add_module8(model, codes, dtype));
+        TRY(add_module8(model, codes));
     return KBIT_OK;
 }
 
@@ -205,9 +204,9 @@ static bool is_part_name(const char *name) {
 }
 
 kbit_status model_find_modules(kbit_checkpoint *model) {
-    const kbit_dtype dtype = model_dtype(model);
+    model->dtype = model_dtype(model);
     for (size_t i = 0; i < model->tensor_count; i++)
-        TRY(recognise(model, &model->tensors[i], dtype));
+        TRY(recognise(model, &model->tensors[i]));
     for (size_t i = 0; i < model->tensor_count; i++)
         if (model->tensors[i].module < 0 && is_part_name(model->tensors[i].name))
             return MALFORMED("%s: tensor '%s' is part of a quantized module whose other tensors "
@@ -244,6 +243,7 @@ kbit_status kbit_checkpoint_get_module(const kbit_checkpoint *checkpoint, int64_
         .rank = stored->rank,
         .shape = stored->shape,
         .bytes = stored->bytes,
+        .codes_tensor = stored->codes - checkpoint->tensors,
         .bias_tensor = stored->bias ? stored->bias - checkpoint->tensors : -1,
     };
     return give_struct(info, &ours, sizeof ours, "kbit_module_info");

@@ -5,6 +5,9 @@
 
 // clang-format off
 #define CLI_COMMANDS(X) \
+    X(quantize, "store a model's linear layers in 4 or 8 bits") \
+    X(dequantize, "write a dense model, and merge a LoRA adapter into it") \
+    X(inspect, "list a model's tensors, formats, bits per weight and error") \
     X(check, "run every op of a backend against the reference") \
     X(doctor, "report what was found, what failed, why, and the remedy") \
     X(devices, "list devices with their memory, load, temperature and power") \

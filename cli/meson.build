@@ -14,6 +14,8 @@ cli_sources += files('doctor.c', 'doctor_gpus.c', 'doctor_probe.c', 'doctor_text
 cli_sources += files('child_posix.c', 'demangle.c')
 cli_sources += files('check.c')
 cli_dependencies += check_dep
+cli_sources += files('conversion.c', 'dequantize.c', 'inspect.c', 'quantize.c')
+cli_dependencies += checkpoint_dep
 
 kbit_command = executable(
   'kbit',

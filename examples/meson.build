@@ -1,0 +1,1 @@
+executable('multiply', 'multiply.c', dependencies: checkpoint_dep)

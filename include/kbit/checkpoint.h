@@ -31,9 +31,11 @@ typedef struct kbit_checkpoint_info {
     const char *architecture; /* such as "LlamaForCausalLM"; "" if it has none */
     int64_t shard_count;
     int64_t tensor_count;
-    int64_t module_count;   /* quantized modules */
-    int64_t metadata_count; /* entries in the first shard's metadata */
-    uint64_t bytes;         /* of all tensors */
+    int64_t module_count;       /* quantized modules */
+    int64_t metadata_count;     /* entries in the first shard's metadata */
+    uint64_t bytes;             /* of all tensors */
+    int32_t known_architecture; /* 1 if kbit knows which modules transformers would quantize */
+    uint32_t reserved;
 } kbit_checkpoint_info;
 
 KBIT_CHECKPOINT_API kbit_status kbit_checkpoint_get_info(const kbit_checkpoint *checkpoint,
@@ -98,6 +100,7 @@ typedef struct kbit_module_info {
     const int64_t *shape;
     uint64_t bytes;      /* of its codes, scales and state; not of the bias */
     int64_t bias_tensor; /* or -1 */
+    int64_t codes_tensor;
 } kbit_module_info;
 
 /* The module's number, or -1. */
@@ -128,6 +131,104 @@ KBIT_CHECKPOINT_API kbit_status kbit_layer_load(const kbit_checkpoint *checkpoin
 
 /* Call it before the device's context is destroyed. NULL is ignored. */
 KBIT_CHECKPOINT_API void kbit_layer_destroy(const kbit_layer *layer);
+
+/* ---- Conversion. Host memory stays below 256 MB plus twice the largest tensor. ---- */
+
+/* Gets the source bytes done so far and the tensor or file in hand, on the calling thread. A
+ * non-zero result ends the conversion with KBIT_ERROR_CANCELLED. */
+typedef int (*kbit_progress_fn)(void *user, uint64_t done, uint64_t total, const char *item);
+
+/* Gets the name, inside the source folder, of a file or folder that is not copied: other weights,
+ * or something that is no regular file. */
+typedef void (*kbit_left_out_fn)(void *user, const char *name);
+
+enum {
+    /* Replaces what is at the path, once the new model is complete. */
+    KBIT_DESTINATION_REPLACE = 1 << 0,
+};
+
+/* A folder becomes a folder with the same shards and side files, and a file becomes a file. It
+ * appears whole or not at all. The source is never changed. */
+typedef struct kbit_destination {
+    size_t struct_size;
+    const char *path;
+    uint64_t flags;
+    kbit_progress_fn progress; /* optional */
+    kbit_left_out_fn left_out; /* optional */
+    void *user;
+} kbit_destination;
+
+/* What becomes of a tensor of two or more dimensions. Later versions may add reasons to keep one.
+ */
+typedef enum kbit_choice {
+    KBIT_CHOICE_LINEAR = 1, /* quantized */
+    KBIT_CHOICE_CONV1D = 2, /* transposed to [n, k], and quantized */
+    KBIT_CHOICE_EMBEDDING = 3,
+    KBIT_CHOICE_HEAD = 4,
+    KBIT_CHOICE_FULL_PRECISION = 5, /* the architecture asks for that, as T5 does for `wo` */
+    KBIT_CHOICE_EXPERTS = 6,        /* transformers fuses them, and loads them only dense */
+    KBIT_CHOICE_ROUTER = 7,
+    KBIT_CHOICE_SKIPPED = 8, /* named in `skip` */
+    KBIT_CHOICE_OTHER = 9,   /* not the f32, f16 or bf16 weights of a linear layer */
+} kbit_choice;
+
+/* "linear", "conv1d", "embedding", "head", "full-precision", ...; NULL past the last. */
+KBIT_CHECKPOINT_API const char *kbit_choice_name(kbit_choice choice);
+
+typedef void (*kbit_choice_fn)(void *user, const kbit_tensor_info *tensor, kbit_choice choice);
+
+enum { KBIT_QUANTIZE_PLAIN_SCALES = 1 << 0 };
+
+/* Zeros mean NF4 in blocks of 64 with nested scales. */
+typedef struct kbit_quantize_options {
+    size_t struct_size;
+    kbit_format format;
+    uint32_t flags;
+    int64_t block_size; /* 4-bit only */
+    /* Modules to leave dense besides the usual ones. Each is one or more whole parts of a path,
+     * such as "model.layers.1" or "down_proj". One that matches nothing is refused. */
+    const char *const *skip;
+    int64_t skip_count;
+    kbit_choice_fn choice; /* optional: called for each such tensor before anything is written */
+    void *user;
+} kbit_quantize_options;
+
+/* Quantizes the modules that transformers would. It refuses a source that is already quantized, or
+ * that holds a NaN or an infinity in one of them. `options` may be NULL. */
+KBIT_CHECKPOINT_API kbit_status kbit_checkpoint_quantize(const kbit_checkpoint *source,
+                                                         kbit_device *device,
+                                                         const kbit_destination *destination,
+                                                         const kbit_quantize_options *options);
+
+typedef struct kbit_dequantize_options {
+    size_t struct_size;
+    kbit_dtype dtype; /* for every f32, f16 and bf16 tensor; 0 gives each its original type */
+    uint32_t reserved;
+    const char *lora_adapter; /* optional: the folder of a peft adapter, which is added in f32 */
+    int64_t *merged_count;    /* optional: set to the number of modules that the adapter changes */
+} kbit_dequantize_options;
+
+/* Writes a dense model. With an adapter, the source may be dense already. `options` may be NULL. */
+KBIT_CHECKPOINT_API kbit_status kbit_checkpoint_dequantize(const kbit_checkpoint *source,
+                                                           kbit_device *device,
+                                                           const kbit_destination *destination,
+                                                           const kbit_dequantize_options *options);
+
+/* The relative error is sqrt(error_squares / original_squares). */
+typedef struct kbit_comparison {
+    size_t struct_size;
+    double error_squares;    /* the sum of (value - original)^2 */
+    double original_squares; /* the sum of original^2 */
+    double max_error;        /* the largest |value - original| */
+} kbit_comparison;
+
+/* Compares a floating-point tensor, or the weights that a module's codes_tensor stands for, with
+ * the same weights in `original`. The base model's prefix and Conv1D's layout are allowed for. */
+KBIT_CHECKPOINT_API kbit_status kbit_checkpoint_compare(const kbit_checkpoint *checkpoint,
+                                                        int64_t tensor,
+                                                        const kbit_checkpoint *original,
+                                                        kbit_device *device,
+                                                        kbit_comparison *comparison);
 
 KBIT_END_DECLS
 
