@@ -1,7 +1,18 @@
+# The harness reserves far more than it touches, and perturbing would touch all of it.
+harness_env = {'MALLOC_PERTURB_': '0'}
+
 harness_test = executable('test-harness', 'test_harness.c', dependencies: [cmocka, check_dep])
 foreach backend : backend_summary.keys()
   if backend_summary[backend].startswith('built')
-    test('harness-' + backend, harness_test, args: backend, depends: plugins, suite: 'check', timeout: 900)
+    test(
+      'harness-' + backend,
+      harness_test,
+      args: backend,
+      env: harness_env,
+      depends: plugins,
+      suite: 'check',
+      timeout: 900,
+    )
   endif
 endforeach
 
@@ -17,11 +28,36 @@ faulty_plugin = shared_module(
 test(
   'planted-faults',
   executable('test-faults', 'test_faults.c', dependencies: [cmocka, check_dep]),
-  env: {
+  env: harness_env + {
     'KBIT_PLUGIN_PATH': meson.current_build_dir(),
     'KBIT_TEST_CPU_PLUGIN': cpu_plugin.full_path(),
   },
   depends: [plugins, faulty_plugin],
   suite: 'check',
   timeout: 300,
+)
+
+test(
+  'numbers',
+  executable('test-numbers', 'test_numbers.c', dependencies: [cmocka, check_dep]),
+  suite: 'check',
+)
+test(
+  'values',
+  executable('test-values', 'test_values.c', 'fixture.c', dependencies: [cmocka, check_dep]),
+  depends: plugins,
+  suite: 'check',
+)
+test(
+  'vectors',
+  executable(
+    'test-vectors',
+    'test_vectors.c',
+    'vectors_optimizer.c',
+    'fixture.c',
+    dependencies: [cmocka, check_dep, checkpoint_dep, jansson],
+  ),
+  args: test_data,
+  depends: plugins,
+  suite: 'check',
 )
