@@ -76,6 +76,7 @@ typedef struct {
     kbit_op op;
     element_type type;
     placement place;
+    int threads; /* 0 is the context's setting */
     random_stream random;
     char text[CHECK_LINE_SIZE / 2];
     op_args args;

@@ -48,6 +48,7 @@ typedef struct {
 check_case *case_begin(check_suite *suite, kbit_op op, kbit_dtype dtype, placement place) {
 #define ARGS_SIZE(constant, name) sizeof(kbit_##name##_args),
     static const size_t sizes[] = {KBIT_OPS(ARGS_SIZE)};
+    static const int thread_counts[] = {0, 0, 0, 1, 0, 3, 0, 0, 7, 0, 0};
     static const char *const places[] = {"aligned", "padded", "mixed", "minimal"};
     check_case *c = &suite->current;
     random_stream seeder = {suite->options->seed};
@@ -65,9 +66,12 @@ check_case *case_begin(check_suite *suite, kbit_op op, kbit_dtype dtype, placeme
     c->image_bytes = c->scratch_bytes = 0;
     c->nan_guards = case_pick(c, 3) != 0;
     c->null_when_empty = case_pick(c, 2);
+    c->threads = thread_counts[suite->case_number % COUNT_OF(thread_counts)];
     c->text[0] = '\0';
     case_describe(c, "%s %s", op == KBIT_OP_INT8_MATMUL ? "i8" : kbit_dtype_name(dtype),
                   places[place]);
+    if (c->threads && suite->targets[0].is_cpu)
+        case_describe(c, " threads=%d", c->threads);
     return c;
 }
 
@@ -92,6 +96,8 @@ static kbit_status plan_run(run *r, kbit_plan *plan) {
     *plan = (kbit_plan){.struct_size = sizeof *plan};
     r->kernel = "(refused)";
     r->exec = (kbit_exec){.struct_size = sizeof r->exec};
+    if (r->t->is_cpu)
+        r->exec.num_threads = r->c->threads;
     if (r->mode == MODE_CONSTANT_WEIGHTS)
         r->exec.flags = KBIT_EXEC_CONSTANT_WEIGHTS;
     if (r->mode == MODE_SIDE_STREAM || r->mode == MODE_GRAPH)

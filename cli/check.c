@@ -55,6 +55,9 @@ static int run_checks(const cli_arguments *arguments, check_options options) {
     int status = EXIT_SUCCESS;
     if (arguments->json)
         lines = (transcript){json_array(), json_array()};
+    /* Thousands of short ops alternate with serial work. Threads that spin between them make the
+     * run ten times longer on a busy machine. */
+    setenv("OMP_WAIT_POLICY", "passive", 0);
     options.context.backend = arguments->backend;
     options.listen = hear;
     options.user = &lines;

@@ -1,5 +1,5 @@
 # The harness reserves far more than it touches, and perturbing would touch all of it.
-harness_env = {'MALLOC_PERTURB_': '0'}
+harness_env = {'MALLOC_PERTURB_': '0', 'OMP_WAIT_POLICY': 'passive'}
 
 harness_test = executable('test-harness', 'test_harness.c', dependencies: [cmocka, check_dep])
 foreach backend : backend_summary.keys()

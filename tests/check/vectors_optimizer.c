@@ -3,9 +3,9 @@
 
 #include "tests/check/vectors.h"
 
-/* bitsandbytes applies decay after the update and rounds twice, and its constants are f32. */
+/* bitsandbytes applies decay after the update and rounds twice. */
 #define SHARE_OF_STEP 1e-4
-#define STATE_TOLERANCE 2e-5
+#define STATE_TOLERANCE 1e-6
 
 static kbit_rule rule_of(const vector_case *c) {
     static const char *const names[] = {
@@ -17,8 +17,9 @@ static kbit_rule rule_of(const vector_case *c) {
     return rule;
 }
 
+/* Rounded to f32, as bitsandbytes does before it takes 1 - beta: for 0.9999 that is 1.7e-4 off. */
 static double beta_of(const vector_case *c, size_t index) {
-    return json_number_value(json_array_get(json_object_get(c->parameters, "betas"), index));
+    return (float)json_number_value(json_array_get(json_object_get(c->parameters, "betas"), index));
 }
 
 static void assert_state(part stepped, part want) {
@@ -40,8 +41,7 @@ static void assert_parameters(part stepped, part want) {
     assert_true(largest_step > 0.0);
     for (int64_t i = 0; i < want.count; i++) {
         const double unit = element_spacing(want.type, want.values[i]);
-        assert_near(got[i], want.values[i],
-                    unit + (want.type == ELEMENT_F32 ? SHARE_OF_STEP * largest_step : 0.0));
+        assert_near(got[i], want.values[i], unit + SHARE_OF_STEP * largest_step);
     }
 }
 
@@ -63,7 +63,7 @@ void optimizer_vector(void **state) {
         .beta3 = beta_of(c, 2), .alpha = parameter_of(c, "alpha"), .eps = parameter_of(c, "eps"),
         .weight_decay = parameter_of(c, "weight_decay"), .max_unorm = parameter_of(c, "max_unorm"));
     if (args->rule == KBIT_RMSPROP)
-        args->beta1 = args->alpha;
+        args->beta1 = (float)args->alpha;
     else if (args->rule == KBIT_MOMENTUM || args->rule == KBIT_LARS)
         args->beta1 = parameter_of(c, "momentum");
     assert_ok(kbit_optimizer_step(device, args, with_workspace(KBIT_OP_OPTIMIZER_STEP, args)));
