@@ -1,0 +1,30 @@
+subdir('plugins')
+
+core_fixture = static_library(
+  'core-fixture',
+  'fixture.c',
+  c_args: '-DTEST_PLUGIN_DIR="@0@"'.format(test_plugin_dir),
+  include_directories: includes,
+  dependencies: [cmocka, kbit_dep, dependency('dl')],
+)
+
+core_tests = {
+  'arguments': [],
+  'convert': [],
+  'fallback': [check_dep],
+  'loading': [ltdl],
+  'runtime': [],
+  'selection': [],
+  'threads': [threads],
+  'versions': [],
+}
+foreach name, needs : core_tests
+  program = executable(
+    'test-' + name,
+    'test_@0@.c'.format(name),
+    include_directories: includes,
+    dependencies: [cmocka, kbit_dep, libm, needs],
+    link_with: core_fixture,
+  )
+  test(name, program, depends: [plugins, test_plugins], suite: 'core', timeout: 300)
+endforeach
