@@ -181,7 +181,7 @@ static kbit_dtype model_dtype(const kbit_checkpoint *model) {
             dtype = tensor->dtype;
         }
     }
-    return dtype ? dtype : KBIT_F16;
+    return dtype ? dtype : KBIT_F32;
 }
 
 static kbit_status recognise(kbit_checkpoint *model, const stored_tensor *codes) {
