@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-enum { LANES = 8, DEVIATIONS = 5, ENOUGH_SAMPLES = 512 };
+enum { LANES = 8, DEVIATIONS = 5 };
 
 double product_tolerance(element_type type) {
     return type == ELEMENT_BF16 ? 4e-3 : type == ELEMENT_F16 ? 6e-4 : 1e-5;
@@ -47,6 +47,7 @@ void expect_product(buffer *y, int64_t first, int64_t end, const float *x, const
             expect_rounded(y, row, column, sum, error);
         }
     }
-    if ((end - first) * outputs >= ENOUGH_SAMPLES && outputs * length >= ENOUGH_SAMPLES)
+    if ((end - first) * outputs >= PRODUCT_ENOUGH_SAMPLES &&
+        outputs * length >= PRODUCT_ENOUGH_SAMPLES)
         y->norm_tolerance = product_tolerance(y->type);
 }

@@ -10,6 +10,9 @@
 
 #include "check/case.h"
 
+/* The fewest outputs, and weights, on which the ratio of norms is judged. */
+enum { PRODUCT_ENOUGH_SAMPLES = 512 };
+
 /* The formats' tolerance for the type. */
 double product_tolerance(element_type type);
 

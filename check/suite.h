@@ -3,6 +3,7 @@
 #define KBIT_CHECK_SUITE_H
 
 #include "check/case.h"
+#include "check/try.h"
 
 enum { MAX_TIERS = 16, MAX_SEEN = 4096 };
 
@@ -72,12 +73,5 @@ void target_bind_codebooks(const target *t, const check_case *c);
 
 /* Runs a tiled case at its full size. */
 void run_large(check_case *c, target *t);
-
-#define TRY(call)                                                                                  \
-    do {                                                                                           \
-        const kbit_status tried_ = (call);                                                         \
-        if (tried_)                                                                                \
-            return tried_;                                                                         \
-    } while (0)
 
 #endif

@@ -16,6 +16,9 @@ cli_sources += files('check.c')
 cli_dependencies += check_dep
 cli_sources += files('conversion.c', 'dequantize.c', 'inspect.c', 'quantize.c')
 cli_dependencies += checkpoint_dep
+cli_sources += files('bench.c', 'bench_layer.c', 'bench_model.c', 'bench_ops.c')
+cli_sources += files('bench_report.c', 'bench_timer.c')
+cli_dependencies += threads
 
 kbit_command = executable(
   'kbit',

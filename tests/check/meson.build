@@ -2,18 +2,18 @@
 harness_env = {'MALLOC_PERTURB_': '0', 'OMP_WAIT_POLICY': 'passive'}
 
 harness_test = executable('test-harness', 'test_harness.c', dependencies: [cmocka, check_dep])
-foreach backend : backend_summary.keys()
-  if backend_summary[backend].startswith('built')
-    test(
-      'harness-' + backend,
-      harness_test,
-      args: backend,
-      env: harness_env,
-      depends: plugins,
-      suite: 'check',
-      timeout: 900,
-    )
-  endif
+foreach plugin : plugins
+  backend = plugin.name().split('-')[1]
+  test(
+    'harness-' + backend,
+    harness_test,
+    args: backend,
+    env: harness_env,
+    depends: plugins,
+    suite: 'check',
+    priority: 1,
+    timeout: 300,
+  )
 endforeach
 
 faulty_plugin = shared_module(

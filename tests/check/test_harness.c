@@ -23,12 +23,15 @@ static void require_device(void) {
         kbit_context_create(KBIT_ARGS(kbit_context_options, .backend = backend), &context),
         KBIT_OK);
     const kbit_status status = kbit_device_open(context, NULL, &device);
-    if (status)
-        print_message("%s\n", kbit_last_error());
+    char reason[CHECK_LINE_SIZE];
+    snprintf(reason, sizeof reason, "%s", kbit_last_error());
     kbit_context_destroy(context);
-    if (status == KBIT_ERROR_NO_DEVICE && backend && strcmp(backend, "cpu") != 0)
+    if (status == KBIT_ERROR_NO_DEVICE && backend && strcmp(backend, "cpu") != 0) {
+        print_message("needs a GPU: %s\n", reason);
         skip();
-    assert_int_equal(status, KBIT_OK);
+    }
+    if (status)
+        fail_msg("%s", reason);
 }
 
 static void passes(const char *ops, check_set set) {
