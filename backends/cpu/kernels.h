@@ -111,6 +111,9 @@ typedef struct {
     int64_t words; /* a multiple of word_step */
     int vectors;
     bool accumulate;
+    /* For a kernel that outruns the last-level cache: what to prefetch meanwhile. */
+    const uint32_t *upcoming;
+    int64_t upcoming_lines; /* for each word_step */
 } cpu_tile;
 
 typedef struct {

@@ -183,7 +183,7 @@ void portable_decode8(void *dst, kbit_dtype dtype, const uint8_t *codes, int64_t
     }
 
 DEFINE_TILE(multiply_f32, float, float)
-DEFINE_TILE(multiply_i16, int32_t, int16_t)
+DEFINE_TILE(multiply_i16, uint32_t, int16_t)
 
 static cpu_tile_kernel tile_kernel(cpu_word word, void (*multiply)(const cpu_tile *)) {
     return (cpu_tile_kernel){.name = "portable-tiles",

@@ -192,6 +192,14 @@ static void multiply_slice(const tiles_job *job, const result_block *block, int6
     cpu_tile tile = {.sums_stride = job->block_columns * kernel->lanes,
                      .words = part.padded_words,
                      .accumulate = slice > 0};
+    const int64_t steps = PANEL_WORDS / kernel->word_step;
+    if (job->block_columns > job->panel_rows && !job->too_deep) {
+        /* Between them, this slice's tiles prefetch the next slice of the activations. */
+        const int64_t pair_bytes = 2 * kernel->lanes * PANEL_WORDS * (int64_t)sizeof(uint32_t);
+        tile.upcoming = shared_vector(job, (slice + 1) % job->slices, block->vector);
+        tile.upcoming_lines =
+            pair_bytes / CACHE_LINE / (steps * ceil_div(block->columns, kernel->rows));
+    }
     for (int64_t column = 0; column < block->columns; column += job->panel_rows) {
         part.row = block->column + column;
         part.rows = min64(job->panel_rows, block->columns - column);
@@ -206,6 +214,8 @@ static void multiply_slice(const tiles_job *job, const result_block *block, int6
                     block->sums + vector * tile.sums_stride + (column + row) * kernel->lanes;
                 tile.vectors = (int)min64(2, block->vectors - vector);
                 kernel->multiply(&tile);
+                if (tile.upcoming)
+                    tile.upcoming += steps * tile.upcoming_lines * (CACHE_LINE / sizeof(uint32_t));
             }
         }
     }

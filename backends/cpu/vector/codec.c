@@ -5,6 +5,7 @@
 enum {
     SEARCH_LEVELS = 4,
     BATCH_VALUES = 1024, /* whose scales are found before any is coded, to hide their latency */
+    SEARCH_VALUES = 256,
     PREFETCH_BYTES = 4096,
 };
 
@@ -151,39 +152,39 @@ static void decode4(void *dst, kbit_dtype dtype, int64_t dst_stride, const cpu_w
     WITH_DTYPE(dtype, decode_region(decode_group, dst, DTYPE, dst_stride, weight, region));
 }
 
-/* code_by_bucket */
-CPU_INLINE vu codes_by_bucket(code_search search, const uint32_t *buckets, vf values) {
-    const vu bits = (vu)v_max(values, (vf)v_splat(f32_bits(search.lowest)));
-    const vu negative = (vu)((vi)bits >> 31);
-    const vu above = v_max_words(bits & F32_MAGNITUDE, v_splat(search.smallest)) - search.smallest;
-    const vu shift = v_splat(search.shift);
-    const vu entry = v_gather(buckets, (above >> shift) + (negative & search.negative_start));
-    return (entry + (above ^ negative)) >> shift;
-}
-
-/* code_by_bisection */
-CPU_INLINE vu codes_by_bisection(const float *thresholds, vf values) {
-    vu codes = {0};
-    for (uint32_t step = CODE_TABLE_SIZE / 2; step; step /= 2)
-        codes += (vu)(values > (vf)v_gather(thresholds, codes + step - 1)) & step;
-    return codes;
-}
-
+/* code_by_bucket, in two passes: in one, the chain from value to code is too long to overlap. */
 CPU_INLINE void encode8(uint8_t *codes, const void *src, kbit_dtype dtype, int64_t count,
                         const code_table *table, uint32_t last_negative, float absmax) {
     const code_search search = table->search;
     const block_scaling scaling = block_scaling_for(absmax, 1.0F);
-    for (int64_t at = 0; at < count; at += CODE_GROUP) {
-        vu group[GROUP_VECTORS];
-        UNROLLED_FOR (int64_t i = 0; i < GROUP_VECTORS; i++) {
-            const vf values = v_load(src, dtype, at + i * LANES);
-            const vf normal = normalize(scaling, values);
-            group[i] = search.bucket_count ? codes_by_bucket(search, table->buckets, normal)
-                                           : codes_by_bisection(table->thresholds, normal);
-            if (last_negative != ANY_CODE)
-                group[i] = v_min_words(group[i], ~(vu)(values < 0.0F) | last_negative);
+    const vu shift = v_splat(search.shift);
+    for (int64_t first = 0; first < count; first += SEARCH_VALUES) {
+        _Alignas(VECTOR_BYTES) uint32_t buckets[SEARCH_VALUES], addends[SEARCH_VALUES];
+        const int64_t span = min64(SEARCH_VALUES, count - first);
+        for (int64_t at = 0; at < span; at += LANES) {
+            const vf normal = normalize(scaling, v_load(src, dtype, first + at));
+            const vu bits = (vu)v_max(normal, (vf)v_splat(f32_bits(search.lowest)));
+            const vu negative = (vu)((vi)bits >> 31);
+            const vu above =
+                v_max_words(bits & F32_MAGNITUDE, v_splat(search.smallest)) - search.smallest;
+            v_store_words(buckets + at, (above >> shift) + (negative & search.negative_start));
+            v_store_words(addends + at, above ^ negative);
         }
-        v_store_codes8(codes + at, group);
+        for (int64_t at = 0; at < span; at += CODE_GROUP) {
+            vu group[GROUP_VECTORS];
+            UNROLLED_FOR (int64_t i = 0; i < GROUP_VECTORS; i++) {
+                const vu entry =
+                    (vu)v_gather((const float *)table->buckets, buckets + at + i * LANES);
+                group[i] = (entry + v_load_words(addends + at + i * LANES)) >> shift;
+            }
+            if (last_negative != ANY_CODE) {
+                UNROLLED_FOR (int64_t i = 0; i < GROUP_VECTORS; i++) {
+                    const vi is_negative = v_load(src, dtype, first + at + i * LANES) < 0.0F;
+                    group[i] = v_min_words(group[i], ~(vu)is_negative | last_negative);
+                }
+            }
+            v_store_codes8(codes + first + at, group);
+        }
     }
 }
 
@@ -196,7 +197,7 @@ static float quantize8(uint8_t *codes, const void *src, kbit_dtype dtype, int64_
         largest =
             max64(largest, portable_largest(input_at(src, dtype, whole), dtype, count - whole));
     const float absmax = absmax_from_bits((uint32_t)largest);
-    const int64_t done = f32_is_finite(absmax) ? whole : 0;
+    const int64_t done = f32_is_finite(absmax) && table->search.bucket_count ? whole : 0;
     WITH_DTYPE(dtype, encode8(codes, src, DTYPE, done, table, last_negative, absmax));
     if (done < count)
         portable_encode8(codes + done, input_at(src, dtype, done), dtype, count - done, table,

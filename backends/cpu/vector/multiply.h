@@ -6,42 +6,50 @@
 
 enum { INT8_PREFETCH_BYTES = 4096 };
 
-/* sums + the dot product of each word of `weights` with that of `x` */
-typedef vu (*word_product)(vu sums, vu weights, vu x);
+/* sums + the dot product of each word of `weights` with that of `x`. Real and whole sums keep
+ * their own types throughout: with casts in the loop, gcc copies and spills them. */
+typedef vf (*real_product)(vf sums, vu weights, vu x);
+typedef vu (*whole_product)(vu sums, vu weights, vu x);
 
-CPU_INLINE vu product_of_f32(vu sums, vu weights, vu x) {
-    return (vu)v_fma((vf)weights, (vf)x, (vf)sums);
+CPU_INLINE vf product_of_f32(vf sums, vu weights, vu x) {
+    return v_fma((vf)weights, (vf)x, sums);
 }
 
-CPU_INLINE void multiply_vectors(const cpu_tile tile, int vectors, word_product product,
-                                 bool integers) {
-    vu sums[2][TILE_ROWS] = {{{0}}};
-#pragma GCC unroll 2
+/* One of `real` and `whole` is NULL. */
+CPU_INLINE void multiply_vectors(const cpu_tile tile, int vectors, real_product real,
+                                 whole_product whole) {
+    vf real_sums[2][TILE_ROWS] = {{{0}}};
+    vu whole_sums[2][TILE_ROWS] = {{{0}}};
     for (int64_t word = 0; word < tile.words; word++) {
         vu x[2];
         UNROLLED_FOR (int64_t v = 0; v < vectors; v++)
             x[v] = v_load_words(tile.activations + (v * PANEL_WORDS + word) * LANES);
         UNROLLED_FOR (int64_t row = 0; row < TILE_ROWS; row++) {
             const vu weight = v_splat(tile.weights[row * PANEL_STRIDE + word]);
-            UNROLLED_FOR (int v = 0; v < vectors; v++)
-                sums[v][row] = product(sums[v][row], weight, x[v]);
+            UNROLLED_FOR (int v = 0; v < vectors; v++) {
+                if (real)
+                    real_sums[v][row] = real(real_sums[v][row], weight, x[v]);
+                else
+                    whole_sums[v][row] = whole(whole_sums[v][row], weight, x[v]);
+            }
         }
     }
+    const vu kept = v_splat(tile.accumulate ? UINT32_MAX : 0);
     UNROLLED_FOR (int64_t v = 0; v < vectors; v++) {
         UNROLLED_FOR (int64_t row = 0; row < TILE_ROWS; row++) {
             uint32_t *out = (uint32_t *)tile.sums + v * tile.sums_stride + row * LANES;
-            const vu before = tile.accumulate ? v_load_words(out) : v_splat(0);
-            v_store_words(out,
-                          integers ? before + sums[v][row] : (vu)((vf)before + (vf)sums[v][row]));
+            const vu before = v_load_words(out) & kept;
+            v_store_words(out, real ? (vu)((vf)before + real_sums[v][row])
+                                    : before + whole_sums[v][row]);
         }
     }
 }
 
-CPU_INLINE void multiply_tile(const cpu_tile *tile, word_product product, bool integers) {
+CPU_INLINE void multiply_tile(const cpu_tile *tile, real_product real, whole_product whole) {
     if (tile->vectors == 2)
-        multiply_vectors(*tile, 2, product, integers);
+        multiply_vectors(*tile, 2, real, whole);
     else
-        multiply_vectors(*tile, 1, product, integers);
+        multiply_vectors(*tile, 1, real, whole);
 }
 
 CPU_INLINE cpu_tile_kernel tile_kernel(const char *name, cpu_word word,
@@ -67,13 +75,13 @@ CPU_INLINE cpu_tile_kernel tile_kernel(const char *name, cpu_word word,
 typedef struct {
     int parts; /* vectors that a step decodes to */
     void (*decode)(vu *values, const code4_table *table, vu codes, int half);
-    word_product product;
+    real_product product;
 } dot4_style;
 
 /* The codes are multiplied unscaled, and each lane's sum is then scaled once. */
 CPU_INLINE void dot4_step(dot4_style style, int x_rows, vf sums[DOT_ROWS], const code4_table *table,
                           vu codes, vf scales, const vu *x) {
-    vu partial[DOT_ROWS] = {{0}};
+    vf partial[DOT_ROWS] = {{0}};
     UNROLLED_FOR (int half = 0; half < 2; half++) {
         vu weights[CODES_PER_LANE / 2];
         style.decode(weights, table, codes, half);
@@ -86,8 +94,8 @@ CPU_INLINE void dot4_step(dot4_style style, int x_rows, vf sums[DOT_ROWS], const
         if (half == 0 && x_rows > 1)
             continue;
         UNROLLED_FOR (int row = 0; row < x_rows; row++) {
-            sums[row + !half] = v_fma((vf)partial[row], scales, sums[row + !half]);
-            partial[row] = v_splat(0);
+            sums[row + !half] = v_fma(partial[row], scales, sums[row + !half]);
+            partial[row] = (vf){0};
         }
     }
 }

@@ -25,7 +25,7 @@ static void transpose(void *dst, int64_t dst_stride, const void *src, int64_t sr
 }
 
 static void multiply_f32(const cpu_tile *tile) {
-    multiply_tile(tile, product_of_f32, false);
+    multiply_tile(tile, product_of_f32, NULL);
 }
 
 CPU_INLINE vu product_of_i16(vu sums, vu weights, vu x) {
@@ -33,7 +33,7 @@ CPU_INLINE vu product_of_i16(vu sums, vu weights, vu x) {
 }
 
 static void multiply_i16(const cpu_tile *tile) {
-    multiply_tile(tile, product_of_i16, true);
+    multiply_tile(tile, NULL, product_of_i16);
 }
 
 static void arrange(void *arranged, const float *x) {

@@ -61,6 +61,8 @@ CPU_INLINE void multiply_vectors(const cpu_tile tile, bool both, bool integers) 
         MULTIPLY(integers, 0, 4, 6);
         _tile_loadd(5, tile.weights + lower_weights + word, PANEL_ROW_BYTES);
         MULTIPLY(integers, 1, 5, 6);
+        for (int64_t line = 0; line < tile.upcoming_lines; line++)
+            prefetch_at(tile.upcoming, (word / SIDE * tile.upcoming_lines + line) * CACHE_LINE);
         if (both) {
             _tile_stream_loadd(7, tile.activations + (PANEL_WORDS + word) * SIDE, ROW_BYTES);
             MULTIPLY(integers, 2, 4, 7);

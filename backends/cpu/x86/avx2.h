@@ -90,12 +90,21 @@ CPU_INLINE vf v_permute4(vf table, vu indices) {
     return _mm256_permutevar_ps(table, (__m256i)indices);
 }
 
-CPU_INLINE vu v_gather(const void *table, vu indices) {
-    return (vu)_mm256_i32gather_epi32(table, (__m256i)indices, sizeof(uint32_t));
+/* Broadcasts and blends beat the gather instruction on Zen, and on Intel with recent microcode. */
+CPU_INLINE vf v_gather(const float *table, const uint32_t indices[LANES]) {
+    vf pairs[LANES / 2];
+    UNROLLED_FOR (int64_t i = 0; i < LANES / 2; i++)
+        pairs[i] = _mm256_blend_ps(_mm256_broadcast_ss(table + indices[2 * i]),
+                                   _mm256_broadcast_ss(table + indices[2 * i + 1]), 0xaa);
+    return _mm256_blend_ps(_mm256_blend_ps(pairs[0], pairs[1], 0xcc),
+                           _mm256_blend_ps(pairs[2], pairs[3], 0xcc), 0xf0);
 }
 
 CPU_INLINE vf v_look_up8(const float *values, const uint8_t *codes) {
-    return (vf)v_gather(values, (vu)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)codes)));
+    uint32_t indices[LANES];
+    UNROLLED_FOR (int i = 0; i < LANES; i++)
+        indices[i] = codes[i];
+    return v_gather(values, indices);
 }
 
 /* int8 values as pairs of int16, and the sum of the products of two such pairs. */

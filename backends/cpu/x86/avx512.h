@@ -73,8 +73,8 @@ CPU_INLINE vf v_permute4(vf table, vu indices) {
     return v_permute(table, indices);
 }
 
-CPU_INLINE vu v_gather(const void *table, vu indices) {
-    return (vu)_mm512_i32gather_epi32((__m512i)indices, table, sizeof(uint32_t));
+CPU_INLINE vf v_gather(const float *table, const uint32_t indices[LANES]) {
+    return (vf)_mm512_i32gather_epi32((__m512i)v_load_words(indices), table, sizeof *table);
 }
 
 /* Eight permutations and a tree of blends: as fast as a gather on Intel, and faster on Zen. */

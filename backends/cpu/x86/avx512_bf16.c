@@ -29,12 +29,12 @@ static void decode4_for_tiles(void *dst, int64_t dst_stride, const cpu_weight4 *
     decode_region(decode_group, dst, KBIT_BF16, dst_stride, weight, region);
 }
 
-CPU_INLINE vu product_of_bf16(vu sums, vu weights, vu x) {
-    return (vu)_mm512_dpbf16_ps((vf)sums, (__m512bh)x, (__m512bh)weights);
+CPU_INLINE vf product_of_bf16(vf sums, vu weights, vu x) {
+    return _mm512_dpbf16_ps(sums, (__m512bh)x, (__m512bh)weights);
 }
 
 static void multiply(const cpu_tile *tile) {
-    multiply_tile(tile, product_of_bf16, false);
+    multiply_tile(tile, product_of_bf16, NULL);
 }
 
 CPU_INLINE void decode_step(vu values[2], const code4_table *table, vu codes, int half) {
@@ -44,11 +44,10 @@ CPU_INLINE void decode_step(vu values[2], const code4_table *table, vu codes, in
 
 /* Word i of part p holds the nibbles numbered p of the 16-bit halves of word i of the codes. */
 static void arrange(void *arranged, const float *x) {
-    for (uint32_t part = 0; part < STEP_PARTS; part++) {
-        const vu first = v_lane_numbers() * CODES_PER_LANE + (part ^ 1U);
-        v_store_words((vu *)arranged + part,
-                      v_gather(x, first) >> 16 | v_gather(x, first + STEP_PARTS));
-    }
+    vu wide[CODES_PER_LANE];
+    arrange_f32((float *)wide, x, v_step_order);
+    for (int part = 0; part < STEP_PARTS; part++)
+        v_store_words((vu *)arranged + part, wide[part] >> 16 | wide[part + STEP_PARTS]);
 }
 
 static void dot4(const cpu_dot4 *dot) {

@@ -10,7 +10,7 @@ CPU_INLINE vu product_of_bytes(vu sums, vu weights, vu x) {
 }
 
 static void multiply(const cpu_tile *tile) {
-    multiply_tile(tile, product_of_bytes, true);
+    multiply_tile(tile, NULL, product_of_bytes);
 }
 
 /* Here the offset goes on x, so that all its rows share the correction. */
