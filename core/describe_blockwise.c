@@ -76,8 +76,7 @@ void describe_quantize4(request *call, kbit_quantize4_args *args) {
 }
 
 void describe_dequantize4(request *call, kbit_dequantize4_args *args) {
-    const size_t size = check_dtype(call, args->dtype);
-    check_reserved(call, args->reserved);
+    const size_t size = check_head(call, args->dtype, args->reserved);
     CHECK_SIZE(count);
     CHECK_SIZE(first);
     describe_weight(call, &args->weight, args->count ? args->first + args->count : 0);
@@ -96,8 +95,7 @@ static int64_t check_blocks8(request *call, int64_t *count, int64_t *block_size)
 }
 
 void describe_quantize8(request *call, kbit_quantize8_args *args) {
-    const size_t size = check_dtype(call, args->dtype);
-    check_reserved(call, args->reserved);
+    const size_t size = check_head(call, args->dtype, args->reserved);
     const int64_t blocks = check_blocks8(call, &args->count, &args->block_size);
     add_codebook(call, "codebook", &args->codebook, KBIT_CODEBOOK_DYNAMIC_SIGNED, true);
     VECTOR(input, OPERAND_IN, size, args->count);
@@ -106,8 +104,7 @@ void describe_quantize8(request *call, kbit_quantize8_args *args) {
 }
 
 void describe_dequantize8(request *call, kbit_dequantize8_args *args) {
-    const size_t size = check_dtype(call, args->dtype);
-    check_reserved(call, args->reserved);
+    const size_t size = check_head(call, args->dtype, args->reserved);
     const int64_t blocks = check_blocks8(call, &args->count, &args->block_size);
     add_codebook(call, "codebook", &args->codebook, KBIT_CODEBOOK_DYNAMIC_SIGNED, false);
     VECTOR(codes, OPERAND_IN, 1, args->count);

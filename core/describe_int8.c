@@ -35,8 +35,7 @@ void describe_int8_quantize(request *call, kbit_int8_quantize_args *args) {
 }
 
 void describe_int8_outliers(request *call, kbit_int8_outliers_args *args) {
-    const size_t size = check_dtype(call, args->dtype);
-    check_reserved(call, args->reserved);
+    const size_t size = check_head(call, args->dtype, args->reserved);
     CHECK_SIZE(rows);
     CHECK_SIZE(columns);
     check_threshold(call, &args->threshold);
@@ -63,8 +62,7 @@ void describe_int8_matmul(request *call, kbit_int8_matmul_args *args) {
 }
 
 void describe_int8_rescale(request *call, kbit_int8_rescale_args *args) {
-    const size_t size = check_dtype(call, args->dtype);
-    check_reserved(call, args->reserved);
+    const size_t size = check_head(call, args->dtype, args->reserved);
     CHECK_SIZE(m);
     CHECK_SIZE(n);
     MATRIX(product, OPERAND_IN, sizeof(int32_t), args->m, args->n);
@@ -75,8 +73,7 @@ void describe_int8_rescale(request *call, kbit_int8_rescale_args *args) {
 }
 
 void describe_int8_linear(request *call, kbit_int8_linear_args *args) {
-    const size_t size = check_dtype(call, args->dtype);
-    check_reserved(call, args->reserved);
+    const size_t size = check_head(call, args->dtype, args->reserved);
     CHECK_SHAPE();
     check_exact_sum(call, args->k);
     check_threshold(call, &args->threshold);

@@ -26,8 +26,7 @@ static void check_offsets(request *call, const int64_t *offsets, int64_t groups,
 }
 
 void describe_matmul4(request *call, kbit_matmul4_args *args) {
-    const size_t size = check_dtype(call, args->dtype);
-    check_reserved(call, args->reserved);
+    const size_t size = check_head(call, args->dtype, args->reserved);
     CHECK_SHAPE();
     describe_weight(call, &args->weight, check_product(call, "n * k", args->n, args->k));
     MATRIX(x, OPERAND_IN, size, args->m, args->k);
@@ -36,8 +35,7 @@ void describe_matmul4(request *call, kbit_matmul4_args *args) {
 }
 
 void describe_matmul4_backward(request *call, kbit_matmul4_backward_args *args) {
-    const size_t size = check_dtype(call, args->dtype);
-    check_reserved(call, args->reserved);
+    const size_t size = check_head(call, args->dtype, args->reserved);
     CHECK_SHAPE();
     describe_weight(call, &args->weight, check_product(call, "n * k", args->n, args->k));
     MATRIX(dy, OPERAND_IN, size, args->m, args->n);
@@ -45,8 +43,7 @@ void describe_matmul4_backward(request *call, kbit_matmul4_backward_args *args) 
 }
 
 void describe_matmul4_grouped(request *call, kbit_matmul4_grouped_args *args) {
-    const size_t size = check_dtype(call, args->dtype);
-    check_reserved(call, args->reserved);
+    const size_t size = check_head(call, args->dtype, args->reserved);
     CHECK_SHAPE();
     describe_groups(call, &args->weight, &args->offsets, &args->groups, args->n, args->k);
     MATRIX(x, OPERAND_IN, size, args->m, args->k);
@@ -57,8 +54,7 @@ void describe_matmul4_grouped(request *call, kbit_matmul4_grouped_args *args) {
 }
 
 void describe_matmul4_grouped_backward(request *call, kbit_matmul4_grouped_backward_args *args) {
-    const size_t size = check_dtype(call, args->dtype);
-    check_reserved(call, args->reserved);
+    const size_t size = check_head(call, args->dtype, args->reserved);
     CHECK_SHAPE();
     describe_groups(call, &args->weight, &args->offsets, &args->groups, args->n, args->k);
     MATRIX(dy, OPERAND_IN, size, args->m, args->n);

@@ -107,10 +107,16 @@ kbit_status kbit_run(kbit_device *device, kbit_op op, const void *args, const kb
 kbit_status kbit_query(kbit_device *device, kbit_op op, const void *args, const kbit_exec *exec,
                        kbit_plan *plan) {
     kbit_plan chosen = {0};
-    TRY(dispatch(device, op, args, exec, true, &chosen));
+    const kbit_status status = dispatch(device, op, args, exec, true, &chosen);
+    /* A call that is unsupported only for want of workspace still says how much. */
+    if (status == KBIT_ERROR_UNSUPPORTED)
+        chosen = (kbit_plan){.kernel = "", .workspace_bytes = chosen.workspace_bytes};
+    else if (status != KBIT_OK)
+        return status;
     if (chosen.workspace_bytes)
         chosen.workspace_bytes += WORKSPACE_SLACK;
-    return struct_write(plan, &chosen, sizeof chosen, "plan");
+    TRY(struct_write(plan, &chosen, sizeof chosen, "plan"));
+    return status;
 }
 
 #define OP_FUNCTIONS(constant, name)                                                               \

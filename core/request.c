@@ -23,10 +23,11 @@ size_t check_dtype(request *call, kbit_dtype dtype) {
     return size;
 }
 
-void check_reserved(request *call, uint32_t reserved) {
+size_t check_head(request *call, kbit_dtype dtype, uint32_t reserved) {
     if (reserved)
         request_refuse(call, "reserved is %" PRIu32 "; zero the struct before filling it in",
                        reserved);
+    return check_dtype(call, dtype);
 }
 
 void check_size(request *call, const char *name, int64_t *size) {

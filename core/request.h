@@ -69,7 +69,9 @@ void request_refuse(request *call, const char *format, ...) KBIT_PRINTF(2) __att
 
 /* Returns the bytes of one value. */
 size_t check_dtype(request *call, kbit_dtype dtype);
-void check_reserved(request *call, uint32_t reserved);
+
+/* The same for a struct whose dtype is followed by a reserved field. */
+size_t check_head(request *call, kbit_dtype dtype, uint32_t reserved);
 
 /* A size that is refused becomes 0, so that later arithmetic is safe. */
 void check_size(request *call, const char *name, int64_t *size);

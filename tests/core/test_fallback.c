@@ -157,8 +157,10 @@ static void composition_needs_its_workspace(void **state) {
     lend(product.device, &product.exec, product.plan.workspace_bytes - 1);
     expect_route(&product, KBIT_ROUTE_STAGED);
 
-    lend(product.device, &product.exec, product.plan.workspace_bytes);
     product.exec.flags = KBIT_EXEC_NO_STAGING | KBIT_EXEC_CONSTANT_WEIGHTS;
+    product.plan.workspace_bytes = 0;
+    expect_unsupported(&product, "267 bytes of workspace");
+    lend(product.device, &product.exec, product.plan.workspace_bytes);
     product.exec.stream = &product;
     fake->capturing = true;
     expect_route(&product, KBIT_ROUTE_COMPOSED);
