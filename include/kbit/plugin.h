@@ -62,7 +62,7 @@ enum {
  * decline a call, return KBIT_ERROR_UNSUPPORTED before writing anything, and the core falls back.
  */
 #define KBIT_OP_SLOT_(constant, name)                                                              \
-    kbit_status (*name)(void *device, const kbit_##name##_args *args, kbit_call *call);
+    kbit_status (*(name))(void *device, const kbit_##name##_args *args, kbit_call *call);
 typedef struct kbit_op_table {
     size_t struct_size;
     KBIT_OPS(KBIT_OP_SLOT_)
