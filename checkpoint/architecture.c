@@ -16,7 +16,7 @@
 #define BUILT_IN_LAYERS "head.attention.out_proj"
 
 /* Only where the architecture is unknown. Leaving a linear layer dense by mistake does no harm. */
-#define LIKELY_HEADS "output_projection proj_out predictions.decoder lm_head.decoder classifier"
+#define LIKELY_HEADS "lm_head lm_head.decoder predictions.decoder proj_out output_projection"
 
 static const prefix_change llava_renames[] = {
     {"language_model.model.", "model.language_model."},
@@ -91,8 +91,10 @@ void model_identify_architecture(kbit_checkpoint *model) {
         model->architecture ? model->architecture->has_conv1d : looks_like_conv1d_model(model);
 }
 
-const char *model_head_path(const kbit_checkpoint *model) {
-    return model->architecture && model->architecture->head ? model->architecture->head : "lm_head";
+const char *model_head_paths(const kbit_checkpoint *model) {
+    if (!model->architecture)
+        return LIKELY_HEADS;
+    return model->architecture->head ? model->architecture->head : "lm_head";
 }
 
 static prefix_change change_for(const architecture *known, const char *path) {
@@ -142,7 +144,7 @@ kbit_choice default_choice(const kbit_checkpoint *model, const stored_tensor *te
     if (tensor->rank != 2 || !tensor->dtype || tensor->count == 0 ||
         !ends_with(tensor->name, WEIGHT_SUFFIX) || is_weight_of(BUILT_IN_LAYERS, tensor))
         return KBIT_CHOICE_OTHER;
-    if (is_weight_of(HEADS, tensor) || is_weight_of(known ? known->head : LIKELY_HEADS, tensor))
+    if (is_weight_of(HEADS, tensor) || is_weight_of(model_head_paths(model), tensor))
         return KBIT_CHOICE_HEAD;
     if (is_weight_of(EMBEDDINGS, tensor) || (!known && looks_like_embedding(tensor)))
         return KBIT_CHOICE_EMBEDDING;

@@ -30,7 +30,8 @@ typedef struct {
 /* Sets the model's `architecture` and `has_conv1d`. */
 void model_identify_architecture(kbit_checkpoint *model);
 
-const char *model_head_path(const kbit_checkpoint *model);
+/* The head's path, or the paths that it may have if the architecture is unknown. */
+const char *model_head_paths(const kbit_checkpoint *model);
 
 void module_paths_of(const kbit_checkpoint *model, const stored_tensor *weight,
                      module_paths *paths);

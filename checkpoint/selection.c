@@ -37,7 +37,7 @@ static bool has_parts(const char *path, const char *parts) {
 static kbit_status apply_skip(const kbit_checkpoint *model, const char *skip,
                               kbit_choice *choices) {
     REQUIRE(skip);
-    bool matched = has_parts(model_head_path(model), skip) || has_parts("lm_head", skip);
+    bool matched = same_text(model_head_paths(model), skip) || same_text("lm_head", skip);
     for (size_t i = 0; i < model->tensor_count; i++) {
         module_paths paths;
         module_paths_of(model, &model->tensors[i], &paths);
@@ -94,6 +94,18 @@ static kbit_status add_path(json_t *paths, const char *path) {
     return result == 0 ? KBIT_OK : OUT_OF_MEMORY();
 }
 
+/* A tied head is in no file, but an explicit list must still name it. */
+static kbit_status add_head_paths(json_t *paths, const kbit_checkpoint *model) {
+    for (const char *word = model_head_paths(model); *word;) {
+        const int length = (int)strcspn(word, " ");
+        char path[MODULE_PATH_BYTES];
+        snprintf(path, sizeof path, "%.*s", length, word);
+        TRY(add_path(paths, path));
+        word += length + (word[length] == ' ');
+    }
+    return KBIT_OK;
+}
+
 /* transformers also applies an entry to every module whose path starts or ends with it. */
 static void mark_overlaps(json_t *paths, char *quantized) {
     for (char *at = quantized; *at; at++) {
@@ -121,7 +133,7 @@ static json_t *anchored_pattern(const char *path) {
 
 static kbit_status list_dense_paths(const kbit_checkpoint *model, const kbit_choice *choices,
                                     json_t *paths, json_t *list) {
-    TRY(add_path(paths, model_head_path(model)));
+    TRY(add_head_paths(paths, model));
     module_paths module;
     for (size_t i = 0; i < model->tensor_count; i++) {
         module_paths_of(model, &model->tensors[i], &module);

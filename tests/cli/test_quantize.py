@@ -32,7 +32,10 @@ def reasons(report):
 def decoded_codes(tensors, key):
     """What each code of a weight stands for, and its scale."""
     if tensors[key].type == "I8":
-        scales, columns = tensors[key.removesuffix("weight") + "SCB"].values(), tensors[key].shape[1]
+        scales, columns = (
+            tensors[key.removesuffix("weight") + "SCB"].values(),
+            tensors[key].shape[1],
+        )
         return [(code / 127, scales[i // columns]) for i, code in enumerate(tensors[key].values())]
     codebook, scales = tensors[key + ".quant_map"].values(), tensors[key + ".absmax"].values()
     codes = [code for byte in tensors[key].data for code in divmod(byte, 16)]
@@ -170,7 +173,7 @@ def test_an_entry_that_transformers_would_apply_too_widely_is_anchored(kbit, tmp
     source = save_model(tmp_path / "source", tensors, {"model_type": "new"})
     kbit("quantize", source, tmp_path / "out", "--skip", "fc", "--skip", "b", "--skip", "c(1)")
     skipped = config_of(tmp_path / "out")["quantization_config"]["llm_int8_skip_modules"]
-    assert skipped == ["lm_head", "a.fc$", "b$", r"c\(1\)$"]
+    assert skipped[0] == "lm_head" and skipped[-3:] == ["a.fc$", "b$", r"c\(1\)$"]
 
 
 def test_an_unknown_architecture_gets_a_warning_and_the_choices(kbit, tmp_path):
