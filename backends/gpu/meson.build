@@ -1,0 +1,15 @@
+# Each GPU plugin compiles these itself, since GPU_STEP_TENSORS differs between them.
+gpu_planner_sources = files(
+  'codebook.c',
+  'plan.c',
+  'plan_codec.c',
+  'plan_int8.c',
+  'plan_matmul.c',
+  'plan_optimizer.c',
+)
+
+# The portable kernels, one source per family.
+gpu_kernel_sources = {}
+foreach family : ['codec', 'int8', 'matmul', 'optimizer']
+  gpu_kernel_sources += {family: files('kernels' / family + '.cl')}
+endforeach

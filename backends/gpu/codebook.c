@@ -1,0 +1,81 @@
+/* Codebooks on the device, and 4-bit weights as kernels take them. */
+#include <stdlib.h>
+
+#include "backends/gpu/plan.h"
+#include "common/codebooks.h"
+
+enum { CODES_4BIT = 16 };
+
+/* 16 values travel in the kernel's parameters, so only 256 get a table on the device. */
+kbit_status gpu_codebook_create(void *device, const kbit_codebook *codebook, void **state) {
+    const gpu_device *gpu = device;
+    *state = NULL;
+    if (codebook->size == CODES_4BIT)
+        return KBIT_OK;
+    codebook_params *params = malloc(sizeof *params);
+    code_table *table = malloc(sizeof *table);
+    if (!params || !table) {
+        free(params);
+        free(table);
+        return gpu->host->fail(KBIT_ERROR_MEMORY, "out of host memory for a codebook");
+    }
+    code_table_build(table, codebook->values, codebook->size, codebook->sorted != 0);
+    params->search = table->search;
+
+    const kbit_runtime_table *runtime = gpu->backend->runtime;
+    void *copy = NULL;
+    kbit_status status = runtime->alloc(device, KBIT_MEMORY_DEVICE, sizeof *table, &copy);
+    params->table = status == KBIT_OK ? copy : NULL;
+    if (status == KBIT_OK)
+        status = runtime->copy(device, KBIT_COPY_UPLOAD, copy, table, sizeof *table, NULL);
+    if (status == KBIT_OK)
+        status = runtime->stream_synchronize(device, NULL);
+    free(table);
+    if (status == KBIT_OK)
+        *state = params;
+    else
+        gpu_codebook_destroy(device, params);
+    return status;
+}
+
+void gpu_codebook_destroy(void *device, void *state) {
+    const gpu_device *gpu = device;
+    codebook_params *params = state;
+    if (params && params->table)
+        gpu->backend->runtime->free(device, KBIT_MEMORY_DEVICE, (void *)params->table);
+    free(params);
+}
+
+kbit_status gpu_prepare(gpu_device *device) {
+    const kbit_codebook nesting = {.struct_size = sizeof nesting,
+                                   .values = dynamic_signed_values,
+                                   .size = CODE_TABLE_SIZE,
+                                   .sorted = 1};
+    return gpu_codebook_create(device, &nesting, &device->nesting_codebook);
+}
+
+void gpu_release(gpu_device *device) {
+    gpu_codebook_destroy(device, device->nesting_codebook);
+    device->nesting_codebook = NULL;
+}
+
+codebook_params gpu_codebook_params(const void *codebook_state) {
+    return *(const codebook_params *)codebook_state;
+}
+
+weight_params gpu_weight_params(const kbit_weight4 *weight) {
+    weight_params params = {
+        .codes = weight->codes,
+        .absmax = weight->absmax,
+        .block_shift = gpu_log2(weight->block_size),
+    };
+    if (!weight->absmax && weight->scale_codes) {
+        params.scale_codes = weight->scale_codes;
+        params.nested_absmax = weight->nested_absmax;
+        params.nested_values = gpu_codebook_params(weight->nested_codebook->state).table->values;
+        params.device_offset = weight->device_nested_offset;
+        params.offset = weight->nested_offset;
+    }
+    memcpy(params.values, weight->codebook->values, sizeof params.values);
+    return params;
+}

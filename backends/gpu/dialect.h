@@ -1,0 +1,23 @@
+/* The few words in which the portable kernels are written, for CUDA and for OpenCL C (AMD and
+ * SPIR-V). Every vendor difference lives in these headers.
+ *
+ * A kernel runs in one-dimensional groups of GPU_GROUP threads and takes one struct, `p`. It may
+ * assume only that a wave holds at least GPU_TEAM consecutive threads, and every thread of a group
+ * must reach each barrier and shuffle. */
+#ifndef KBIT_GPU_DIALECT_H
+#define KBIT_GPU_DIALECT_H
+
+#define KB_DEVICE_CODE
+
+#if defined(__CUDACC__)
+#include "backends/gpu/dialect_cuda.h"
+#else
+#include "backends/gpu/dialect_opencl.h"
+#endif
+
+#define KB_UNROLL _Pragma("unroll")
+#define KB_UNROLL_4 _Pragma("unroll 4")
+#define KB_UNROLL_8 _Pragma("unroll 8")
+#define KB_NO_UNROLL _Pragma("unroll 1")
+
+#endif

@@ -1,0 +1,197 @@
+/* 4-bit quantize and dequantize, and the sum behind the nested offset.
+ *
+ * Quantize: a thread holds a run of 16 values in registers from the absmax to the codes, so the
+ * input is read once. One fused multiply-add picks a bucket with a single threshold, instead of a
+ * search. Dequantize: a thread turns four bytes into one 16-byte store, four times over. */
+#include "backends/gpu/kernels/reduce.h"
+#include "backends/gpu/kernels/weight4.h"
+
+/* Adding this leaves a small number, rounded, in the low bits of a float. */
+#define ROUNDING_BIAS 0x1p23F
+
+typedef struct {
+    float threshold[RANK_BUCKETS];
+    uint32_t rank[RANK_BUCKETS];
+    uint32_t scratch[GPU_TEAMS];
+} quantize4_shared;
+
+KB_FN uint32_t thresholds_exceeded(KB_LOCAL const quantize4_shared *shared, float value) {
+    const float biased =
+        f32_fma(value, RANK_BUCKETS_PER_UNIT, ROUNDING_BIAS + RANK_BUCKETS_PER_UNIT);
+    const uint32_t bucket = f32_bits(biased) - f32_bits(ROUNDING_BIAS);
+    return shared->rank[bucket] + (value > shared->threshold[bucket] ? 1U : 0U);
+}
+
+KB_FN uint32_t encode_nibbles(KB_LOCAL const quantize4_shared *shared, bool is_fp4,
+                              block_scaling scaling, const float *values) {
+    uint32_t word = 0;
+    KB_UNROLL
+    for (int i = 0; i < 8; i++) {
+        const float value = block_normalize(scaling, values[i]);
+        uint32_t code;
+        if (is_fp4) {
+            const float magnitude = f32_from_bits(f32_magnitude_bits(value));
+            code = FP4_CODES_BY_RANK >> (4 * thresholds_exceeded(shared, magnitude)) & 7U;
+            code += value < 0.0F ? 8U : 0U;
+        } else {
+            code = thresholds_exceeded(shared, value);
+        }
+        word += code << (4 * (i ^ 1));
+    }
+    return word;
+}
+
+KB_FN uint64_t encode_run4(KB_LOCAL const quantize4_shared *shared, bool is_fp4, float absmax,
+                           const float *run) {
+    if (!f32_is_finite(absmax))
+        return (is_fp4 ? FP4_ZERO_CODE : NF4_ZERO_CODE) * 0x1111111111111111UL;
+    const block_scaling scaling = block_scaling_for(absmax, 1.0F);
+    return encode_nibbles(shared, is_fp4, scaling, run) |
+           (uint64_t)encode_nibbles(shared, is_fp4, scaling, run + 8) << 32;
+}
+
+KB_FN void quantize4(const quantize4_params *p, int dtype, KB_LOCAL quantize4_shared *shared) {
+    if (thread_id() < RANK_BUCKETS) {
+        shared->threshold[thread_id()] = p->threshold[thread_id()];
+        shared->rank[thread_id()] = p->rank[thread_id()];
+    }
+    group_barrier();
+    wait_for_inputs();
+    const uint32_t width = (1U << p->block_shift) / GPU_RUN;
+    const int64_t stride = (int64_t)group_count() * GPU_TILE;
+    for (int64_t tile = (int64_t)group_id() * GPU_TILE; tile < p->count; tile += stride) {
+        const int64_t index = tile + thread_id() * GPU_RUN;
+        const int valid = valid_part(p->count - index, GPU_RUN);
+        float run[GPU_RUN];
+        load16(dtype, p->input, index, valid, run);
+        const float absmax = reduce_absmax(run, width, shared->scratch);
+        if (p->absmax && valid && (thread_id() & (width - 1)) == 0)
+            p->absmax[index >> p->block_shift] = absmax;
+        if (p->codes) {
+            const uint64_t word = p->is_fp4 ? encode_run4(shared, true, absmax, run)
+                                            : encode_run4(shared, false, absmax, run);
+            store_word(p->codes + (index >> 1), (valid + 1) / 2, word);
+        }
+    }
+}
+
+KB_KERNEL_EACH_DTYPE(quantize4, quantize4_params, GPU_CODEC_RESIDENT,
+                     KB_SHARED quantize4_shared shared;
+                     quantize4(&p, dtype, &shared);)
+
+#define DECODE_STEP (8 * GPU_GROUP)
+#define DECODE_STEPS (GPU_DECODE_TILE / DECODE_STEP)
+
+KB_FN void dequantize4(const dequantize4_params *p, int dtype, KB_LOCAL float *values) {
+    const weight_params *weight = &p->weight;
+    share_code_values(weight, values);
+    wait_for_inputs();
+    const float offset = weight_offset(weight);
+    const bool regular = (p->first & 7) == 0 && is_aligned(weight->codes, 4);
+    const int64_t stride = (int64_t)group_count() * GPU_DECODE_TILE;
+    for (int64_t tile = (int64_t)group_id() * GPU_DECODE_TILE; tile < p->count; tile += stride) {
+        const int64_t start = tile + 8 * thread_id();
+        float out[8];
+        if (regular && tile + GPU_DECODE_TILE <= p->count) {
+            uint32_t words[DECODE_STEPS];
+            float scales[DECODE_STEPS];
+            KB_UNROLL
+            for (int i = 0; i < DECODE_STEPS; i++) {
+                const int64_t index = p->first + start + i * DECODE_STEP;
+                words[i] = ((KB_GLOBAL const uint32_t *)weight->codes)[index >> 3];
+            }
+            KB_UNROLL
+            for (int i = 0; i < DECODE_STEPS; i++) {
+                const int64_t index = p->first + start + i * DECODE_STEP;
+                scales[i] = weight_scale(weight, offset, index >> weight->block_shift);
+            }
+            KB_UNROLL
+            for (int i = 0; i < DECODE_STEPS; i++) {
+                scale_nibbles(values, words[i], scales[i], out);
+                store8(dtype, p->output, start + i * DECODE_STEP, 8, out);
+            }
+        } else {
+            KB_NO_UNROLL
+            for (int i = 0; i < DECODE_STEPS; i++) {
+                const int64_t at = start + i * DECODE_STEP;
+                const int valid = valid_part(p->count - at, 8);
+                decode8(weight, values, offset, p->first + at, valid, out);
+                store8(dtype, p->output, at, valid, out);
+            }
+        }
+    }
+}
+
+KB_KERNEL_EACH_DTYPE(dequantize4, dequantize4_params, GPU_CODEC_RESIDENT,
+                     KB_SHARED float values[16];
+                     dequantize4(&p, dtype, values);)
+
+/* The limbs of an absmax_sum, and then its count. */
+#define SUM_WORDS (ABSMAX_LIMBS + 1)
+#define SUM_BATCH 8
+
+typedef struct {
+    uint64_t of_thread[SUM_WORDS][GPU_GROUP];
+    absmax_sum total;
+} absmax_sum_shared;
+
+KB_FN void sum_thread_share(const absmax_sum_params *p, KB_LOCAL absmax_sum_shared *shared) {
+    const uint32_t thread = thread_id();
+    for (int word = 0; word < ABSMAX_LIMBS; word++)
+        shared->of_thread[word][thread] = 0;
+    uint64_t finite = 0;
+    const int64_t stride = (int64_t)group_count() * GPU_GROUP * SUM_BATCH;
+    for (int64_t at = ((int64_t)group_id() * GPU_GROUP + thread) * SUM_BATCH; at < p->count;
+         at += stride) {
+        const int valid = valid_part(p->count - at, SUM_BATCH);
+        float values[SUM_BATCH];
+        load8(GPU_F32, p->absmax, at, valid, values);
+        KB_UNROLL
+        for (int i = 0; i < SUM_BATCH; i++) {
+            if (i < valid && f32_is_finite(values[i])) {
+                const absmax_term term = absmax_term_of(values[i]);
+                shared->of_thread[term.limb][thread] += term.low;
+                shared->of_thread[term.limb + 1][thread] += term.high;
+                finite++;
+            }
+        }
+    }
+    for (int64_t i = thread; i < p->partial_count; i += GPU_GROUP) {
+        KB_UNROLL
+        for (int word = 0; word < ABSMAX_LIMBS; word++)
+            shared->of_thread[word][thread] += p->partials[i].limb[word];
+        finite += p->partials[i].finite;
+    }
+    shared->of_thread[ABSMAX_LIMBS][thread] = finite;
+}
+
+KB_KERNEL(absmax_sum, absmax_sum_params, 1) {
+    KB_SHARED absmax_sum_shared shared;
+    wait_for_inputs();
+    sum_thread_share(&p, &shared);
+    group_barrier();
+    const uint32_t word = thread_id() / GPU_TEAM;
+    const uint32_t lane = thread_id() % GPU_TEAM;
+    if (word < SUM_WORDS) {
+        uint64_t sum = 0;
+        for (uint32_t i = lane; i < GPU_GROUP; i += GPU_TEAM)
+            sum += shared.of_thread[word][i];
+        shared.of_thread[word][lane] = sum;
+    }
+    group_barrier();
+    if (thread_id() < SUM_WORDS) {
+        uint64_t sum = 0;
+        for (uint32_t i = 0; i < GPU_TEAM; i++)
+            sum += shared.of_thread[thread_id()][i];
+        ((KB_LOCAL uint64_t *)&shared.total)[thread_id()] = sum;
+        if (p.partials_out)
+            ((KB_GLOBAL uint64_t *)(p.partials_out + group_id()))[thread_id()] = sum;
+    }
+    group_barrier();
+    if (thread_id() == 0 && !p.partials_out) {
+        if (p.nonfinite)
+            *p.nonfinite = p.blocks - (int64_t)shared.total.finite;
+        if (p.mean)
+            *p.mean = absmax_sum_take_mean(&shared.total);
+    }
+}

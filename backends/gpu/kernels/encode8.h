@@ -1,0 +1,50 @@
+/* Finding 8-bit codes, with a copy of the codebook's search table in shared memory. */
+#ifndef KBIT_GPU_ENCODE8_H
+#define KBIT_GPU_ENCODE8_H
+
+#include "backends/gpu/kernels/access.h"
+
+/* Fills `table`, of CODE_TABLE_BUCKETS words, with the buckets or else the thresholds. The caller
+ * adds the barrier. */
+KB_FN void share_search_table(const codebook_params *codebook, KB_LOCAL uint32_t *table) {
+    const uint32_t buckets = codebook->search.bucket_count;
+    KB_GLOBAL const u32x4 *source = buckets ? (KB_GLOBAL const u32x4 *)codebook->table->buckets
+                                            : (KB_GLOBAL const u32x4 *)codebook->table->thresholds;
+    const uint32_t words = buckets ? buckets : CODE_TABLE_SIZE;
+    KB_UNROLL
+    for (uint32_t i = 0; i < CODE_TABLE_BUCKETS / 4; i += GPU_GROUP)
+        if (4 * (i + thread_id()) < words)
+            ((KB_LOCAL u32x4 *)table)[i + thread_id()] = source[i + thread_id()];
+}
+
+KB_FN uint32_t find_code(code_search search, KB_LOCAL const uint32_t *table, float value) {
+    return search.bucket_count ? code_by_bucket(search, table, value)
+                               : code_by_bisection((KB_LOCAL const float *)table, value);
+}
+
+/* The codes of one run, whose block has that absmax. The values must be finite. */
+KB_FN void find_run_codes(code_search search, KB_LOCAL const uint32_t *table, const float *run,
+                          float absmax, uint32_t *codes) {
+    const block_scaling scaling = block_scaling_for(absmax, 1.0F);
+    if (search.bucket_count) {
+        KB_UNROLL
+        for (int i = 0; i < GPU_RUN; i++)
+            codes[i] = code_by_bucket(search, table, block_normalize(scaling, run[i]));
+    } else {
+        KB_UNROLL
+        for (int i = 0; i < GPU_RUN; i++)
+            codes[i] =
+                code_by_bisection((KB_LOCAL const float *)table, block_normalize(scaling, run[i]));
+    }
+}
+
+KB_FN uint32_t pack_bytes(const uint32_t *bytes) {
+    return bytes[0] + (bytes[1] << 8) + (bytes[2] << 16) + (bytes[3] << 24);
+}
+
+KB_FN u32x4 pack_run(const uint32_t *codes) {
+    return make_chunk(pack_bytes(codes), pack_bytes(codes + 4), pack_bytes(codes + 8),
+                      pack_bytes(codes + 12));
+}
+
+#endif

@@ -1,0 +1,2 @@
+#include "backends/gpu/kernels/int8_matrix.h"
+#include "backends/gpu/kernels/int8_multiply.h"

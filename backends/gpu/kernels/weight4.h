@@ -1,0 +1,62 @@
+/* Decoding the stored 4-bit layout, eight values at a time from any index. */
+#ifndef KBIT_GPU_WEIGHT4_H
+#define KBIT_GPU_WEIGHT4_H
+
+#include "backends/gpu/kernels/access.h"
+
+#define NESTED_BLOCK_SHIFT 8
+
+KB_FN float weight_offset(const weight_params *weight) {
+    return weight->device_offset ? *weight->device_offset : weight->offset;
+}
+
+KB_FN float weight_scale(const weight_params *weight, float offset, int64_t block) {
+    if (weight->absmax)
+        return weight->absmax[block];
+    return nested_scale(weight->nested_values[weight->scale_codes[block]],
+                        weight->nested_absmax[block >> NESTED_BLOCK_SHIFT], offset);
+}
+
+/* Copies the 16 code values to `values`, where lanes can index them without conflict. */
+KB_FN void share_code_values(const weight_params *weight, KB_LOCAL float *values) {
+    if (thread_id() < 16)
+        values[thread_id()] = weight->values[thread_id()];
+    group_barrier();
+}
+
+/* The first value is the high nibble of the lowest byte. */
+KB_FN uint32_t nibble(uint32_t word, int i) {
+    return word >> (4 * (i ^ 1)) & 15U;
+}
+
+KB_FN void scale_nibbles(KB_LOCAL const float *values, uint32_t word, float scale, float *out) {
+    KB_UNROLL
+    for (int i = 0; i < 8; i++)
+        out[i] = values[nibble(word, i)] * scale;
+}
+
+/* Values past `valid` are zero. */
+KB_FN void decode8(const weight_params *weight, KB_LOCAL const float *values, float offset,
+                   int64_t index, int valid, float *out) {
+    const int64_t block = index >> weight->block_shift;
+    if (valid >= 8 && (index & 7) == 0) {
+        const uint32_t word = (uint32_t)load_word(weight->codes + (index >> 1), 4, 4);
+        scale_nibbles(values, word, weight_scale(weight, offset, block), out);
+        return;
+    }
+    /* The run may start inside a byte and end in the next block. */
+    const int odd = (int)(index & 1);
+    const int count = valid < 8 ? valid : 8;
+    const int in_block = (int)(((block + 1) << weight->block_shift) - index);
+    const int bytes = count > 0 ? (odd + count + 1) / 2 : 0;
+    const uint64_t word = load_word(weight->codes + (index >> 1), bytes, 8);
+    const float scale = count > 0 ? weight_scale(weight, offset, block) : 0.0F;
+    const float next_scale = count > in_block ? weight_scale(weight, offset, block + 1) : 0.0F;
+    KB_UNROLL
+    for (int i = 0; i < 8; i++) {
+        const float value = values[word >> (4 * ((i + odd) ^ 1)) & 15U];
+        out[i] = i < count ? value * (i < in_block ? scale : next_scale) : 0.0F;
+    }
+}
+
+#endif

@@ -1,0 +1,45 @@
+/* What the planners of the op families share. */
+#ifndef KBIT_GPU_PLAN_H
+#define KBIT_GPU_PLAN_H
+
+#include "backends/gpu/gpu.h"
+
+#define GPU_DECLARE_OP(constant, name)                                                             \
+    kbit_status gpu_##name(void *device, const kbit_##name##_args *args, kbit_call *call);
+KBIT_OPS(GPU_DECLARE_OP)
+#undef GPU_DECLARE_OP
+
+/* Kernels loop over their work, so any number of groups does it all. */
+enum { GPU_ANY_RESIDENT = 1 << 12 };
+
+/* Starts a group for each of `items`, but at most `resident` per compute unit, and at least one.
+ * On a query it does nothing. */
+kbit_status gpu_launch(gpu_device *device, const kbit_call *call, gpu_kernel kernel, int64_t items,
+                       int resident, const void *params, size_t params_size);
+
+/* Returns from the planner if the launch fails. */
+#define GPU_LAUNCH(device, call, kernel, items, resident, params)                                  \
+    do {                                                                                           \
+        const kbit_status launch_status =                                                          \
+            gpu_launch(device, call, kernel, items, resident, params, sizeof *(params));           \
+        if (launch_status != KBIT_OK)                                                              \
+            return launch_status;                                                                  \
+    } while (0)
+
+static inline gpu_kernel gpu_for_dtype(gpu_kernel f32_kernel, kbit_dtype dtype) {
+    return (gpu_kernel)(f32_kernel + (dtype - KBIT_F32));
+}
+
+static inline uint32_t gpu_log2(int64_t power_of_two) {
+    return (uint32_t)__builtin_ctzll((unsigned long long)power_of_two);
+}
+
+/* Adds an aligned piece to the workspace that the call wants. It gives the piece's address, which
+ * is of use only if gpu_has_workspace holds after the last piece. */
+void *gpu_want_workspace(kbit_call *call, int64_t bytes);
+bool gpu_has_workspace(const kbit_call *call);
+
+codebook_params gpu_codebook_params(const void *codebook_state);
+weight_params gpu_weight_params(const kbit_weight4 *weight);
+
+#endif
