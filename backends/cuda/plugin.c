@@ -1,0 +1,247 @@
+/* The cuda plugin: finds the devices that it has code for, and prepares them. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "backends/cuda/device.h"
+
+enum { AMPERE = 80, HOPPER = 90 };
+
+/* From the build, in rising order. The last also has PTX, for later GPUs. */
+static const int built_architectures[] = {CUDA_ARCHITECTURES};
+static const char *const targets[] = {CUDA_TARGET_NAMES, NULL};
+static const char *const tiers[] = {"portable", "mma", "wgmma", NULL};
+
+typedef struct {
+    int count;
+    cuda_device devices[];
+} cuda_instance;
+
+#define DECLARE_KERNEL(name, type) extern const void *const cuda_kernel_##name;
+GPU_KERNELS(DECLARE_KERNEL)
+#define KERNEL_SLOT(name, type) &cuda_kernel_##name,
+static const void *const *const portable_kernels[] = {GPU_KERNELS(KERNEL_SLOT)};
+
+static kbit_status launch_portable(gpu_device *device, gpu_kernel kernel, uint32_t groups,
+                                   const void *params, size_t params_size, kbit_stream stream) {
+    (void)params_size;
+    const cuda_grid grid = {
+        .function = *portable_kernels[kernel], .blocks = groups, .threads = GPU_GROUP};
+    return cuda_launch((cuda_device *)device, &grid, params, stream);
+}
+
+static kbit_status tuned_matmul4(gpu_device *device, const matmul_params *product,
+                                 kbit_call *call) {
+    if (product->dtype == KBIT_F32)
+        return gpu_decline(device, "the tensor core kernel", "it has no exact f32 product");
+    if (!gpu_is_aligned(product->x, 16) || !gpu_is_aligned(product->weight.codes, 16) ||
+        product->ld_x % 8 || product->ld_w % 32 || product->depth == 0)
+        return gpu_decline(device, "the tensor core kernel",
+                           "rows of x and of the weights must start on 16 bytes");
+    const kbit_status status = stream_matmul4((cuda_device *)device, product, call);
+    return status == KBIT_ERROR_UNSUPPORTED ? tile_matmul4((cuda_device *)device, product, call)
+                                            : status;
+}
+
+static kbit_status tuned_int8(gpu_device *device, const int8_product_params *product,
+                              kbit_call *call) {
+    if (!gpu_is_aligned(product->x_codes, 16) || !gpu_is_aligned(product->w, 16) ||
+        product->ld_codes % 16 || product->ld_w % 16 || product->k == 0)
+        return gpu_decline(device, "the tensor core kernel",
+                           "rows of x and of the weights must start on 16 bytes");
+    return tile_int8((cuda_device *)device, product, call);
+}
+
+static const gpu_backend backend = {
+    .launch = launch_portable,
+    .matmul4 = tuned_matmul4,
+    .int8_product = tuned_int8,
+    .runtime = &cuda_runtime,
+};
+
+/* Which of the built architectures the driver will run on that one; 0 if none. */
+static int code_for(int architecture) {
+    const int count = sizeof built_architectures / sizeof *built_architectures;
+    for (int i = count - 1; i >= 0; i--) {
+        const int built = built_architectures[i];
+        if (built <= architecture && (built / 10 == architecture / 10 || i == count - 1))
+            return built;
+    }
+    return 0;
+}
+
+static kbit_status explain_no_devices(const kbit_host *host, cudaError_t error) {
+    int driver = 0;
+    cudaDriverGetVersion(&driver);
+    if (error == cudaErrorStubLibrary) {
+        host->set_remedy(host, "remove the CUDA toolkit's `stubs` folder from LD_LIBRARY_PATH");
+        return host->fail(KBIT_ERROR_NO_DEVICE, "libcuda.so.1 is the toolkit's stub, not a driver");
+    }
+    if (driver == 0) {
+        host->set_remedy(host, "with an NVIDIA GPU, install its driver; in a container, start it "
+                               "with `--gpus all`");
+        return host->fail(KBIT_ERROR_NO_DEVICE, "no NVIDIA driver: libcuda.so.1 cannot be loaded");
+    }
+    if (error == cudaErrorInsufficientDriver) {
+        host->set_remedy(host, "install an NVIDIA driver for CUDA %d (version 580 or later)",
+                         CUDART_VERSION / 1000);
+        return host->fail(KBIT_ERROR_NO_DEVICE,
+                          "the NVIDIA driver is too old: it supports CUDA %d.%d, and this plugin "
+                          "needs %d.0",
+                          driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
+    }
+    const bool none = error == cudaErrorNoDevice || error == cudaSuccess;
+    host->set_remedy(host, none ? "check that `nvidia-smi` lists the GPU, and that "
+                                  "CUDA_VISIBLE_DEVICES does not hide it"
+                                : "check `nvidia-smi`; after a driver update, reboot");
+    return host->fail(KBIT_ERROR_NO_DEVICE, "the NVIDIA driver reports no device: %s",
+                      none ? "none is visible" : cudaGetErrorString(error));
+}
+
+static int attribute(enum cudaDeviceAttr which, int ordinal) {
+    int value = 0;
+    cudaDeviceGetAttribute(&value, which, ordinal);
+    return value;
+}
+
+static bool find_driver_function(const char *name, void *slot) {
+    enum { SIGNATURE_VERSION = 12000 };
+    return cudaGetDriverEntryPointByVersion(name, slot, SIGNATURE_VERSION, cudaEnableDefault,
+                                            NULL) == cudaSuccess &&
+           *(void **)slot;
+}
+
+static void describe(cuda_device *device, const kbit_host *host, int ordinal) {
+    device->gpu = (gpu_device){.backend = &backend,
+                               .host = host,
+                               .compute_units = attribute(cudaDevAttrMultiProcessorCount, ordinal)};
+    device->ordinal = ordinal;
+    device->architecture = 10 * attribute(cudaDevAttrComputeCapabilityMajor, ordinal) +
+                           attribute(cudaDevAttrComputeCapabilityMinor, ordinal);
+    device->shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, ordinal);
+    const int code = code_for(device->architecture);
+    device->overlaps_kernels = code >= HOPPER;
+    device->tier_count = 1 + (code >= AMPERE) + (code == HOPPER && device->architecture == HOPPER);
+    snprintf(device->arch, sizeof device->arch, "sm_%d", device->architecture);
+}
+
+static kbit_status refuse_architecture(const cuda_device *device) {
+    const kbit_host *host = device->gpu.host;
+    return host->fail(KBIT_ERROR_NO_DEVICE,
+                      "cuda:%d is an %s, and this plugin was built for " CUDA_TARGET_LIST
+                      "; rebuild with -Dnvidia_targets=native (sm_75 is the oldest possible)",
+                      device->ordinal, device->arch);
+}
+
+static kbit_status create(const kbit_host *host, void **instance, int32_t *device_count) {
+    int count = 0;
+    const cudaError_t error = cudaGetDeviceCount(&count);
+    if (error != cudaSuccess || count == 0)
+        return explain_no_devices(host, error);
+    cuda_driver driver;
+    if (!find_driver_function("cuCtxGetCurrent", &driver.get_context) ||
+        !find_driver_function("cuCtxSetCurrent", &driver.set_context) ||
+        !find_driver_function("cuStreamIsCapturing", &driver.is_capturing) ||
+        !find_driver_function("cuTensorMapEncodeTiled", &driver.encode_tensor_map))
+        return host->fail(KBIT_ERROR_PLUGIN, "the NVIDIA driver lacks a function of CUDA 12");
+
+    cuda_instance *cuda = calloc(1, sizeof *cuda + (size_t)count * sizeof *cuda->devices);
+    if (!cuda)
+        return host->fail(KBIT_ERROR_MEMORY, "out of host memory");
+    cuda->count = count;
+    bool any_usable = false;
+    for (int i = 0; i < count; i++) {
+        describe(&cuda->devices[i], host, i);
+        cuda->devices[i].driver = driver;
+        any_usable = any_usable || code_for(cuda->devices[i].architecture);
+    }
+    if (!any_usable) {
+        const kbit_status status = refuse_architecture(&cuda->devices[0]);
+        free(cuda);
+        return status;
+    }
+    *instance = cuda;
+    *device_count = count;
+    return KBIT_OK;
+}
+
+static void destroy(void *instance) {
+    cuda_instance *cuda = instance;
+    for (int i = 0; i < cuda->count; i++)
+        gpu_release(&cuda->devices[i].gpu);
+    free(cuda);
+}
+
+static kbit_status get_device(void *instance, int32_t index, void **state, kbit_device_info *info) {
+    cuda_device *device = &((cuda_instance *)instance)->devices[index];
+    struct cudaDeviceProp properties;
+    const kbit_status status =
+        cuda_check(device, cudaGetDeviceProperties(&properties, index), "read its properties");
+    if (status != KBIT_OK)
+        return status;
+    snprintf(device->name, sizeof device->name, "%s", properties.name);
+    snprintf(device->bus_id, sizeof device->bus_id, "%04x:%02x:%02x.0",
+             (unsigned)properties.pciDomainID, (unsigned)properties.pciBusID & 0xffU,
+             (unsigned)properties.pciDeviceID & 0xffU);
+    info->name = device->name;
+    info->arch = device->arch;
+    info->bus_id = device->bus_id;
+    info->kind = properties.integrated ? KBIT_DEVICE_INTEGRATED_GPU : KBIT_DEVICE_DISCRETE_GPU;
+    info->memory_total = properties.totalGlobalMem;
+    info->cache_bytes = (uint64_t)properties.l2CacheSize;
+    info->compute_units = device->gpu.compute_units;
+    info->tier_count = device->tier_count;
+    *state = device;
+    return KBIT_OK;
+}
+
+static kbit_status load_kernels(cuda_device *device) {
+    kbit_status status = cuda_check(device, cudaSetDevice(device->ordinal), "start a context");
+    if (status == KBIT_OK)
+        device->driver.get_context(&device->context);
+    for (int kernel = 0; status == KBIT_OK && kernel < GPU_KERNEL_COUNT; kernel++)
+        status = cuda_load_kernel(device, *portable_kernels[kernel], 0);
+    if (status == KBIT_OK && device->tier_count > CUDA_TIER_MMA)
+        status = stream_prepare(device);
+    if (status == KBIT_OK && device->tier_count > CUDA_TIER_MMA)
+        status = tile_prepare(device);
+    return status;
+}
+
+static kbit_status prepare(void *state) {
+    cuda_device *device = state;
+    if (!code_for(device->architecture))
+        return refuse_architecture(device);
+    CUcontext previous = NULL;
+    device->driver.get_context(&previous);
+    const kbit_status status = load_kernels(device);
+    device->driver.set_context(previous);
+    gpu_release(&device->gpu);
+    return status == KBIT_OK ? gpu_prepare(&device->gpu) : status;
+}
+
+static void get_usage(void *state, kbit_device_usage *usage) {
+    cuda_read_sensors(state, usage);
+}
+
+const kbit_plugin *kbit_plugin_entry(uint32_t abi_major, uint32_t abi_minor) {
+    static const kbit_plugin plugin = {
+        .struct_size = sizeof plugin,
+        .abi_major = KBIT_ABI_MAJOR,
+        .abi_minor = KBIT_ABI_MINOR,
+        .version = KBIT_VERSION,
+        .targets = targets,
+        .tiers = tiers,
+        .create = create,
+        .destroy = destroy,
+        .get_device = get_device,
+        .prepare = prepare,
+        .get_usage = get_usage,
+        .codebook_create = gpu_codebook_create,
+        .codebook_destroy = gpu_codebook_destroy,
+        .runtime = &cuda_runtime,
+        .ops = &gpu_ops,
+    };
+    (void)abi_major;
+    (void)abi_minor;
+    return &plugin;
+}

@@ -1,0 +1,123 @@
+/* The instructions that the tuned kernels need, from Ampere on. Shared memory is addressed by its
+ * 32-bit offsets. */
+#ifndef KBIT_CUDA_PTX_CUH
+#define KBIT_CUDA_PTX_CUH
+
+#include "backends/gpu/kernels/access.h"
+
+#define KB_MEMBER __device__ __forceinline__
+
+constexpr int WARP = 32;
+
+/* In the fragments of mma and wgmma, four lanes share a row. */
+KB_FN int lane_id() {
+    return threadIdx.x % WARP;
+}
+
+KB_FN int quad_id() {
+    return lane_id() / 4;
+}
+
+KB_FN int lane_in_quad() {
+    return threadIdx.x % 4;
+}
+
+/* The shuffle tells the compiler that the value is the same in all lanes. */
+KB_FN int warp_id() {
+    return __shfl_sync(0xffffffffU, threadIdx.x / WARP, 0);
+}
+
+KB_FN uint32_t shared_address(const void *pointer) {
+    return (uint32_t)__cvta_generic_to_shared(pointer);
+}
+
+/* For weights, which are read once: they bypass the first-level cache. */
+KB_FN uint4 load_streaming(const void *at) {
+    uint4 v;
+    asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "l"(at));
+    return v;
+}
+
+/* Four 8 x 16-byte matrices; lane 8 i + r names row r of matrix i. */
+template <bool TRANSPOSED> KB_FN uint4 load_matrices(uint32_t row_address) {
+    uint4 v;
+    if constexpr (TRANSPOSED)
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                     : "r"(row_address)
+                     : "memory");
+    else
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                     : "r"(row_address)
+                     : "memory");
+    return v;
+}
+
+#define KB_MMA(shape_and_types, constraint)                                                        \
+    asm("mma.sync.aligned." shape_and_types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "      \
+        "{%0, %1, %2, %3};"                                                                        \
+        : constraint(d[0]), constraint(d[1]), constraint(d[2]), constraint(d[3])                   \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+
+/* d[16 x 8] += a[16 x 32 bytes] · b[8 x 32 bytes]ᵀ */
+template <int DTYPE> KB_FN void mma(float *d, const uint32_t *a, uint32_t b0, uint32_t b1) {
+    if constexpr (DTYPE == GPU_F16)
+        KB_MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
+    else
+        KB_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
+}
+
+template <int> KB_FN void mma(int32_t *d, const uint32_t *a, uint32_t b0, uint32_t b1) {
+    KB_MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
+}
+
+template <int DTYPE> KB_FN uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+    if constexpr (DTYPE == GPU_F16) {
+        const __half2 product = __hmul2(*(const __half2 *)&a, *(const __half2 *)&b);
+        return *(const uint32_t *)&product;
+    } else {
+        const __nv_bfloat162 product =
+            __hmul2(*(const __nv_bfloat162 *)&a, *(const __nv_bfloat162 *)&b);
+        return *(const uint32_t *)&product;
+    }
+}
+
+KB_FN uint32_t low_halves(uint32_t a, uint32_t b) {
+    return __byte_perm(a, b, 0x5410);
+}
+
+KB_FN uint32_t high_halves(uint32_t a, uint32_t b) {
+    return __byte_perm(a, b, 0x7632);
+}
+
+KB_FN void barrier_init(uint64_t *barrier, uint32_t arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals)
+                 : "memory");
+}
+
+/* One arrival, for all that the warp has done. */
+KB_FN void barrier_arrive_warp(uint64_t *barrier) {
+    __syncwarp();
+    if (lane_id() == 0)
+        asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(
+                         shared_address(barrier))
+                     : "memory");
+}
+
+#if __CUDA_ARCH__ >= 900
+#define KB_BARRIER_TEST "mbarrier.try_wait.parity.shared.b64"
+#else
+#define KB_BARRIER_TEST "mbarrier.test_wait.parity.shared.b64"
+#endif
+
+KB_FN void barrier_wait(uint64_t *barrier, uint32_t parity) {
+    asm volatile("{ .reg .pred done; again: " KB_BARRIER_TEST " done, [%0], %1; @!done bra again; }"
+                 :
+                 : "r"(shared_address(barrier)), "r"(parity)
+                 : "memory");
+}
+
+#endif

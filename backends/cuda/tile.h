@@ -1,0 +1,68 @@
+/* What the host and the tile kernels share. tile_kernel.cuh describes them. */
+#ifndef KBIT_CUDA_TILE_H
+#define KBIT_CUDA_TILE_H
+
+#include <cuda.h>
+
+#include "backends/gpu/params.h"
+
+enum {
+    TILE_WIDTH = 128, /* output columns of a tile */
+    TILE_THREADS = 384,
+    TILE_ROW_BYTES = 128, /* of x, in one step along the depth */
+    TILE_MOST_GROUPS = 1024,
+    TILE_MOST_SPLITS = 8, /* the largest cluster that every Hopper GPU can run */
+};
+
+typedef enum {
+    TILE_FORWARD_F16,
+    TILE_FORWARD_BF16,
+    TILE_BACKWARD_F16,
+    TILE_BACKWARD_BF16,
+    TILE_INT8,
+} tile_op;
+
+/* A matrix of bytes, read in boxes. Outside it, a box holds zeros. */
+typedef struct {
+    CUtensorMap map; /* for the copy engine; the other fields are for cp.async */
+    const uint8_t *base;
+    int64_t pitch;
+    int32_t rows, row_bytes;
+} tile_source;
+
+typedef struct {
+    tile_source x, w;
+    union {
+        matmul_params product;
+        int8_product_params int8;
+    };
+    const int64_t *offsets;
+    int32_t groups, m, width;
+    int32_t stages;      /* along the whole depth */
+    int32_t splits;      /* blocks of a cluster that share a tile, each with a part of the depth */
+    int32_t fine_scales; /* a scale may change every 32 values, rather than every 64 */
+    int32_t constant_weights;
+} tile_params;
+
+typedef struct {
+    const void *function; /* NULL ends a list */
+    const char *name, *split_name;
+    tile_op op;
+    int height;      /* rows of x in a tile */
+    int stage_depth; /* values */
+    int w_box_rows, w_box_bytes;
+    int shared_bytes;
+    int resident; /* blocks per multiprocessor */
+} tile_kernel;
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+/* Each op's kernels, by rising height. */
+extern const tile_kernel mma_tile_kernels[];
+extern const tile_kernel wgmma_tile_kernels[];
+#ifdef __cplusplus
+}
+#endif
+
+#endif

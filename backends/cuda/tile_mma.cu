@@ -1,0 +1,90 @@
+/* Tiles on any GPU from Ampere on: cp.async fills the stages and mma.sync multiplies. The shapes
+ * fit the 99 KB of shared memory that the smallest of them allow. */
+#include "backends/cuda/tile_4bit.cuh"
+#include "backends/cuda/tile_int8.cuh"
+
+namespace {
+
+struct ampere {
+    static KB_MEMBER void start(const tile_params &) {}
+    template <int> static KB_MEMBER void become_producer() {}
+    template <int> static KB_MEMBER void become_consumer() {}
+    static KB_MEMBER void begin_copies(uint64_t *, uint32_t) {}
+
+    template <int ROWS, int BYTES>
+    static KB_MEMBER void copy_box(const tile_source &source, int2 corner, uint8_t *to,
+                                   uint64_t *) {
+        constexpr int PIECES = BYTES / 16;
+        const int column = lane_id() % PIECES * 16;
+        const int bytes = min(max(source.row_bytes - corner.x - column, 0), 16);
+        int row = lane_id() / PIECES;
+        const uint8_t *from = source.base + (corner.y + row) * source.pitch + corner.x + column;
+        KB_UNROLL_4
+        for (; row < ROWS; row += WARP / PIECES) {
+            const int valid = corner.y + row < source.rows ? bytes : 0;
+            asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(
+                             shared_address(to) + swizzled<BYTES>(row * BYTES + column)),
+                         "l"(valid ? from : source.base), "r"(valid)
+                         : "memory");
+            from += WARP / PIECES * source.pitch;
+        }
+    }
+
+    static KB_MEMBER void end_copies(uint64_t *full) {
+        asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(full))
+                     : "memory");
+    }
+
+    static KB_MEMBER void free_operand(uint32_t (&)[16]) {}
+
+    template <int DTYPE, class Sum, int SUMS>
+    static KB_MEMBER void multiply(Sum (&sums)[SUMS], const uint32_t (&a)[16], const uint8_t *x) {
+        KB_UNROLL
+        for (int half = 0; half < 2; half++) {
+            const uint32_t first =
+                shared_address(x) + swizzled<TILE_ROW_BYTES>(lane_id() % 8 * TILE_ROW_BYTES +
+                                                             half * 64 + lane_id() / 8 * 16);
+            KB_UNROLL
+            for (int octet = 0; octet < SUMS / 4; octet++) {
+                const uint4 b = load_matrices<false>(first + octet * 8 * TILE_ROW_BYTES);
+                mma<DTYPE>(sums + 4 * octet, a + 8 * half, b.x, b.y);
+                mma<DTYPE>(sums + 4 * octet, a + 8 * half + 4, b.z, b.w);
+            }
+        }
+    }
+
+    template <int SUMS>
+    static KB_MEMBER void multiply_int8(int32_t (&sums)[SUMS], const uint8_t *w, int warp,
+                                        const uint8_t *x) {
+        uint32_t a[16];
+        KB_UNROLL
+        for (int i = 0; i < 4; i++) {
+            const int at =
+                (warp * 16 + lane_id() % 16) * TILE_ROW_BYTES + i * 32 + lane_id() / 16 * 16;
+            const uint4 words =
+                load_matrices<false>(shared_address(w) + swizzled<TILE_ROW_BYTES>(at));
+            KB_UNROLL
+            for (int j = 0; j < 4; j++)
+                a[4 * i + j] = chunk_word(words, j);
+        }
+        multiply<0>(sums, a, x);
+    }
+
+    template <class Sums> static KB_MEMBER void finish_multiplying(Sums &) {}
+
+    /* Without clusters the depth is never split. */
+    static KB_MEMBER void join_split() {}
+    template <class Sums, class Stages>
+    static KB_MEMBER uint32_t add_splits(int, Sums &, Stages &) {
+        return ~0U;
+    }
+};
+
+} // namespace
+
+extern "C" const tile_kernel mma_tile_kernels[] = {
+    TILE_4BIT_KERNELS("mma_tile32", tile_shape<ampere, 32, 1, 7, 1>),
+    TILE_4BIT_KERNELS("mma_tile128", tile_shape<ampere, 128, 1, 3, 1>),
+    TILE_KERNEL("mma_tile64", tile_int8<tile_shape<ampere, 64, 1, 3, 1>>),
+    {},
+};
