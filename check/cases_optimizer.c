@@ -38,6 +38,11 @@ static int row_of(state_part part) {
     return part == STATE_S;
 }
 
+static bool has_state(const tensor *t, state_part part) {
+    const buffer *state = t->state[slot_of(part)];
+    return state && row_of(part) < state->rows;
+}
+
 static tensor declare_tensor(const step_case *s, kbit_optimizer_tensor *fields, int position,
                              int64_t count) {
     check_case *c = s->c;
@@ -106,7 +111,7 @@ static void fill_tensor(const step_case *s, const tensor *t) {
 
 static double old_state(const step_case *s, const tensor *t, state_part part, int64_t i) {
     const int slot = slot_of(part);
-    if (!rule_uses(s->args->rule, part))
+    if (!has_state(t, part))
         return 0.0;
     const double stored = buffer_get(t->state[slot], row_of(part), i);
     if (!t->absmax[slot])
@@ -190,7 +195,7 @@ static void expect_tensor(const step_case *s, const tensor *t) {
                                     buffer_get(t->grad, 0, i), state);
     }
     for (state_part part = 0; part < STATE_PARTS; part++)
-        if (rule_uses(s->args->rule, part))
+        if (has_state(t, part))
             expect_state(s, t, part, results);
     const bounded clip = clip_of(s, t, results);
     for (int64_t i = 0; i < count; i++) {

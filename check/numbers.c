@@ -46,7 +46,7 @@ static uint16_t encode16(float_format format, double value) {
 
 static double decode16(float_format format, uint16_t bits) {
     const int magnitude = bits & (SIGN16 - 1);
-    const double sign = 1 - 2 * (bits / SIGN16);
+    const double sign = 1 - 2 * (bits >= SIGN16);
     if (magnitude >= infinity16(format))
         return magnitude == infinity16(format) ? sign * INFINITY : NAN;
     const int field = magnitude >> format.fraction_bits;

@@ -283,7 +283,7 @@ static void ademamix_with_8_bits_tracks_32_bits(void **state) {
                          optimizer_for(KBIT_ADEMAMIX, KBIT_F32, 32, COUNT)};
     for (int t = 0; t < STEPS; t++) {
         const void *gradient = upload_as(ELEMENT_F32, normal_values(COUNT, 0.1), COUNT);
-        for (int i = 0; i < COUNT_OF(pair); i++) {
+        for (int i = 0; i < 2; i++) {
             pair[i]->args.beta3 = 0.95; /* so that the slow average matters within these steps */
             pair[i]->tensor.grad = gradient;
             step(pair[i]);
