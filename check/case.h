@@ -11,8 +11,8 @@
 #include "check/numbers.h"
 
 enum {
-    CASE_IMAGE_BYTES = 48 << 20,
-    CASE_SCRATCH_BYTES = 160 << 20,
+    CASE_IMAGE_BYTES = 80 << 20,
+    CASE_SCRATCH_BYTES = 400 << 20,
     CASE_MAX_BUFFERS = 1024,
     CASE_MAX_CODEBOOKS = 2,
     CASE_MAX_TILED = 8,
@@ -63,6 +63,13 @@ typedef struct {
     } parts[CASE_MAX_TILED];
 } tiling;
 
+/* Which targets run a case. The last two are for sizes that only a GPU gets through quickly. */
+typedef enum {
+    FOR_ALL = 0,
+    FOR_NEW_GPU_KERNELS, /* those where it reaches a kernel that no case before it has */
+    FOR_TUNED_GPU_TIERS, /* those, and every tier above the portable one */
+} audience;
+
 typedef struct check_suite check_suite;
 
 #define CASE_ARGS_MEMBER_(constant, name) kbit_##name##_args name;
@@ -82,6 +89,7 @@ typedef struct {
     op_args args;
     kbit_weight4 weight;
     tiling tiles;
+    audience audience;
 
     int64_t work;     /* values or multiplications, to rank cases by cost */
     int family;       /* cases of one kernel that likely take different paths differ in this */

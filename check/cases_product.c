@@ -1,11 +1,14 @@
 /* Cases for the dense, 4-bit and int8 products, which share their shapes. */
 #include <inttypes.h>
 #include <math.h>
+#include <string.h>
 
 #include "check/operands.h"
 #include "check/product.h"
 
 enum { SPECIAL_PERIOD = 10, MAX_GROUPS = 130, LARGE_GROUPS = 3 };
+
+#define THRESHOLD 6.0
 
 typedef enum { GROW_NONE, GROW_M, GROW_N, GROW_K } growth;
 
@@ -23,6 +26,10 @@ typedef struct {
                        : (s).grows == GROW_N ? &(args)->n                                          \
                                              : &(args)->k)
 
+static bool sums_over_n(kbit_op op) {
+    return op == KBIT_OP_MATMUL4_BACKWARD || op == KBIT_OP_MATMUL4_GROUPED_BACKWARD;
+}
+
 static float *transposed(check_case *c, const float *values, int64_t rows, int64_t columns) {
     float *result = case_scratch(c, rows * columns, sizeof *result);
     for (int64_t row = 0; row < rows; row++)
@@ -38,9 +45,27 @@ static bool picks_special(check_case *c) {
     return special;
 }
 
+/* The rows of x that get values of their own; repeat_rows fills the rest. */
+static buffer distinct_rows(const check_case *c, const buffer *x) {
+    buffer head = *x;
+    if (c->audience != FOR_ALL)
+        head.rows = smaller(x->rows, PRODUCT_ROW_PERIOD);
+    return head;
+}
+
+static void repeat_rows(buffer *x, const buffer *head) {
+    for (int64_t row = head->rows; row < x->rows; row++)
+        memcpy(x->data + buffer_position(x, row, 0),
+               x->data + buffer_position(x, row - head->rows, 0),
+               buffer_position(x, 0, x->columns));
+}
+
 /* A special x has one row spoiled, which must spoil no other. */
-static void fill_x(check_case *c, buffer *x, bool special) {
-    fill_normal(c, x, 1.0);
+static void fill_x(check_case *c, buffer *x, bool special, int64_t outliers) {
+    buffer head = distinct_rows(c, x);
+    fill_normal(c, &head, 1.0);
+    plant_outliers(c, &head, outliers, THRESHOLD);
+    repeat_rows(x, &head);
     if (!special || x->rows < 2 || !x->columns)
         return;
     const int64_t row = random_below(&c->random, x->rows);
@@ -75,7 +100,7 @@ static void dense_case(check_case *c, shape s) {
     if (!case_wanted(c))
         return;
 
-    fill_x(c, x, picks_special(c));
+    fill_x(c, x, picks_special(c), 0);
     fill_normal(c, w, 0.2);
     const float *weights = buffer_floats(c, w);
     expect_product(y, 0, s.m, buffer_floats(c, x), kn ? transposed(c, weights, s.k, s.n) : weights,
@@ -119,7 +144,7 @@ static void run_product4(check_case *c, shape s, product4 p) {
         return;
 
     const bool special = picks_special(c);
-    fill_x(c, p.x, special);
+    fill_x(c, p.x, special, 0);
     weight4_fill(c, &w);
     if (special)
         weight4_spoil(c, &w);
@@ -194,7 +219,8 @@ static void int8_matmul_case(check_case *c, shape s) {
     if (!case_wanted(c))
         return;
 
-    fill_bytes(c, x);
+    buffer head = distinct_rows(c, x);
+    fill_bytes(c, &head);
     fill_bytes(c, w);
     /* The largest sums, which overflow any 16-bit or biased partial sum. */
     for (int64_t i = 0; s.m > 1 && s.n > 1 && i < s.k; i++) {
@@ -203,7 +229,10 @@ static void int8_matmul_case(check_case *c, shape s) {
         buffer_set(w, 0, i, INT8_MIN);
         buffer_set(w, 1, i, INT8_LIMIT);
     }
+    repeat_rows(x, &head);
     for (int64_t row = 0; row < s.m; row++) {
+        if (x->ld == s.k && expect_repeated_row(product, 0, row, x->data, (size_t)s.k))
+            continue;
         for (int64_t column = 0; column < s.n; column++) {
             const int8_t *left = (const int8_t *)x->data + row * x->ld;
             const int8_t *right = (const int8_t *)w->data + column * w->ld;
@@ -236,7 +265,7 @@ static void int8_linear_case(check_case *c, shape s) {
     const int64_t outliers = outlier_counts[case_pick(c, COUNT_OF(outlier_counts))];
     SET_SHAPE(c, args, s);
     args->dtype = (kbit_dtype)c->type;
-    args->threshold = s.turn % 2 || case_pick(c, 2) ? 6.0 : 0.0;
+    args->threshold = s.turn % 2 || case_pick(c, 2) ? THRESHOLD : 0.0;
     case_describe(c, " threshold=%g planted=%" PRId64, args->threshold, outliers);
     buffer *x = INPUT_MATRIX(c, args, x, c->type, s.m, s.k);
     buffer *w = INPUT_MATRIX(c, args, w, ELEMENT_I8, s.n, s.k);
@@ -246,8 +275,7 @@ static void int8_linear_case(check_case *c, shape s) {
     if (!case_wanted(c))
         return;
 
-    fill_x(c, x, picks_special(c));
-    plant_outliers(c, x, outliers, 6.0);
+    fill_x(c, x, picks_special(c), outliers);
     fill_bytes(c, w);
     fill_between(c, w_absmax, 0.1, 0.5);
     float *weights = buffer_floats(c, w);
@@ -307,6 +335,41 @@ static void tuned_cases(check_suite *suite, kbit_op op, kbit_dtype dtype, int *t
     }
 }
 
+static void wide_case(check_case *c, audience who, int64_t m, int64_t width, int64_t depth) {
+    const bool backward = sums_over_n(c->op);
+    c->audience = who;
+    build(c, (shape){m, backward ? depth : width, backward ? width : depth, true, case_pick(c, 2),
+                     GROW_NONE});
+}
+
+/* A GPU picks its tallest tiles only when there are enough of them to fill it, and gives a block
+ * several tiles only when there are more still. The ladder offers such shapes, cheapest first. */
+static void wide_cases(check_suite *suite, kbit_op op, kbit_dtype dtype) {
+    enum { FEWEST = 1 << 16, MOST_OUTPUTS = 9 << 20, MOST_WEIGHTS = 9 << 20 };
+    static const int64_t row_counts[] = {12, 28, 61, 125, 189, 253, 381, 509, 1021, 1149, 2045};
+    static const int64_t widths[] = {256, 512, 1024, 2048, 4096, 8448, 16896};
+    static const int64_t depths[] = {128, 512, 2048, 4096};
+    static const int64_t crowded[][3] = {{3, 13120, 256}, {13, 34880, 128}, {1100, 4224, 192}};
+    for (int64_t budget = FEWEST; budget < 2 * (int64_t)(MOST_OUTPUTS + MOST_WEIGHTS);
+         budget *= 2) {
+        for (int i = 0; i < COUNT_OF(row_counts) * COUNT_OF(widths) * COUNT_OF(depths); i++) {
+            const int64_t m = row_counts[i % COUNT_OF(row_counts)];
+            const int64_t width = widths[i / COUNT_OF(row_counts) % COUNT_OF(widths)];
+            const int64_t depth = depths[i / COUNT_OF(row_counts) / COUNT_OF(widths)];
+            const int64_t cost = (m + depth) * width + m * depth;
+            if (cost > budget / 2 && cost <= budget && m * width <= MOST_OUTPUTS &&
+                depth * width <= MOST_WEIGHTS &&
+                cost * (dtype == KBIT_F32 ? 2 : 1) <= MOST_OUTPUTS + MOST_WEIGHTS)
+                wide_case(case_begin(suite, op, dtype, PLACE_ALIGNED), FOR_NEW_GPU_KERNELS, m,
+                          width, depth);
+        }
+    }
+    for (int i = 0; dtype != KBIT_F32 && i < COUNT_OF(crowded); i++)
+        if (i == 0 || (i + (int)op + (int)dtype) % 2)
+            wide_case(case_begin(suite, op, dtype, PLACE_ALIGNED), FOR_TUNED_GPU_TIERS,
+                      crowded[i][0], crowded[i][1], crowded[i][2]);
+}
+
 void cases_product(check_suite *suite, kbit_op op) {
     static const int64_t awkward[][3] = {
         {5, 37, 101}, {0, 0, 0},    {0, 8, 64},   {3, 0, 64},    {3, 5, 0},    {17, 64, 0},
@@ -329,6 +392,9 @@ void cases_product(check_suite *suite, kbit_op op) {
             build(case_begin(suite, op, dtype, PLACE_ALIGNED),
                   (shape){big[i][0], big[i][1], big[i][2], true, i + (int)dtype, GROW_NONE});
     }
+    FOR_EACH_DTYPE(dtype) {
+        wide_cases(suite, op, dtype);
+    }
     if (op == KBIT_OP_INT8_MATMUL)
         for (int64_t m = 2; m < 64; m *= 17)
             build(case_begin(suite, op, KBIT_F32, PLACE_ALIGNED),
@@ -337,7 +403,7 @@ void cases_product(check_suite *suite, kbit_op op) {
 
 static void large_weights(check_suite *suite, kbit_op op, int64_t m, int64_t groups) {
     check_case *c = case_begin(suite, op, KBIT_BF16, PLACE_ALIGNED);
-    if (op == KBIT_OP_MATMUL4_BACKWARD || op == KBIT_OP_MATMUL4_GROUPED_BACKWARD) {
+    if (sums_over_n(op)) {
         const shape s = {m, 384, 192, true, 0, GROW_K};
         const int64_t rows = groups * s.n;
         c->tiles = (tiling){rows * s.k, NULL, {{"codes", rows}, {"absmax", rows}, {"dx", m}}};

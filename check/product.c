@@ -1,6 +1,7 @@
 #include "check/product.h"
 
 #include <math.h>
+#include <string.h>
 
 enum { LANES = 8, DEVIATIONS = 5 };
 
@@ -36,10 +37,23 @@ double product_sum(element_type type, const float *x, const float *w, int64_t le
     return sum;
 }
 
+bool expect_repeated_row(buffer *y, int64_t first, int64_t row, const void *x, size_t row_bytes) {
+    const int64_t earlier = row - PRODUCT_ROW_PERIOD;
+    const char *rows = x;
+    if (earlier < first ||
+        memcmp(rows + (size_t)row * row_bytes, rows + (size_t)earlier * row_bytes, row_bytes) != 0)
+        return false;
+    memcpy(y->expected + row * y->columns, y->expected + earlier * y->columns,
+           (size_t)y->columns * sizeof *y->expected);
+    return true;
+}
+
 void expect_product(buffer *y, int64_t first, int64_t end, const float *x, const float *w,
                     int64_t length, const float *bias) {
     const int64_t outputs = y->columns;
     for (int64_t row = first; row < end; row++) {
+        if (expect_repeated_row(y, first, row, x, (size_t)length * sizeof *x))
+            continue;
         for (int64_t column = 0; column < outputs; column++) {
             double error;
             const double sum = product_sum(y->type, x + row * length, w + column * length, length,

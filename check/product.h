@@ -13,12 +13,20 @@
 /* The fewest outputs, and weights, on which the ratio of norms is judged. */
 enum { PRODUCT_ENOUGH_SAMPLES = 512 };
 
+/* A row of x that equals the one this far above it costs the reference nothing. It is odd, so that
+ * a kernel that mistakes one tile of rows for another still shows. */
+enum { PRODUCT_ROW_PERIOD = 7 };
+
 /* The formats' tolerance for the type. */
 double product_tolerance(element_type type);
 
 /* The f64 sum of x[i] * w[i] and bias. `error` gets what a kernel's sum may be off by. */
 double product_sum(element_type type, const float *x, const float *w, int64_t length, double bias,
                    double *error);
+
+/* If that row of x repeats an earlier one from `first` on, expects the same of y and returns true.
+ * `row_bytes` is also the distance between rows. */
+bool expect_repeated_row(buffer *y, int64_t first, int64_t row, const void *x, size_t row_bytes);
 
 /* Expects rows [first, end) of y to be x · wᵀ + bias. x is [rows of y, length], w is
  * [columns of y, length], and bias may be NULL. */

@@ -61,6 +61,7 @@ check_case *case_begin(check_suite *suite, kbit_op op, kbit_dtype dtype, placeme
     memcpy(&c->args, &sizes[op], sizeof *sizes);
     c->weight = (kbit_weight4){.struct_size = sizeof c->weight};
     c->tiles = (tiling){0};
+    c->audience = FOR_ALL;
     c->work = c->family = c->buffer_count = c->codebook_count = 0;
     c->inexact = c->matches_cpu = false;
     c->image_bytes = c->scratch_bytes = 0;
@@ -141,17 +142,28 @@ static bool reaches_something_new(check_case *c, target *t) {
         kbit_plan plan;
         plan_run(&r, &plan); /* a refusal counts as a kernel, and is reported when the case runs */
         is_new |= first_sight(&r, SEEN_KERNEL);
-        is_new |= c->work <= QUICK_WORK && first_sight(&r, SEEN_FAMILY);
+        if (c->suite->options->set == CHECK_QUICK && !c->audience && c->work <= QUICK_WORK)
+            is_new |= first_sight(&r, SEEN_FAMILY);
     }
     return is_new;
+}
+
+static bool runs_on(check_case *c, target *t) {
+    const check_set set = c->suite->options->set;
+    if (set == CHECK_LARGE || (t->is_cpu && (set == CHECK_DEFAULT || c->audience)))
+        return c->audience == FOR_ALL;
+    if (reaches_something_new(c, t))
+        return true;
+    const bool tuned = strcmp(t->tier, "portable") != 0;
+    return set == CHECK_DEFAULT &&
+           (c->audience == FOR_ALL || (c->audience == FOR_TUNED_GPU_TIERS && tuned));
 }
 
 bool case_wanted(check_case *c) {
     check_suite *suite = c->suite;
     bool wanted = false;
     for (int i = 0; i < suite->target_count && !suite->device_lost; i++) {
-        suite->selected[i] =
-            suite->options->set != CHECK_QUICK || reaches_something_new(c, &suite->targets[i]);
+        suite->selected[i] = runs_on(c, &suite->targets[i]);
         wanted |= suite->selected[i];
     }
     if (wanted)
@@ -350,7 +362,7 @@ static void run_on_target(check_case *c, target *t) {
         run_mode_of(c, t, MODE_CONSTANT_WEIGHTS, &plan);
     if (quick)
         run_mode_of(c, t, MODE_SEPARATE, &plan);
-    if (!c->work || !first_sight(&fastest, quick ? SEEN_ON_STREAM : SEEN_FAMILY))
+    if (!c->work || !first_sight(&fastest, SEEN_ON_STREAM))
         return;
     if (t->side_stream)
         run_mode_of(c, t, MODE_SIDE_STREAM, &plan);

@@ -87,7 +87,7 @@ int command_check(int argc, char **argv) {
     const cli_option options[] = {
         {"op", "NAME", "check only this op; may be repeated, or a list", .list = &ops},
         {"tier", "NAME", "check only this kernel tier; likewise", .list = &tiers},
-        {"quick", NULL, "few small cases that reach every kernel", .flag = &quick},
+        {"quick", NULL, "few cases that reach every kernel", .flag = &quick},
         {"large", NULL, "each op on more than 2^31 values instead", .flag = &large},
         {"seed", "N", "other data and other variants (default 0)", .integer = &seed, .least = 0,
          .most = INT64_MAX},

@@ -44,6 +44,11 @@ static void nudge_every_bf16(const kbit_matmul_args *args) {
             ((uint16_t *)args->y)[row * args->ld_y + column]++;
 }
 
+/* Larger than any case that every device runs. */
+static bool is_wide(const kbit_matmul_args *args) {
+    return args->m > 100 && args->n > 2000;
+}
+
 static void run_matmul(const task *work) {
     static unsigned runs;
     kbit_matmul_args args = work->args.matmul;
@@ -52,6 +57,8 @@ static void run_matmul(const task *work) {
     const size_t value_bytes = args.dtype == KBIT_F32 ? 4 : 2;
     if (fault_is("drops-term") && args.k > 1 && args.m * args.n < 64)
         args.k--;
+    if (fault_is("wide-only") && is_wide(&args))
+        args.m--;
     if (fault_is("trusts-workspace") && workspace && workspace[0])
         return;
     if (fault_is("constant-weights") && (work->call.flags & KBIT_EXEC_CONSTANT_WEIGHTS))
@@ -83,7 +90,8 @@ static void run_optimizer_step(const task *work) {
 }
 
 static kbit_status start(task *work, void *device, kbit_call *call) {
-    call->kernel = "faulty";
+    if (!call->kernel)
+        call->kernel = "faulty";
     if (call->query) {
         free(work->owned);
         return KBIT_OK;
@@ -100,6 +108,7 @@ static kbit_status quantize8(void *device, const kbit_quantize8_args *args, kbit
 
 static kbit_status matmul(void *device, const kbit_matmul_args *args, kbit_call *call) {
     call->workspace_wanted = WORKSPACE_BYTES;
+    call->kernel = is_wide(args) ? "faulty-wide" : NULL;
     return start(&(task){.run = run_matmul, .args.matmul = *args}, device, call);
 }
 

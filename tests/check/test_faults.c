@@ -26,6 +26,7 @@ static const planted plantings[] = {
     {"ignores-stream", "quantize8", "side-stream", CHECK_QUICK},
     {"uncaptured", "quantize8", "graph", CHECK_QUICK},
     {"drops-term", "matmul", "within", CHECK_QUICK},
+    {"wide-only", "matmul", "kernel=faulty-wide", CHECK_QUICK},
     {"one-unit-off", "matmul", "y: relative error", CHECK_QUICK},
     {"writes-gap", "matmul", "y: gap overwritten", CHECK_QUICK},
     {"unrepeatable", "matmul", "differs from its first run", CHECK_QUICK},
