@@ -103,13 +103,13 @@ KB_FN float absmax_sum_take_mean(absmax_sum *sum) {
             remainder = dividend - digit * count;
         }
     }
-    bool half = remainder * 2 >= count;
+    bool halfway = remainder * 2 >= count;
     inexact = inexact || (remainder != 0 && remainder * 2 != count);
     for (; head >> 24; head >>= 1, dropped++) {
-        inexact = inexact || half;
-        half = (head & 1U) != 0;
+        inexact = inexact || halfway;
+        halfway = (head & 1U) != 0;
     }
-    const uint32_t round_up = half && (inexact || (head & 1U)) ? 1U : 0U;
+    const uint32_t round_up = halfway && (inexact || (head & 1U)) ? 1U : 0U;
     return f32_from_bits((dropped << 23) + (uint32_t)head + round_up);
 }
 

@@ -11,8 +11,14 @@
 
 #if defined(__CUDACC__)
 #include "backends/gpu/dialect_cuda.h"
+#elif defined(KB_DIALECT_HEADER) /* tests bring their own, to run the kernels on a CPU */
+#include KB_DIALECT_HEADER
 #else
 #include "backends/gpu/dialect_opencl.h"
+#endif
+
+#if defined(__AMDGCN__)
+#include "backends/gpu/dialect_amd.h"
 #endif
 
 #define KB_UNROLL _Pragma("unroll")

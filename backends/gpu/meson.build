@@ -7,6 +7,7 @@ gpu_planner_sources = files(
   'plan_matmul.c',
   'plan_optimizer.c',
 )
+gpu_self_test_sources = files('self_test.c')
 
 # The portable kernels, one source per family.
 gpu_kernel_sources = {}

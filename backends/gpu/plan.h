@@ -39,6 +39,11 @@ static inline uint32_t gpu_log2(int64_t power_of_two) {
 void *gpu_want_workspace(kbit_call *call, int64_t bytes);
 bool gpu_has_workspace(const kbit_call *call);
 
+/* A product by the tuned kernel, if the call's tier allows one, or else by the portable one. */
+kbit_status gpu_multiply(gpu_device *device, const matmul_params *params, kbit_call *call);
+kbit_status gpu_multiply_int8(gpu_device *device, const int8_product_params *params,
+                              kbit_call *call);
+
 codebook_params gpu_codebook_params(const void *codebook_state);
 weight_params gpu_weight_params(const kbit_weight4 *weight);
 

@@ -90,8 +90,8 @@ kbit_status gpu_int8_dequantize(void *device, const kbit_int8_dequantize_args *a
     return KBIT_OK;
 }
 
-static kbit_status multiply(gpu_device *device, const int8_product_params *params,
-                            kbit_call *call) {
+kbit_status gpu_multiply_int8(gpu_device *device, const int8_product_params *params,
+                              kbit_call *call) {
     if (call->tier > 0 && device->backend->int8_product) {
         const kbit_status status = device->backend->int8_product(device, params, call);
         if (status != KBIT_ERROR_UNSUPPORTED)
@@ -116,7 +116,7 @@ kbit_status gpu_int8_matmul(void *device, const kbit_int8_matmul_args *args, kbi
         .n = args->n,
         .k = args->k,
     };
-    return multiply(device, &params, call);
+    return gpu_multiply_int8(device, &params, call);
 }
 
 #define OUTPUT_FIELDS(args)                                                                        \
@@ -163,7 +163,7 @@ kbit_status gpu_int8_linear(void *device, const kbit_int8_linear_args *args, kbi
     };
     if (gpu_has_workspace(call)) {
         const kbit_status status = quantize(device, &input, call);
-        return status == KBIT_OK ? multiply(device, &params, call) : status;
+        return status == KBIT_OK ? gpu_multiply_int8(device, &params, call) : status;
     }
     call->kernel = "int8_linear_direct";
     GPU_LAUNCH(device, call, GPU_KERNEL_int8_linear_direct,

@@ -4,7 +4,7 @@
 /* Above this many rows, decoding a tile once beats decoding it for every batch. */
 enum { GEMV_MOST_ROWS = 4 * GEMV_BATCH };
 
-static kbit_status multiply(gpu_device *device, const matmul_params *params, kbit_call *call) {
+kbit_status gpu_multiply(gpu_device *device, const matmul_params *params, kbit_call *call) {
     if (!params->is_dense && call->tier > 0 && device->backend->matmul4) {
         const kbit_status status = device->backend->matmul4(device, params, call);
         if (status != KBIT_ERROR_UNSUPPORTED)
@@ -44,25 +44,25 @@ kbit_status gpu_matmul(void *device, const kbit_matmul_args *args, kbit_call *ca
                                   .ld_w = args->ld_w,
                                   .transposed = args->layout == KBIT_LAYOUT_KN,
                                   .groups = 1};
-    return multiply(device, &params, call);
+    return gpu_multiply(device, &params, call);
 }
 
 kbit_status gpu_matmul4(void *device, const kbit_matmul4_args *args, kbit_call *call) {
     const matmul_params params = {FORWARD_FIELDS(args), WEIGHT_FIELDS(args), .groups = 1};
-    return multiply(device, &params, call);
+    return gpu_multiply(device, &params, call);
 }
 
 kbit_status gpu_matmul4_backward(void *device, const kbit_matmul4_backward_args *args,
                                  kbit_call *call) {
     const matmul_params params = {BACKWARD_FIELDS(args), WEIGHT_FIELDS(args), .groups = 1};
-    return multiply(device, &params, call);
+    return gpu_multiply(device, &params, call);
 }
 
 kbit_status gpu_matmul4_grouped(void *device, const kbit_matmul4_grouped_args *args,
                                 kbit_call *call) {
     const matmul_params params = {FORWARD_FIELDS(args), WEIGHT_FIELDS(args), .groups = args->groups,
                                   .offsets = args->offsets};
-    return multiply(device, &params, call);
+    return gpu_multiply(device, &params, call);
 }
 
 kbit_status gpu_matmul4_grouped_backward(void *device,
@@ -70,5 +70,5 @@ kbit_status gpu_matmul4_grouped_backward(void *device,
                                          kbit_call *call) {
     const matmul_params params = {BACKWARD_FIELDS(args), WEIGHT_FIELDS(args),
                                   .groups = args->groups, .offsets = args->offsets};
-    return multiply(device, &params, call);
+    return gpu_multiply(device, &params, call);
 }

@@ -39,4 +39,11 @@ KB_FN row_tile find_row_tile(const matmul_params *p, int64_t slot, int height) {
     return tile;
 }
 
+KB_FN void store_output(const matmul_params *p, int64_t group, int64_t row, int64_t column,
+                        float sum) {
+    if (p->bias)
+        sum += load_value(p->dtype, p->bias, group * p->width + column);
+    store_value(p->dtype, p->y, row * p->ld_y + column, sum);
+}
+
 #endif

@@ -15,13 +15,6 @@ typedef struct {
     float of_team[GPU_TEAMS][GEMV_THREAD_ROWS * GEMV_BATCH];
 } gemv_shared;
 
-KB_FN void store_output(const matmul_params *p, int64_t group, int64_t row, int64_t column,
-                        float sum) {
-    if (p->bias)
-        sum += load_value(p->dtype, p->bias, group * p->width + column);
-    store_value(p->dtype, p->y, row * p->ld_y + column, sum);
-}
-
 KB_FN void gemv_accumulate(const matmul_params *p, int batch, KB_LOCAL const float *values,
                            int64_t row, int64_t column, float *sums) {
     const float offset = weight_offset(&p->weight);
