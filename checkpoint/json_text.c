@@ -8,6 +8,9 @@
 /* Leaves room to multiply a count by any element size. */
 #define MAX_VALUES (INT64_MAX / 16)
 
+/* Scanning stops here, well past an index of MAX_TENSORS entries. */
+enum { MAX_SCANNED_VALUES = 4 * MAX_TENSORS };
+
 static kbit_status read_whole(const open_file *file, size_t limit, json_text *text) {
     if (file->stamp.size > limit)
         return MALFORMED("%s has %llu bytes; the limit is %zu MiB", file->path,
@@ -87,6 +90,8 @@ static kbit_status measure_value(const json_text *text, text_span *span, size_t 
         *values += opens || c == ',';
         if (depth > MAX_JSON_DEPTH)
             return MALFORMED("%s is nested more than %d levels deep", text->label, MAX_JSON_DEPTH);
+        if (*values > MAX_SCANNED_VALUES)
+            return MALFORMED("%s has more than %d entries", text->label, MAX_TENSORS);
         if (depth == 0 && (c == '"' || c == '}' || c == ']'))
             break;
     }

@@ -6,7 +6,7 @@
 #include "cli/device.h"
 #include "cli/interrupt.h"
 
-enum { NARROWEST_COLUMN = 8, WIDEST_COLUMN = 72 };
+enum { WIDEST_COLUMN = 72 };
 
 static int show_progress(void *user, uint64_t done, uint64_t total, const char *item) {
     cli_conversion *conversion = user;
@@ -105,11 +105,11 @@ json_t *cli_json_shape(const int64_t *shape, int rank) {
     return sizes;
 }
 
-cli_shape_text cli_shape_at(const json_t *object) {
+cli_shape_text cli_shape(const json_t *sizes) {
     cli_shape_text shape = {"scalar"};
     size_t i;
     const json_t *size;
-    json_array_foreach(json_object_get(object, "shape"), i, size) {
+    json_array_foreach(sizes, i, size) {
         const size_t used = i ? strlen(shape.text) : 0;
         snprintf(shape.text + used, sizeof shape.text - used, "%s%lld", i ? " x " : "",
                  json_integer_value(size));
@@ -117,14 +117,7 @@ cli_shape_text cli_shape_at(const json_t *object) {
     return shape;
 }
 
-int cli_column_width(const json_t *rows, const char *key) {
-    size_t width = NARROWEST_COLUMN;
-    size_t i;
-    const json_t *row;
-    json_array_foreach(rows, i, row) {
-        const size_t length = strlen(cli_text_at(row, key));
-        if (length > width && length <= WIDEST_COLUMN)
-            width = length;
-    }
-    return (int)width;
+int cli_widen_column(int width, const char *text) {
+    const size_t length = strlen(text);
+    return length > (size_t)width && length <= WIDEST_COLUMN ? (int)length : width;
 }

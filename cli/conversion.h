@@ -37,10 +37,10 @@ typedef struct {
     char text[64];
 } cli_shape_text;
 
-/* "576 x 1536", from the "shape" of an object. */
-cli_shape_text cli_shape_at(const json_t *object);
+/* "576 x 1536", from an array of sizes. */
+cli_shape_text cli_shape(const json_t *sizes);
 
-/* The width of the longest text under `key` in an array of objects, within a sensible range. */
-int cli_column_width(const json_t *rows, const char *key);
+/* The width of a column once it holds `text` too, unless that is unreasonably long. */
+int cli_widen_column(int width, const char *text);
 
 #endif

@@ -13,6 +13,7 @@ typedef struct {
     kbit_device *device;
     cli_progress progress;
     json_t *report;
+    int name_width;
     uint64_t bytes_done, quantized_bytes;
     int64_t parameters, quantized_parameters;
     kbit_comparison total;
@@ -36,6 +37,7 @@ static kbit_status add_error(json_t *object, const kbit_comparison *sums) {
 
 /* Takes over `row`, and adds the error of tensor `compared` unless that is -1. */
 static kbit_status add_row(inspection *job, const char *list, json_t *row, int64_t compared) {
+    job->name_width = cli_widen_column(job->name_width, cli_text_at(row, "name"));
     kbit_status status =
         unless_failed(json_array_append_new(json_object_get(job->report, list), row));
     if (status != KBIT_OK || !job->original || compared < 0)
@@ -150,7 +152,8 @@ static void print_rows(const json_t *rows, int width) {
         if (json_object_get(row, "relative_error"))
             snprintf(error, sizeof error, "  %6.2f%%", 100 * cli_number_at(row, "relative_error"));
         cli_line(stdout, "%-*s  %-15s %-16s %9s  %6s%s", width, cli_text_at(row, "name"), format,
-                 cli_shape_at(row).text, cli_size(cli_number_at(row, "bytes")).text, bits, error);
+                 cli_shape(json_object_get(row, "shape")).text,
+                 cli_size(cli_number_at(row, "bytes")).text, bits, error);
     }
 }
 
@@ -158,8 +161,7 @@ static void print_report(const inspection *job) {
     const json_t *report = job->report;
     const json_t *modules = json_object_get(report, "modules");
     const json_t *tensors = json_object_get(report, "tensors");
-    const int width =
-        (int)fmax(cli_column_width(modules, "name"), cli_column_width(tensors, "name"));
+    const int width = cli_widen_column(job->name_width, "name");
     printf("%-*s  %-15s %-16s %9s  %6s%s\n", width, "name", "format", "shape", "size", "bits",
            job->original ? "    error" : "");
     print_rows(modules, width);

@@ -11,8 +11,15 @@ static const char *const block_sizes[] = {"32",   "64",   "128",  "256", "512",
                                           "1024", "2048", "4096", NULL};
 
 typedef struct {
-    json_t *list; /* NULL if nothing will show it */
-    bool incomplete;
+    kbit_tensor_info tensor;
+    kbit_choice choice;
+} tensor_choice;
+
+/* Not JSON values, which would take a kilobyte for each of very many tensors. */
+typedef struct {
+    tensor_choice *list;
+    size_t count;
+    int name_width;
     int64_t counts[LAST_CHOICE + 1];
     uint64_t bytes[LAST_CHOICE + 1];
 } choice_record;
@@ -26,34 +33,47 @@ static void record_choice(void *user, const kbit_tensor_info *tensor, kbit_choic
     const int slot = (int)choice < LAST_CHOICE ? (int)choice : LAST_CHOICE;
     record->counts[slot]++;
     record->bytes[slot] += tensor->bytes;
-    if (!record->list)
-        return;
-    // clang-format off
-    record->incomplete |= 0 != json_array_append_new(record->list, json_pack(
-        "{s:o, s:o, s:I, s:b, s:s}",
-        "tensor", cli_json_text(tensor->name),
-        "shape", cli_json_shape(tensor->shape, tensor->rank),
-        "bytes", (json_int_t)tensor->bytes,
-        "quantized", quantizes(choice),
-        "reason", kbit_choice_name(choice)));
-    // clang-format on
+    record->name_width = cli_widen_column(record->name_width, tensor->name);
+    record->list[record->count++] = (tensor_choice){*tensor, choice};
 }
 
-static void print_choices(const json_t *list) {
-    const int width = cli_column_width(list, "tensor");
-    size_t i;
-    const json_t *choice;
-    json_array_foreach(list, i, choice) {
-        cli_line(stdout, "%-*s  %-16s %9s  %s (%s)", width, cli_text_at(choice, "tensor"),
-                 cli_shape_at(choice).text, cli_size(cli_number_at(choice, "bytes")).text,
-                 json_is_true(json_object_get(choice, "quantized")) ? "quantized" : "left alone",
-                 cli_text_at(choice, "reason"));
+static void print_choices(const choice_record *record) {
+    for (size_t i = 0; i < record->count; i++) {
+        const kbit_tensor_info *tensor = &record->list[i].tensor;
+        const kbit_choice choice = record->list[i].choice;
+        json_t *shape = cli_json_shape(tensor->shape, tensor->rank);
+        cli_line(stdout, "%-*s  %-16s %9s  %s (%s)", record->name_width, tensor->name,
+                 cli_shape(shape).text, cli_size((double)tensor->bytes).text,
+                 quantizes(choice) ? "quantized" : "left alone", kbit_choice_name(choice));
+        json_decref(shape);
     }
+}
+
+/* The members of `report`, then the choices, one on each line. */
+static bool print_json(const json_t *report, const choice_record *record) {
+    putchar('{');
+    bool written = json_dumpf(report, stdout, JSON_EMBED | JSON_ENSURE_ASCII) == 0;
+    fputs(", \"choices\": [", stdout);
+    for (size_t i = 0; written && i < record->count; i++) {
+        const tensor_choice *entry = &record->list[i];
+        // clang-format off
+        json_t *row = json_pack("{s:o, s:o, s:I, s:b, s:s}",
+            "tensor", cli_json_text(entry->tensor.name),
+            "shape", cli_json_shape(entry->tensor.shape, entry->tensor.rank),
+            "bytes", (json_int_t)entry->tensor.bytes,
+            "quantized", quantizes(entry->choice),
+            "reason", kbit_choice_name(entry->choice));
+        // clang-format on
+        fputs(i ? ",\n  " : "\n  ", stdout);
+        written = row && json_dumpf(row, stdout, JSON_ENSURE_ASCII) == 0;
+        json_decref(row);
+    }
+    puts("\n]}");
+    return written;
 }
 
 static void print_summary(const choice_record *record, const kbit_quantize_options *options,
                           const json_t *report) {
-    print_choices(record->list);
     printf("quantized %.0f modules to %s", cli_number_at(report, "module_count"),
            kbit_format_name(options->format));
     if (options->block_size)
@@ -88,35 +108,37 @@ static int print_report(const cli_conversion *conversion, const kbit_quantize_op
         return EXIT_FAILURE;
     warn_of_choices(&conversion->source_info, record);
     if (!json) {
+        if (!conversion->source_info.known_architecture)
+            print_choices(record);
         print_summary(record, options, report);
         json_decref(report);
         return EXIT_SUCCESS;
     }
     const bool is_4bit = options->block_size != 0;
     // clang-format off
-    json_t *details = json_pack("{s:s, s:o, s:b, s:b, s:O}",
+    json_t *details = json_pack("{s:s, s:o, s:b, s:b}",
         "format", kbit_format_name(options->format),
         "block_size", is_4bit ? json_integer(options->block_size) : json_null(),
         "nested", is_4bit && !(options->flags & KBIT_QUANTIZE_PLAIN_SCALES),
-        "known_architecture", conversion->source_info.known_architecture,
-        "choices", record->list);
+        "known_architecture", conversion->source_info.known_architecture);
     // clang-format on
-    if (json_object_update_new(report, details) == 0 && !record->incomplete)
-        return cli_print_json(report);
+    const bool written = json_object_update_new(report, details) == 0 && print_json(report, record);
     json_decref(report);
-    return cli_fail("out of memory");
+    return written ? EXIT_SUCCESS : cli_fail("cannot write the report");
 }
 
 static int quantize(const cli_conversion *conversion, kbit_quantize_options options, bool json) {
-    const bool listed = json || !conversion->source_info.known_architecture;
-    choice_record record = {.list = listed ? json_array() : NULL};
+    choice_record record = {
+        .list = calloc(conversion->source_info.tensor_count + 1, sizeof(tensor_choice))};
+    if (!record.list)
+        return cli_fail("out of memory");
     options.choice = record_choice;
     options.user = &record;
     const int status = kbit_checkpoint_quantize(conversion->source, conversion->device,
                                                 &conversion->destination, &options) == KBIT_OK
                            ? print_report(conversion, &options, json)
                            : cli_fail_from_library();
-    json_decref(record.list);
+    free(record.list);
     return status;
 }
 

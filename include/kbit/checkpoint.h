@@ -175,6 +175,7 @@ typedef enum kbit_choice {
 /* "linear", "conv1d", "embedding", "head", "full-precision", ...; NULL past the last. */
 KBIT_CHECKPOINT_API const char *kbit_choice_name(kbit_choice choice);
 
+/* The strings and the shape in `tensor` are the checkpoint's, so they outlive the call. */
 typedef void (*kbit_choice_fn)(void *user, const kbit_tensor_info *tensor, kbit_choice choice);
 
 enum { KBIT_QUANTIZE_PLAIN_SCALES = 1 << 0 };

@@ -150,7 +150,9 @@ def test_inspect(kbit, checkpoints):
         "bytes": size,
         "bits_per_weight": pytest.approx(8 * size / (64 * 272)),
         "relative_error": pytest.approx(error, rel=2e-3),
-        "max_error": pytest.approx(max(abs(a - b) for a, b in zip(original, decoded)), rel=0.02),
+        "max_error": pytest.approx(
+            max(abs(a - b) for a, b in zip(original, decoded, strict=True)), rel=0.02
+        ),
     }
     assert report["bytes"] == sum(len(tensor.data) for tensor in stored.values())
     assert report["parameters"] == sum(len(t.data) for t in load(checkpoints / "bf16").values()) / 2
@@ -182,3 +184,20 @@ def test_the_multiply_example(kbit, build_dir, checkpoints, tmp_path):
     sums = [sum(weights[row * 272 : (row + 1) * 272]) for row in range(8)]
     assert lines[0].startswith("64 x 272 nf4 on ")
     assert [float(line.split()[-1]) for line in lines[1:]] == pytest.approx(sums, abs=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["nf4", "int8"])
+def test_a_device_with_its_own_memory_writes_the_same(kbit, build_dir, tmp_path, kind):
+    (tmp_path / "kbit-fake.so").symlink_to(build_dir / "tests/core/plugins/fake.so")
+    several_chunks = Tensor("F32", [1100, 2000], noise(1000).data * 2200)
+    tensors = {"h.0.fc.weight": several_chunks, "h.0.c_fc.weight": noise(5, 70)}
+    source = save_model(tmp_path / "source", tensors, {"model_type": "gpt2"})
+    written = []
+    for backend in ("cpu", "fake"):
+        small, back = tmp_path / f"{backend}-small", tmp_path / f"{backend}-back"
+        env = {"KBIT_PLUGIN_PATH": tmp_path, "KBIT_BACKEND": backend}
+        report = kbit.json("quantize", source, small, "--type", kind, env=env)
+        assert report["device"] == f"{backend}:0"
+        kbit("dequantize", small, back, env=env)
+        written.append((snapshot(small), snapshot(back)))
+    assert written[0] == written[1]

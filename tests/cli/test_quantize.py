@@ -44,7 +44,9 @@ def decoded_codes(tensors, key):
 
 def assert_only_ties_differ(ours, theirs, original, key):
     """The GPU that made the files has an approximate reciprocal, which breaks ties either way."""
-    pairs = zip(decoded_codes(ours, key), decoded_codes(theirs, key), original[key].values())
+    pairs = zip(
+        decoded_codes(ours, key), decoded_codes(theirs, key), original[key].values(), strict=True
+    )
     for (first, scale), (second, _), weight in pairs:
         assert first == second or weight / scale == pytest.approx((first + second) / 2, rel=1e-6)
 
