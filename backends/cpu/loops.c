@@ -161,9 +161,9 @@ static void int8_decode(float *restrict dst, const int8_t *codes, int64_t count,
 
 static void int8_rescale(float *restrict dst, const int32_t *product, int64_t count, float x_absmax,
                          const float *w_absmax) {
-    const float factor = x_absmax * INT8_INVERSE_RANGE_SQUARED;
+    const float factor = x_absmax * INT8_INVERSE_RANGE;
     for (int64_t i = 0; i < count; i++)
-        dst[i] = (float)product[i] * (factor * w_absmax[i]);
+        dst[i] = ((float)product[i] * factor) * (w_absmax[i] * INT8_INVERSE_RANGE);
 }
 
 static int32_t int8_sum(const int8_t *codes, int64_t count) {

@@ -45,11 +45,17 @@ static kbit_status get_device(void *instance, int32_t index, void **handle,
     return KBIT_OK;
 }
 
+static void build_table(code_table *table, const float *values, int size, bool sorted) {
+    const fenv_t environment = enter_default_arithmetic();
+    code_table_build(table, values, size, sorted);
+    fesetenv(&environment);
+}
+
 static kbit_status prepare(void *handle) {
     cpu_device *device = handle;
     const int64_t cache = system_cache_bytes(device->host->sysroot, PRIVATE_CACHE_LEVEL);
     device->private_cache_bytes = cache ? cache : USUAL_PRIVATE_CACHE_BYTES;
-    code_table_build(&device->nested_table, dynamic_signed_values, CODE_TABLE_SIZE, true);
+    build_table(&device->nested_table, dynamic_signed_values, CODE_TABLE_SIZE, true);
     return KBIT_OK;
 }
 
@@ -63,7 +69,7 @@ static kbit_status codebook_create(void *handle, const kbit_codebook *codebook, 
     code_table *table = malloc(sizeof *table);
     if (!table)
         return device->host->fail(KBIT_ERROR_MEMORY, "cannot allocate a codebook's search table");
-    code_table_build(table, codebook->values, codebook->size, codebook->sorted != 0);
+    build_table(table, codebook->values, codebook->size, codebook->sorted != 0);
     *state = table;
     return KBIT_OK;
 }
@@ -73,11 +79,20 @@ static void codebook_destroy(void *handle, void *state) {
     free(state);
 }
 
+#define CPU_DEFINE_SLOT(constant, name)                                                            \
+    static kbit_status name(void *device, const kbit_##name##_args *args, kbit_call *call) {       \
+        const fenv_t environment = enter_default_arithmetic();                                     \
+        const kbit_status status = cpu_##name(device, args, call);                                 \
+        fesetenv(&environment);                                                                    \
+        return status;                                                                             \
+    }
+KBIT_OPS(CPU_DEFINE_SLOT)
+
 const kbit_plugin *kbit_plugin_entry(uint32_t abi_major, uint32_t abi_minor) {
     (void)abi_major;
     (void)abi_minor;
-#define CPU_OP_SLOT(constant, name) .name = cpu_##name,
-    static const kbit_op_table ops = {.struct_size = sizeof ops, KBIT_OPS(CPU_OP_SLOT)};
+#define CPU_OP_SLOT(constant, name) name,
+    static const kbit_op_table ops = {sizeof ops, KBIT_OPS(CPU_OP_SLOT)};
 #undef CPU_OP_SLOT
     static const char *const targets[] = {CPU_ARCH, NULL};
     static const kbit_plugin plugin = {

@@ -1,6 +1,5 @@
 #include "backends/cpu/run.h"
 
-#include <fenv.h>
 #include <inttypes.h>
 #include <omp.h>
 #include <stdlib.h>
@@ -69,10 +68,6 @@ typedef struct {
 
 /* Long runs at first keep each thread's reads sequential; short ones at the end keep all busy. */
 static void drain(task_queue *queue, int thread) {
-    /* Otherwise a caller that flushes subnormals would get other bits from its own share. */
-    fenv_t environment;
-    fegetenv(&environment);
-    fesetenv(FE_DFL_ENV);
     int64_t first = atomic_load(&queue->next);
     while (first < queue->count) {
         const int64_t left = queue->count - first;
@@ -83,7 +78,6 @@ static void drain(task_queue *queue, int thread) {
             first = end;
         }
     }
-    fesetenv(&environment);
 }
 
 void cpu_parallel(const cpu_run *run, int64_t count, int64_t grain, cpu_tasks tasks,
@@ -96,5 +90,9 @@ void cpu_parallel(const cpu_run *run, int64_t count, int64_t grain, cpu_tasks ta
         return;
     }
 #pragma omp parallel num_threads(threads)
-    drain(&queue, omp_get_thread_num());
+    {
+        const fenv_t environment = enter_default_arithmetic();
+        drain(&queue, omp_get_thread_num());
+        fesetenv(&environment);
+    }
 }

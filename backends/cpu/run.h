@@ -2,6 +2,7 @@
 #ifndef KBIT_CPU_RUN_H
 #define KBIT_CPU_RUN_H
 
+#include <fenv.h>
 #include <stdatomic.h>
 
 #include "backends/cpu/kernels.h"
@@ -36,6 +37,15 @@ typedef struct {
     cpu_scratch *owned;
 } cpu_run;
 
+/* A caller may round otherwise or flush subnormals, and may share its threads with us. Returns
+ * what to restore. */
+static inline fenv_t enter_default_arithmetic(void) {
+    fenv_t environment;
+    fegetenv(&environment);
+    fesetenv(FE_DFL_ENV);
+    return environment;
+}
+
 int cpu_default_threads(const cpu_device *device);
 
 /* Also sets the call's results to those of an op that needs no scratch. */
@@ -56,8 +66,8 @@ CPU_INLINE int64_t scratch_part(int64_t *total, int64_t bytes) {
 /* Does tasks [first, end). `thread` is below run->threads, and no two calls share it at a time. */
 typedef void (*cpu_tasks)(const void *job, int64_t first, int64_t end, int thread);
 
-/* Shares out `count` tasks, and runs them in the default floating-point environment. `grain` of
- * them are the least that is worth a thread. No result may depend on how they are shared out. */
+/* Shares out `count` tasks, of which `grain` are the least that is worth a thread. No result may
+ * depend on how they are shared out. */
 void cpu_parallel(const cpu_run *run, int64_t count, int64_t grain, cpu_tasks tasks,
                   const void *job);
 
