@@ -100,7 +100,7 @@ static void decode_scales(const dots_job *job, float *scales, int64_t first, int
 }
 
 static void prefetch_scales(const cpu_weight4 *weight, int64_t first, int64_t values) {
-    const int64_t per_line = CACHE_LINE / (weight->absmax ? sizeof(float) : sizeof(uint8_t));
+    const int64_t per_line = weight->absmax ? CACHE_LINE / (int64_t)sizeof(float) : CACHE_LINE;
     for (int64_t at = 0; at < values; at += per_line << weight->block_shift)
         weight4_prefetch_scale(weight, first + at);
 }

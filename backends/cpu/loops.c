@@ -45,8 +45,13 @@ CPU_INLINE uint32_t mask_if_finite(float value) {
     return mask_if((int32_t)f32_magnitude_bits(value) < (int32_t)F32_INFINITY);
 }
 
+CPU_INLINE int32_t larger_magnitude(int32_t largest, float value) {
+    const int32_t magnitude = (int32_t)f32_magnitude_bits(value);
+    return magnitude > largest ? magnitude : largest;
+}
+
 CPU_INLINE void step_values(step_constants c, int rule, bool skip_zeros, cpu_step_span span) {
-    const uint32_t lenient = mask_if(!span.quantized);
+    const int32_t largest_kept = (int32_t)(span.quantized ? F32_INFINITY - 1 : F32_MAGNITUDE);
 #pragma GCC ivdep
     for (int64_t i = 0; i < span.count; i++) {
         const step_state old = {span.m[i], rule_has_v(rule) ? span.v[i] : 0.0F,
@@ -60,7 +65,8 @@ CPU_INLINE void step_values(step_constants c, int rule, bool skip_zeros, cpu_ste
         state.v = choose(skipped, old.v, state.v);
         state.s = choose(skipped, old.s, state.s);
         const uint32_t kept =
-            lenient | (mask_if_finite(state.m) & mask_if_finite(state.v) & mask_if_finite(state.s));
+            mask_if(larger_magnitude(larger_magnitude(larger_magnitude(0, state.m), state.v),
+                                     state.s) <= largest_kept);
         span.m[i] = choose(kept, state.m, 0.0F);
         if (rule_has_v(rule))
             span.v[i] = choose(kept, state.v, 0.0F);

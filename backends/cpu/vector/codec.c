@@ -95,7 +95,8 @@ CPU_INLINE vu codes4_of(const search_tree *tree, kbit_type4 type, vf values) {
 CPU_INLINE void encode4(uint8_t *codes, const void *src, kbit_dtype dtype, int64_t count,
                         const search_tree *tree, kbit_type4 type, float absmax) {
     if (!f32_is_finite(absmax)) {
-        memset(codes, (type == KBIT_NF4 ? NF4_ZERO_CODE : FP4_ZERO_CODE) * 0x11, (size_t)count / 2);
+        memset(codes, (int)(type == KBIT_NF4 ? NF4_ZERO_CODE : FP4_ZERO_CODE) * 0x11,
+               (size_t)count / 2);
         return;
     }
     const block_scaling scaling = block_scaling_for(absmax, 1.0F);
@@ -152,24 +153,36 @@ static void decode4(void *dst, kbit_dtype dtype, int64_t dst_stride, const cpu_w
     WITH_DTYPE(dtype, decode_region(decode_group, dst, DTYPE, dst_stride, weight, region));
 }
 
-/* code_by_bucket, in two passes: in one, the chain from value to code is too long to overlap. */
+/* The first half of code_by_bucket: where each entry is, and what to add to it. */
+CPU_INLINE void find_buckets(uint32_t *buckets, uint32_t *addends, const void *src,
+                             kbit_dtype dtype, int64_t count, code_search search, float factor,
+                             bool is_signed) {
+    const vi smallest = (vi)v_splat(search.smallest);
+    for (int64_t at = 0; at < count; at += LANES) {
+        /* Without a sign, negative values are below `smallest` as integers too. */
+        const vi bits = (vi)(v_load(src, dtype, at) * factor);
+        const vu negative = is_signed ? (vu)(bits >> 31) : v_splat(0);
+        const vi magnitude = is_signed ? bits & (int32_t)F32_MAGNITUDE : bits;
+        const vu above = (vu)(v_max(magnitude, smallest) - smallest);
+        v_store_words(buckets + at,
+                      (above >> v_splat(search.shift)) + (negative & search.negative_start));
+        v_store_words(addends + at, above ^ negative);
+    }
+}
+
+/* In two passes: in one, the chain from value to code is too long to overlap with the next. */
 CPU_INLINE void encode8(uint8_t *codes, const void *src, kbit_dtype dtype, int64_t count,
-                        const code_table *table, uint32_t last_negative, float absmax) {
+                        const code_table *table, uint32_t last_negative, float factor) {
     const code_search search = table->search;
-    const block_scaling scaling = block_scaling_for(absmax, 1.0F);
     const vu shift = v_splat(search.shift);
     for (int64_t first = 0; first < count; first += SEARCH_VALUES) {
         _Alignas(VECTOR_BYTES) uint32_t buckets[SEARCH_VALUES], addends[SEARCH_VALUES];
         const int64_t span = min64(SEARCH_VALUES, count - first);
-        for (int64_t at = 0; at < span; at += LANES) {
-            const vf normal = normalize(scaling, v_load(src, dtype, first + at));
-            const vu bits = (vu)v_max(normal, (vf)v_splat(f32_bits(search.lowest)));
-            const vu negative = (vu)((vi)bits >> 31);
-            const vu above =
-                v_max_words(bits & F32_MAGNITUDE, v_splat(search.smallest)) - search.smallest;
-            v_store_words(buckets + at, (above >> shift) + (negative & search.negative_start));
-            v_store_words(addends + at, above ^ negative);
-        }
+        const void *values = input_at(src, dtype, first);
+        if (search.lowest < 0.0F)
+            find_buckets(buckets, addends, values, dtype, span, search, factor, true);
+        else
+            find_buckets(buckets, addends, values, dtype, span, search, factor, false);
         for (int64_t at = 0; at < span; at += CODE_GROUP) {
             vu group[GROUP_VECTORS];
             UNROLLED_FOR (int64_t i = 0; i < GROUP_VECTORS; i++) {
@@ -179,8 +192,9 @@ CPU_INLINE void encode8(uint8_t *codes, const void *src, kbit_dtype dtype, int64
             }
             if (last_negative != ANY_CODE) {
                 UNROLLED_FOR (int64_t i = 0; i < GROUP_VECTORS; i++) {
-                    const vi is_negative = v_load(src, dtype, first + at + i * LANES) < 0.0F;
-                    group[i] = v_min_words(group[i], ~(vu)is_negative | last_negative);
+                    const vi is_negative = v_load(values, dtype, at + i * LANES) < 0.0F;
+                    group[i] = v_min_words(group[i],
+                                           v_choose(is_negative, v_splat(last_negative), group[i]));
                 }
             }
             v_store_codes8(codes + first + at, group);
@@ -197,8 +211,10 @@ static float quantize8(uint8_t *codes, const void *src, kbit_dtype dtype, int64_
         largest =
             max64(largest, portable_largest(input_at(src, dtype, whole), dtype, count - whole));
     const float absmax = absmax_from_bits((uint32_t)largest);
-    const int64_t done = f32_is_finite(absmax) && table->search.bucket_count ? whole : 0;
-    WITH_DTYPE(dtype, encode8(codes, src, DTYPE, done, table, last_negative, absmax));
+    const block_scaling scaling = block_scaling_for(absmax, 1.0F);
+    const bool is_usual = f32_is_finite(absmax) && (scaling.boost == 1.0F || absmax == 0.0F);
+    const int64_t done = is_usual && table->search.bucket_count ? whole : 0;
+    WITH_DTYPE(dtype, encode8(codes, src, DTYPE, done, table, last_negative, scaling.factor));
     if (done < count)
         portable_encode8(codes + done, input_at(src, dtype, done), dtype, count - done, table,
                          last_negative, absmax);

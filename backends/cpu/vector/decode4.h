@@ -5,6 +5,8 @@
 #include CPU_VECTOR_HEADER
 #include "backends/cpu/portable.h"
 
+enum { GROUP_PAIR = 2 * CODE_GROUP };
+
 typedef void (*group_decoder)(void *dst, kbit_dtype dtype, const code4_table *table,
                               const uint8_t *codes, float scale);
 
@@ -50,12 +52,15 @@ CPU_INLINE void decode_aligned(group_decoder decode, kbit_dtype dtype, int64_t s
         decode_spans((decode_style){decode, dtype, span, true}, dst, dst_stride, weight, region);
 }
 
+CPU_INLINE bool is_in_pairs(const cpu_weight4 *weight, const cpu_region *region) {
+    const int64_t block_size = (int64_t)1 << weight->block_shift;
+    return (region->first | region->stride | region->columns | block_size) % GROUP_PAIR == 0;
+}
+
 CPU_INLINE void decode_region(group_decoder decode, void *dst, kbit_dtype dtype, int64_t dst_stride,
                               const cpu_weight4 *weight, const cpu_region *region) {
-    const int64_t pair = 2 * (int64_t)CODE_GROUP;
-    const int64_t block_size = (int64_t)1 << weight->block_shift;
-    if ((region->first | region->stride | region->columns | block_size) % pair == 0) {
-        decode_aligned(decode, dtype, pair, dst, dst_stride, weight, *region);
+    if (is_in_pairs(weight, region)) {
+        decode_aligned(decode, dtype, GROUP_PAIR, dst, dst_stride, weight, *region);
         return;
     }
     for (int64_t row = 0; row < region->rows; row++) {

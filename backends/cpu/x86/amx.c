@@ -9,7 +9,7 @@ enum {
     SIDE = 16, /* of a tile, in words */
     ROW_BYTES = 4 * SIDE,
     PANEL_ROW_BYTES = 4 * PANEL_STRIDE,
-    DOT4_MAX_ROWS = 2,
+    DOT4_MAX_ROWS = 3,
 };
 
 #define EACH_TILE(value) value, value, value, value, value, value, value, value
@@ -93,5 +93,7 @@ static cpu_tile_kernel tile_kernel(cpu_word word, void (*multiply)(const cpu_til
 void cpu_fill_amx(cpu_kernels *kernels) {
     kernels->tile_bf16 = tile_kernel(WORD_BF16, multiply_bf16);
     kernels->tile_int8 = tile_kernel(WORD_I8, multiply_int8);
+    /* These processors multiply f32 faster than vdpbf16ps does bf16. */
+    kernels->dot4_bf16 = kernels->dot4_f32;
     kernels->dot4_bf16.max_rows = DOT4_MAX_ROWS;
 }

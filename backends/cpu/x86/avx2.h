@@ -57,8 +57,8 @@ CPU_INLINE vf v_fma(vf a, vf b, vf c) {
     return _mm256_fmadd_ps(a, b, c);
 }
 
-CPU_INLINE vf v_max(vf a, vf b) {
-    return _mm256_max_ps(a, b);
+CPU_INLINE vi v_max(vi a, vi b) {
+    return (vi)_mm256_max_epi32((__m256i)a, (__m256i)b);
 }
 
 CPU_INLINE vu v_max_words(vu a, vu b) {

@@ -45,8 +45,8 @@ CPU_INLINE vf v_fma(vf a, vf b, vf c) {
     return _mm512_fmadd_ps(a, b, c);
 }
 
-CPU_INLINE vf v_max(vf a, vf b) {
-    return _mm512_max_ps(a, b);
+CPU_INLINE vi v_max(vi a, vi b) {
+    return (vi)_mm512_max_epi32((__m512i)a, (__m512i)b);
 }
 
 CPU_INLINE vu v_max_words(vu a, vu b) {
@@ -73,8 +73,16 @@ CPU_INLINE vf v_permute4(vf table, vu indices) {
     return v_permute(table, indices);
 }
 
+CPU_INLINE vf gather_lanes(const float *table, __m512i indices) {
+    /* If gcc sees that the mask is full it does not clear the result, and each gather then waits
+     * for the last one into that register. */
+    __mmask16 all = UINT16_MAX;
+    __asm__("" : "+r"(all));
+    return (vf)_mm512_mask_i32gather_epi32((__m512i)v_splat(0), all, indices, table, sizeof *table);
+}
+
 CPU_INLINE vf v_gather(const float *table, const uint32_t indices[LANES]) {
-    return (vf)_mm512_i32gather_epi32((__m512i)v_load_words(indices), table, sizeof *table);
+    return gather_lanes(table, (__m512i)v_load_words(indices));
 }
 
 /* Eight permutations and a tree of blends: as fast as a gather on Intel, and faster on Zen. */

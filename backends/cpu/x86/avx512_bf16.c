@@ -14,19 +14,55 @@ CPU_INLINE vu look_up(vu table, __m512i codes) {
     return (vu)_mm512_permutexvar_epi16(codes, (__m512i)table);
 }
 
-CPU_INLINE void decode_group(void *dst, kbit_dtype dtype, const code4_table *table,
-                             const uint8_t *codes, float scale) {
-    (void)dtype;
+CPU_INLINE void store_group(void *dst, vu table, const uint8_t *codes) {
     /* Both halves of word i get byte i, and the first half then keeps the high nibble. */
     const __m512i bytes =
         _mm512_shuffle_epi8(broadcast_group(codes), (__m512i)(v_lane_numbers() * 0x01010101U));
-    v_store_words(dst, look_up(bf16_table(table->values * scale),
-                               _mm512_srlv_epi16(bytes, (__m512i)v_splat(4))));
+    v_store_words(dst, look_up(table, _mm512_srlv_epi16(bytes, (__m512i)v_splat(4))));
+}
+
+CPU_INLINE void decode_group(void *dst, kbit_dtype dtype, const code4_table *table,
+                             const uint8_t *codes, float scale) {
+    (void)dtype;
+    store_group(dst, bf16_table(table->values * scale), codes);
+}
+
+/* The usual case, nested scales in blocks of two groups, where one multiply-add both decodes the
+ * scale and applies it to the table. */
+static void decode_nested_pairs(uint16_t *dst, int64_t dst_stride, const cpu_weight4 *stored,
+                                cpu_region region) {
+    const cpu_weight4 weight = *stored;
+    const vf values = v_table(stored->values).values;
+    const vf offsets = values * weight.nested_offset;
+    for (int64_t row = 0; row < region.rows; row++) {
+        const int64_t first = region.first + row * region.stride;
+        const int64_t upcoming = region.first + region.ahead + row * region.ahead_stride;
+        const uint8_t *codes = weight.codes + (first >> 1);
+        vu *out = (vu *)(dst + row * dst_stride);
+        weight4_prefetch_scale(&weight, upcoming);
+        uint64_t block = (uint64_t)first / GROUP_PAIR;
+        for (const uint64_t last = block + (uint64_t)region.columns / GROUP_PAIR; block < last;) {
+            const uint64_t nested = block / KBIT_NESTED_BLOCK;
+            const uint64_t end = min64((int64_t)(nested + 1) * KBIT_NESTED_BLOCK, (int64_t)last);
+            const vf factors = values * weight.nested_absmax[nested];
+            for (; block < end; block++, codes += GROUP_PAIR / 2, out += 2) {
+                const vf code =
+                    (vf)v_splat(f32_bits(weight.nested_values[weight.scale_codes[block]]));
+                const vu table = bf16_table(v_fma(code, factors, offsets));
+                prefetch_at(codes, (upcoming - first) >> 1);
+                store_group(out, table, codes);
+                store_group(out + 1, table, codes + CODE_GROUP / 2);
+            }
+        }
+    }
 }
 
 static void decode4_for_tiles(void *dst, int64_t dst_stride, const cpu_weight4 *weight,
                               const cpu_region *region) {
-    decode_region(decode_group, dst, KBIT_BF16, dst_stride, weight, region);
+    if (!weight->absmax && 1 << weight->block_shift == GROUP_PAIR && is_in_pairs(weight, region))
+        decode_nested_pairs(dst, dst_stride, weight, *region);
+    else
+        decode_region(decode_group, dst, KBIT_BF16, dst_stride, weight, region);
 }
 
 CPU_INLINE vf product_of_bf16(vf sums, vu weights, vu x) {

@@ -10,6 +10,8 @@ endif
 avx2_args = [avx2_flags, '-DCPU_VECTOR_HEADER="backends/cpu/x86/avx2.h"']
 avx512_args = [
   avx512_flags,
+  # On these cores vpermps waits for the old value of its result, unless gcc clears it.
+  cc.get_supported_arguments('-mtune=sapphirerapids'),
   '-mprefer-vector-width=512',
   '-DCPU_VECTOR_HEADER="backends/cpu/x86/avx512.h"',
 ]
