@@ -1,15 +1,15 @@
 /* kbit devices */
-#include <string.h>
+#include <stdlib.h>
 #include <unistd.h>
 
 #include "cli/commands.h"
 #include "cli/device.h"
+#include "cli/gpus.h"
 #include "cli/interrupt.h"
-#include "cli/inventory.h"
 #include "cli/output.h"
 
 #define CLEAR_SCREEN "\033[H\033[J"
-#define ROW_FORMAT "%-10s %9s %9s %6s %6s %7s  %s"
+#define ROW_FORMAT "%-12s %9s %9s %6s %6s %7s  %s"
 
 static const double WATCH_SECONDS = 1.0;
 
@@ -34,33 +34,60 @@ static json_t *take_sample(kbit_device *selected) {
                 json_array_append_new(devices, inventory_describe(device));
         }
     }
-    return json_pack("{ss so}", "selected", kbit_device_id(selected), "devices", devices);
+    kbit_context_options options = {.struct_size = sizeof options, .sysroot = ""};
+    kbit_context_get_options(context, &options);
+    json_t *gpus = gpus_list(options.sysroot);
+    for (size_t i = 0; i < json_array_size(devices); i++)
+        gpus_attach_device(gpus, json_array_get(devices, i));
+    gpus_mark_preferred(gpus);
+    return json_pack("{ss so so}", "selected", kbit_device_id(selected), "devices", devices, "gpus",
+                     gpus);
 }
 
-/* `unit` NULL is bytes. */
-static cli_quantity cell(const json_t *device, const char *key, double scale, const char *unit) {
-    const json_t *figure = json_object_get(device, key);
-    cli_quantity text = {"-"};
-    if (figure && unit)
-        snprintf(text.text, sizeof text.text, "%.0f %s", json_number_value(figure) * scale, unit);
-    return figure && !unit ? cli_size(json_number_value(figure)) : text;
+static cli_quantity size_cell(const json_t *entry, const char *key, int64_t least) {
+    const int64_t bytes = member_number(entry, key);
+    return bytes >= least ? cli_size((double)bytes) : (cli_quantity){"-"};
+}
+
+static cli_quantity sensor_cell(const json_t *entry, const char *key, double scale,
+                                const char *unit) {
+    const int64_t figure = member_number(entry, key);
+    cli_quantity cell = {"-"};
+    if (figure >= 0)
+        snprintf(cell.text, sizeof cell.text, "%.0f %s", (double)figure * scale, unit);
+    return cell;
+}
+
+static void print_row(char mark, const char *id, const char *name, const json_t *entry) {
+    const char *arch = member_text(entry, "arch");
+    const bool unified =
+        member_flag(entry, "unified") || member_is(entry, "kind", "integrated-gpu");
+    cli_line(stdout, "%c " ROW_FORMAT "%s%s%s%s", mark, *id ? id : "-",
+             size_cell(entry, "memory_total", 1).text, size_cell(entry, "memory_free", 0).text,
+             sensor_cell(entry, "load_percent", 1, "%").text,
+             sensor_cell(entry, "temperature_millicelsius", 1e-3, "C").text,
+             sensor_cell(entry, "power_milliwatts", 1e-3, "W").text, name, *arch ? " (" : "", arch,
+             *arch ? ")" : "", unified ? ", unified" : "");
 }
 
 static void print_table(const json_t *sample) {
     cli_line(stdout, "  " ROW_FORMAT, "device", "memory", "free", "load", "temp", "power", "name");
     size_t i;
-    const json_t *device;
-    json_array_foreach(json_object_get(sample, "devices"), i, device) {
-        const char *id = member_text(device, "id");
-        cli_line(stdout, "%c " ROW_FORMAT " (%s)",
-                 strcmp(id, member_text(sample, "selected")) == 0 ? '*' : ' ', id,
-                 cell(device, "memory_total", 1, NULL).text,
-                 cell(device, "memory_free", 1, NULL).text,
-                 cell(device, "load_percent", 1, "%").text,
-                 cell(device, "temperature_millicelsius", 1e-3, "C").text,
-                 cell(device, "power_milliwatts", 1e-3, "W").text, member_text(device, "name"),
-                 member_text(device, "arch"));
+    const json_t *entry;
+    json_array_foreach(json_object_get(sample, "devices"), i, entry) {
+        const char *id = member_text(entry, "id");
+        print_row(member_is(sample, "selected", id) ? '*' : ' ', id, member_text(entry, "name"),
+                  entry);
     }
+    bool any_unused = false;
+    json_array_foreach(json_object_get(sample, "gpus"), i, entry) {
+        if (member_count(entry, "devices"))
+            continue;
+        print_row('!', member_text(entry, "bus_id"), gpu_title_of(entry).text, entry);
+        any_unused = true;
+    }
+    if (any_unused)
+        cli_line(stdout, "! is a GPU that no selected backend serves; kbit doctor says why.");
 }
 
 static int show(kbit_device *selected, bool json, bool watch) {
@@ -84,7 +111,8 @@ static int show(kbit_device *selected, bool json, bool watch) {
 int command_devices(int argc, char **argv) {
     bool watch = false;
     const cli_syntax syntax = {
-        .description = "Lists the devices that work. * marks the default one.",
+        .description =
+            "Lists the devices that work, and any other GPU. * marks the default device.",
         .options =
             (const cli_option[]){
                 {"watch", NULL, "repeat each second until Ctrl-C; with --json, one line each time",

@@ -1,34 +1,14 @@
 /* kbit doctor */
 #include "cli/doctor.h"
 
-#include <string.h>
+#include <stdlib.h>
 
+#include "cli/child.h"
 #include "cli/commands.h"
 #include "cli/options.h"
 #include "cli/output.h"
 
-enum { DEFAULT_TIME_LIMIT = 15, LONGEST_TIME_LIMIT = 3600, LONGEST_VALUE = 1000 };
-
-/* People paste the report in public, so it shows no variable but these. */
-static const char *const known_variables[] = {
-    "KBIT_BACKEND",
-    "BNB_BACKEND",
-    "KBIT_PLUGIN_PATH",
-    "KBIT_KERNELS",
-    "KBIT_NUM_THREADS",
-    "KBIT_LOG",
-    "KBIT_SYSROOT",
-    "CUDA_VISIBLE_DEVICES",
-    "HIP_VISIBLE_DEVICES",
-    "ROCR_VISIBLE_DEVICES",
-    "ZE_AFFINITY_MASK",
-    "ROCM_PATH",
-    "HIP_PATH",
-    "HSA_OVERRIDE_GFX_VERSION",
-    "OMP_NUM_THREADS",
-    "LD_LIBRARY_PATH",
-    NULL,
-};
+enum { DEFAULT_TIME_LIMIT = 15, LONGEST_TIME_LIMIT = 3600 };
 
 static void collect_log(void *user, kbit_log_level level, const char *message) {
     const examination *exam = user;
@@ -38,26 +18,26 @@ static void collect_log(void *user, kbit_log_level level, const char *message) {
         cli_line(stderr, "kbit: %s", message);
 }
 
-static void report_variables(json_t *report) {
-    for (const char *const *name = known_variables; *name; name++) {
-        const char *value = getenv(*name);
-        if (!value)
-            continue;
-        char shown[LONGEST_VALUE + sizeof "..."];
-        snprintf(shown, sizeof shown, "%.*s%s", LONGEST_VALUE, value,
-                 strlen(value) > LONGEST_VALUE ? "..." : "");
-        json_object_set_new(json_object_get(report, "variables"), *name, cli_json_text(shown));
-        if (strstr(*name, "_VISIBLE_DEVICES") && (!*value || strcmp(value, "-1") == 0))
-            json_array_append_new(json_object_get(report, "warnings"),
-                                  json_sprintf("%s is %s, which hides every GPU; to use one, run: "
-                                               "unset %s",
-                                               *name, *value ? value : "empty", *name));
-    }
+static void probe_gpus(void *sysroot) {
+    child_report(gpus_list(sysroot));
+}
+
+/* In a child too, since reading the sensors of a hung GPU can block. */
+static void list_gpus(const examination *exam, json_t *report, const char *sysroot) {
+    const child_outcome outcome = child_run(probe_gpus, (void *)sysroot, exam->time_limit);
+    if (outcome.report)
+        json_object_set_new(report, "gpus", outcome.report);
+    if (outcome.failure[0])
+        json_array_append_new(json_object_get(report, "warnings"),
+                              json_sprintf("the search for GPUs %s; for the driver's messages, "
+                                           "run: sudo dmesg | tail",
+                                           outcome.failure));
 }
 
 static void examine(examination *exam, json_t *report, const char *backend) {
     const char *sysroot = getenv("KBIT_SYSROOT");
-    json_object_set_new(report, "gpus", doctor_list_gpus(sysroot ? sysroot : ""));
+    sysroot = sysroot ? sysroot : "";
+    list_gpus(exam, report, sysroot);
     const kbit_context_options *options =
         KBIT_ARGS(kbit_context_options, .backend = backend, .log = collect_log, .log_user = exam);
     if (kbit_context_create(options, &exam->context) == KBIT_OK)
@@ -65,6 +45,7 @@ static void examine(examination *exam, json_t *report, const char *backend) {
     else
         json_object_set_new(report, "error", cli_json_text(kbit_last_error()));
     kbit_context_destroy(exam->context);
+    doctor_diagnose(report, sysroot);
 }
 
 int command_doctor(int argc, char **argv) {
@@ -85,7 +66,7 @@ int command_doctor(int argc, char **argv) {
                                kbit_version(), "plugins", "gpus", "variables", "warnings");
     if (!report)
         return cli_fail("out of memory");
-    report_variables(report);
+    doctor_report_variables(report);
     examination exam = {.time_limit = (int)time_limit,
                         .warnings = json_object_get(report, "warnings")};
     examine(&exam, report, arguments.backend);

@@ -2,7 +2,7 @@
 #ifndef KBIT_CLI_DOCTOR_H
 #define KBIT_CLI_DOCTOR_H
 
-#include "cli/inventory.h"
+#include "cli/gpus.h"
 
 typedef struct {
     kbit_context *context; /* loads nothing in this process */
@@ -13,8 +13,34 @@ typedef struct {
 /* doctor_probe.c: sets "plugins", "selected" and, if no device works, "error". */
 void doctor_probe(examination *exam, json_t *report);
 
-/* doctor_gpus.c: the GPUs that the operating system shows. */
-json_t *doctor_list_gpus(const char *sysroot);
+/* One GPU under diagnosis. */
+typedef struct {
+    json_t *gpu;
+    const json_t *plugin; /* the entry for its backend; NULL if there is no such plugin */
+    const json_t *report;
+    const char *sysroot;
+} patient;
+
+/* doctor_diagnosis.c: joins the plugins' results to "gpus", and gives each GPU its "findings". */
+void doctor_diagnose(json_t *report, const char *sysroot);
+
+/* Adds a finding, whose "reason" and "remedy" are then to be set. */
+json_t *doctor_add_finding(const patient *subject, const char *code);
+
+/* Whether the plugin says that it found its vendor's runtime, or that it did not. */
+bool doctor_runtime_present(const patient *subject);
+bool doctor_runtime_missing(const patient *subject);
+
+/* doctor_system.c: the first two return whether they found a fault. */
+bool doctor_check_driver(const patient *subject);
+bool doctor_check_access(const patient *subject);
+void doctor_check_shared_pool(const patient *subject);
+bool doctor_in_container(const char *sysroot);
+
+/* doctor_variables.c */
+void doctor_report_variables(json_t *report);
+bool doctor_check_visibility(const patient *subject);
+void doctor_check_override(const patient *subject);
 
 /* doctor_text.c */
 void doctor_print(const json_t *report);

@@ -8,8 +8,6 @@
 
 #define UNDEFINED_SYMBOL "undefined symbol: "
 
-enum { TEXT_CAPACITY = 8192 };
-
 typedef struct {
     examination *exam;
     int plugin;
@@ -18,13 +16,6 @@ typedef struct {
 static void set_text(json_t *object, const char *key, const char *text) {
     json_object_set_new(object, key, cli_json_text(text));
 }
-
-#define SET_FORMATTED(object, key, ...)                                                            \
-    do {                                                                                           \
-        char formatted[TEXT_CAPACITY];                                                             \
-        snprintf(formatted, sizeof formatted, __VA_ARGS__);                                        \
-        set_text(object, key, formatted);                                                          \
-    } while (0)
 
 static void set_state(json_t *entry, kbit_plugin_state state) {
     set_text(entry, "state", kbit_plugin_state_name(state));
@@ -83,10 +74,10 @@ static void explain_missing_symbol(json_t *entry) {
     if (!found)
         return;
     const char *symbol = found + strlen(UNDEFINED_SYMBOL);
-    SET_FORMATTED(entry, "missing_symbol", "%.*s", (int)strcspn(symbol, ", "), symbol);
+    member_format(entry, "missing_symbol", "%.*s", (int)strcspn(symbol, ", "), symbol);
     char *readable = demangle(member_text(entry, "missing_symbol"));
     if (readable)
-        SET_FORMATTED(entry, "reason", "%s, which is %s", member_text(entry, "reason"), readable);
+        member_format(entry, "reason", "%s, which is %s", member_text(entry, "reason"), readable);
     free(readable);
 }
 
@@ -100,9 +91,9 @@ static json_t *examine_plugin(examination *exam, int plugin) {
     const char *path = member_text(entry, "path");
     set_state(entry, KBIT_PLUGIN_FAILED);
     json_array_clear(json_object_get(entry, "devices"));
-    SET_FORMATTED(entry, "reason", "%s %s while it %s", path, outcome.failure,
+    member_format(entry, "reason", "%s %s while it %s", path, outcome.failure,
                   outcome.report ? "prepared a device" : "started");
-    SET_FORMATTED(entry, "remedy",
+    member_format(entry, "remedy",
                   "any program that opens it may do the same: set KBIT_BACKEND to another backend, "
                   "update the driver, or remove %s",
                   path);
@@ -130,11 +121,11 @@ static json_t *report_on_plugin(examination *exam, const json_t *earlier, int pl
     json_t *entry = describe_plugin(exam->context, plugin);
     if (serving) {
         set_state(entry, KBIT_PLUGIN_SHADOWED);
-        SET_FORMATTED(entry, "reason", "%s comes first and has a device",
+        member_format(entry, "reason", "%s comes first and has a device",
                       member_text(serving, "path"));
     } else {
         set_text(entry, "reason", "the list of backends does not name it");
-        SET_FORMATTED(entry, "remedy", "to probe it, run kbit doctor --backend %s", name);
+        member_format(entry, "remedy", "to probe it, run kbit doctor --backend %s", name);
     }
     return entry;
 }
@@ -171,7 +162,7 @@ void doctor_probe(examination *exam, json_t *report) {
 
     const child_outcome outcome = child_run(probe_selection, exam, exam->time_limit);
     if (outcome.failure[0])
-        SET_FORMATTED(report, "error", "with the plugins loaded together, one %s", outcome.failure);
+        member_format(report, "error", "with the plugins loaded together, one %s", outcome.failure);
     json_object_update(report, outcome.report);
     json_decref(outcome.report);
     note_unusable_selection(report);

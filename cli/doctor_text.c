@@ -53,12 +53,57 @@ static void print_plugin(const json_t *plugin) {
     print_each(json_object_get(plugin, "warnings"), print_plugin_warning);
 }
 
-static void print_gpu(const json_t *gpu) {
-    cli_line(stdout, "  %s %s: %s%s", member_text(gpu, "vendor"), member_text(gpu, "pci_id"),
-             memory_of(gpu).text, json_is_true(json_object_get(gpu, "unified")) ? ", unified" : "");
+static cli_quantity size_of(const json_t *entry, const char *key) {
+    const int64_t bytes = member_number(entry, key);
+    return bytes >= 0 ? cli_size((double)bytes) : (cli_quantity){"unknown"};
+}
+
+static void print_memory(const json_t *gpu) {
+    if (member_number(gpu, "memory_total") <= 0)
+        return;
+    const bool unified = member_flag(gpu, "unified");
+    cli_line(stdout, "    memory   %s%s, advised budget %s", memory_of(gpu).text,
+             unified ? " unified" : "", size_of(gpu, "advised_budget").text);
+    if (unified && member_number(gpu, "memory_shared") >= 0)
+        cli_line(stdout, "    pools    %s dedicated (VRAM), %s shared (GTT)",
+                 size_of(gpu, "memory_dedicated").text, size_of(gpu, "memory_shared").text);
+}
+
+static void print_finding(const json_t *finding) {
+    print_detail("finding", member_text(finding, "reason"));
+    print_detail("remedy", member_text(finding, "remedy"));
+}
+
+/* A server has eight GPUs with one fault, so `previous` spares the repeats. */
+static void print_gpu(const json_t *gpu, const json_t *previous, bool one_of_several) {
+    const json_t *unified = json_object_get(gpu, "unified");
+    cli_line(stdout, "  %s%s%s", gpu_title_of(gpu).text,
+             json_is_null(unified)   ? ""
+             : json_is_true(unified) ? ", integrated"
+                                     : ", discrete",
+             one_of_several && member_flag(gpu, "preferred") ? ", preferred" : "");
     print_detail("arch", member_text(gpu, "arch"));
     print_detail("address", member_text(gpu, "bus_id"));
-    print_detail("driver", member_text(gpu, "driver"));
+    const char *version = member_text(gpu, "driver_version");
+    if (*member_text(gpu, "driver"))
+        cli_line(stdout, "    driver   %s%s%s", member_text(gpu, "driver"), *version ? " " : "",
+                 version);
+    print_memory(gpu);
+    if (member_number(gpu, "partitions") > 1)
+        cli_line(stdout, "    split    into %d partitions", (int)member_number(gpu, "partitions"));
+    print_list("devices", json_object_get(gpu, "devices"));
+    const json_t *findings = json_object_get(gpu, "findings");
+    if (json_array_size(findings) && json_equal(findings, json_object_get(previous, "findings")))
+        print_detail("finding", "the same as above");
+    else
+        print_each(findings, print_finding);
+}
+
+static void print_gpus(const json_t *gpus) {
+    const size_t count = json_array_size(gpus);
+    printf("\nGPUs that the system shows:%s\n", count ? "" : " none");
+    for (size_t i = 0; i < count; i++)
+        print_gpu(json_array_get(gpus, i), i ? json_array_get(gpus, i - 1) : NULL, count > 1);
 }
 
 static void print_warning(const json_t *warning) {
@@ -82,7 +127,7 @@ static void print_variables(json_t *variables) {
 void doctor_print(const json_t *report) {
     cli_line(stdout, "kbit %s", member_text(report, "version"));
     print_section("Plugins", json_object_get(report, "plugins"), print_plugin);
-    print_section("GPUs that the system shows", json_object_get(report, "gpus"), print_gpu);
+    print_gpus(json_object_get(report, "gpus"));
     print_variables(json_object_get(report, "variables"));
     if (json_array_size(json_object_get(report, "warnings")))
         print_section("Warnings", json_object_get(report, "warnings"), print_warning);

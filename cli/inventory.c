@@ -1,12 +1,19 @@
 #include "cli/inventory.h"
 
 #include <ctype.h>
+#include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "cli/output.h"
 
-enum { ENTRY_CAPACITY = 64 };
+enum {
+    ENTRY_CAPACITY = 64,
+    TEXT_CAPACITY = 8192,
+    /* Unified memory also has to hold the rest of the program and of the system. */
+    UNIFIED_BUDGET_PERCENT = 80,
+    DISCRETE_BUDGET_PERCENT = 90,
+};
 
 static bool entry_wants(char *entry, const char *backend, int index) {
     char *colon = strchr(entry, ':');
@@ -33,9 +40,17 @@ bool inventory_wants(kbit_context *context, const char *backend, int index) {
     return false;
 }
 
-static void set_figure(json_t *object, const char *key, int64_t figure) {
-    if (figure >= 0)
-        json_object_set_new(object, key, json_integer(figure));
+void inventory_set_usage(json_t *entry, const kbit_device_usage *usage) {
+    member_set_figure(entry, "memory_free", usage->memory_free);
+    member_set_figure(entry, "load_percent", usage->load_percent);
+    member_set_figure(entry, "temperature_millicelsius", usage->temperature_millicelsius);
+    member_set_figure(entry, "power_milliwatts", usage->power_milliwatts);
+}
+
+int64_t advised_budget(int64_t memory_total, bool unified) {
+    const int64_t percent = unified ? UNIFIED_BUDGET_PERCENT : DISCRETE_BUDGET_PERCENT;
+    return memory_total > 0 ? memory_total / 100 * percent + memory_total % 100 * percent / 100
+                            : -1;
 }
 
 json_t *inventory_describe(kbit_device *device) {
@@ -57,15 +72,57 @@ json_t *inventory_describe(kbit_device *device) {
                   cli_json_text(info.name), "arch", cli_json_text(info.arch), "kind",
                   known_kind ? kinds[info.kind] : NULL, "bus_id", cli_json_text(info.bus_id),
                   "compute_units", info.compute_units, "tiers", tiers);
-    set_figure(entry, "memory_total", (int64_t)info.memory_total);
-    set_figure(entry, "memory_free", usage.memory_free);
-    set_figure(entry, "load_percent", usage.load_percent);
-    set_figure(entry, "temperature_millicelsius", usage.temperature_millicelsius);
-    set_figure(entry, "power_milliwatts", usage.power_milliwatts);
+    member_set_figure(entry, "memory_total", (int64_t)info.memory_total);
+    if (info.kind != KBIT_DEVICE_CPU)
+        member_set_figure(
+            entry, "advised_budget",
+            advised_budget((int64_t)info.memory_total, info.kind == KBIT_DEVICE_INTEGRATED_GPU));
+    inventory_set_usage(entry, &usage);
     return entry;
 }
 
 const char *member_text(const json_t *object, const char *key) {
     const char *text = json_string_value(json_object_get(object, key));
     return text ? text : "";
+}
+
+int64_t member_number(const json_t *object, const char *key) {
+    const json_t *number = json_object_get(object, key);
+    return json_is_integer(number) ? json_integer_value(number) : -1;
+}
+
+bool member_flag(const json_t *object, const char *key) {
+    return json_is_true(json_object_get(object, key));
+}
+
+size_t member_count(const json_t *object, const char *key) {
+    return json_array_size(json_object_get(object, key));
+}
+
+bool member_is(const json_t *object, const char *key, const char *text) {
+    return strcmp(member_text(object, key), text) == 0;
+}
+
+bool member_lists(const json_t *object, const char *key, const char *text) {
+    size_t i;
+    const json_t *item;
+    json_array_foreach(json_object_get(object, key), i, item) {
+        if (json_is_string(item) && strcmp(json_string_value(item), text) == 0)
+            return true;
+    }
+    return false;
+}
+
+void member_format(json_t *object, const char *key, const char *format, ...) {
+    char text[TEXT_CAPACITY];
+    va_list values;
+    va_start(values, format);
+    vsnprintf(text, sizeof text, format, values);
+    va_end(values);
+    json_object_set_new(object, key, cli_json_text(text));
+}
+
+void member_set_figure(json_t *object, const char *key, int64_t figure) {
+    if (figure >= 0)
+        json_object_set_new(object, key, json_integer(figure));
 }

@@ -15,7 +15,25 @@ bool inventory_wants(kbit_context *context, const char *backend, int index);
 /* Its facts, and those of its current figures that can be read. */
 json_t *inventory_describe(kbit_device *device);
 
-/* A string member; "" if there is none. */
+#define UNKNOWN_USAGE ((kbit_device_usage){sizeof(kbit_device_usage), -1, -1, -1, -1, -1})
+
+/* Sets the figures that could be read. */
+void inventory_set_usage(json_t *entry, const kbit_device_usage *usage);
+
+/* What a program should allocate at most of a GPU's memory; -1 if that is unknown. */
+int64_t advised_budget(int64_t memory_total, bool unified);
+
+/* Members of an object, which may be NULL. One that is missing reads as "", -1, false or empty. */
 const char *member_text(const json_t *object, const char *key);
+int64_t member_number(const json_t *object, const char *key);
+bool member_flag(const json_t *object, const char *key);
+size_t member_count(const json_t *object, const char *key);
+bool member_is(const json_t *object, const char *key, const char *text);
+bool member_lists(const json_t *object, const char *key, const char *text);
+
+void member_format(json_t *object, const char *key, const char *format, ...) KBIT_PRINTF(3);
+
+/* A negative figure is unknown, and sets nothing. */
+void member_set_figure(json_t *object, const char *key, int64_t figure);
 
 #endif

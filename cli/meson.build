@@ -9,8 +9,10 @@ cli_sources = files(
 cli_dependencies = [kbit_dep, dependency('jansson'), dependency('dl'), libm]
 
 # One line for each subcommand.
-cli_sources += files('devices.c', 'inventory.c')
-cli_sources += files('doctor.c', 'doctor_gpus.c', 'doctor_probe.c', 'doctor_text.c')
+cli_sources += files('devices.c', 'gpus.c', 'inventory.c')
+cli_dependencies += common_dep
+cli_sources += files('doctor.c', 'doctor_diagnosis.c', 'doctor_probe.c', 'doctor_system.c')
+cli_sources += files('doctor_text.c', 'doctor_variables.c')
 cli_sources += files('child_posix.c', 'demangle.c')
 cli_sources += files('check.c')
 cli_dependencies += check_dep

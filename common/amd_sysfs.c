@@ -11,7 +11,6 @@ enum {
     METRICS_FORMAT_BYTE = 2,
     FIRST_APU_METRICS_FORMAT = 2,
     LONGEST_NUMBER = 1 << 24, /* of anything in a node; it keeps sums from overflowing */
-    MICROWATTS_PER_MILLIWATT = 1000,
 };
 
 static const char *const unified_chips[] = {
@@ -193,30 +192,11 @@ bool amd_gpu_find(const char *sysroot, const char *bus_id, amd_gpu *gpu) {
     return i < count || gpu->memory_total >= 0;
 }
 
-static void keep_first(int64_t *figure, int64_t reading, int64_t divisor) {
-    if (*figure < 0 && reading >= 0)
-        *figure = reading / divisor;
-}
-
-/* An MI300 has no edge sensor, temp1, so its hot spot stands in. */
-static void read_sensors(const char *monitor, void *user) {
-    kbit_device_usage *usage = user;
-    keep_first(&usage->temperature_millicelsius, sysfs_read_number(monitor, "temp1_input"), 1);
-    keep_first(&usage->temperature_millicelsius, sysfs_read_number(monitor, "temp2_input"), 1);
-    keep_first(&usage->power_milliwatts, sysfs_read_number(monitor, "power1_average"),
-               MICROWATTS_PER_MILLIWATT);
-    keep_first(&usage->power_milliwatts, sysfs_read_number(monitor, "power1_input"),
-               MICROWATTS_PER_MILLIWATT);
-}
-
 void amd_gpu_read_usage(const amd_gpu *gpu, kbit_device_usage *usage) {
     const char *directory = gpu->directory.text;
-    if (!*directory)
-        return;
     const int64_t used = sysfs_read_number(directory, uses_shared_pool(gpu) ? "mem_info_gtt_used"
                                                                             : "mem_info_vram_used");
     if (used >= 0 && gpu->memory_total >= 0)
         usage->memory_free = used < gpu->memory_total ? gpu->memory_total - used : 0;
-    keep_first(&usage->load_percent, sysfs_read_number(directory, "gpu_busy_percent"), 1);
-    sysfs_each(sysfs_join("%s/hwmon", directory).text, "hwmon", read_sensors, usage);
+    sysfs_read_sensors(directory, usage);
 }

@@ -3,7 +3,6 @@
 #define KBIT_COMMON_AMD_SYSFS_H
 
 #include "common/sysfs.h"
-#include "kbit/context.h"
 
 /* One physical GPU. An unknown number is SYSFS_UNKNOWN, and an unknown text is "". */
 typedef struct {

@@ -10,7 +10,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { NUMBER_CAPACITY = 32 };
+enum { NUMBER_CAPACITY = 32, MICROWATTS_PER_MILLIWATT = 1000 };
 
 sysfs_path sysfs_join(const char *format, ...) {
     sysfs_path path;
@@ -28,6 +28,14 @@ sysfs_path sysfs_resolve(const char *path) {
     if (!realpath(path, resolved.text))
         resolved.text[0] = '\0';
     return resolved;
+}
+
+sysfs_path sysfs_read_link(const char *directory, const char *name) {
+    sysfs_path target = {""};
+    const sysfs_path link = sysfs_join("%s/%s", directory, name);
+    if (!*directory || readlink(link.text, target.text, sizeof target.text - 1) < 0)
+        target.text[0] = '\0';
+    return target;
 }
 
 const char *sysfs_last_part(const char *path) {
@@ -95,4 +103,29 @@ void sysfs_each(const char *directory, const char *prefix, sysfs_visitor *visit,
         free(entries[i]);
     }
     free((void *)entries);
+}
+
+static void keep_first(int64_t *figure, int64_t reading, int64_t divisor) {
+    if (*figure < 0 && reading >= 0)
+        *figure = reading / divisor;
+}
+
+/* An MI300 has no temp1, the edge of the chip, so its hot spot stands in. */
+static void read_monitor(const char *monitor, void *user) {
+    kbit_device_usage *usage = user;
+    keep_first(&usage->temperature_millicelsius, sysfs_read_number(monitor, "temp1_input"), 1);
+    keep_first(&usage->temperature_millicelsius, sysfs_read_number(monitor, "temp2_input"), 1);
+    keep_first(&usage->power_milliwatts, sysfs_read_number(monitor, "power1_average"),
+               MICROWATTS_PER_MILLIWATT);
+    keep_first(&usage->power_milliwatts, sysfs_read_number(monitor, "power1_input"),
+               MICROWATTS_PER_MILLIWATT);
+}
+
+void sysfs_read_sensors(const char *directory, kbit_device_usage *usage) {
+    char state[NUMBER_CAPACITY];
+    sysfs_read_text(directory, "power/runtime_status", state, sizeof state);
+    if (!*directory || strcmp(state, "suspended") == 0)
+        return;
+    keep_first(&usage->load_percent, sysfs_read_number(directory, "gpu_busy_percent"), 1);
+    sysfs_each(sysfs_join("%s/hwmon", directory).text, "hwmon", read_monitor, usage);
 }

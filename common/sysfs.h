@@ -7,7 +7,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "kbit/base.h"
+#include "kbit/context.h"
 
 enum { SYSFS_UNKNOWN = -1, SYSFS_PAGE = 4096 };
 
@@ -21,6 +21,9 @@ sysfs_path sysfs_join(const char *format, ...) KBIT_PRINTF(1);
 
 /* Without links; "" if it does not exist. */
 sysfs_path sysfs_resolve(const char *path);
+
+/* Where a link points; "" if it is none. */
+sysfs_path sysfs_read_link(const char *directory, const char *name);
 
 const char *sysfs_last_part(const char *path);
 
@@ -42,5 +45,9 @@ typedef void sysfs_visitor(const char *path, void *user);
 
 /* Visits the entries whose names start with `prefix`. Numbers sort as numbers: 2 is before 10. */
 void sysfs_each(const char *directory, const char *prefix, sysfs_visitor *visit, void *user);
+
+/* Sets those of a PCI device's load, temperature and power that are still negative and can be read.
+ * A sleeping device has none, since a reading would wake it. */
+void sysfs_read_sensors(const char *directory, kbit_device_usage *usage);
 
 #endif
