@@ -4,11 +4,33 @@
 
 #include "cli/doctor.h"
 
+#define RUNTIME_MISSING "runtime missing"
+
 /* How each plugin words the lack of its vendor's library. */
 static const char *const missing_runtime_phrases[] = {
-    "runtime missing",
+    RUNTIME_MISSING,
     "libcuda.so.1 cannot be loaded",
     NULL,
+};
+
+#define DROP_FROM_LIBRARY_PATH(word)                                                               \
+    "run: export LD_LIBRARY_PATH=$(echo \"$LD_LIBRARY_PATH\" | tr : '\\n' | grep -v " word         \
+    " | paste -sd:)"
+
+/* Faults of NVIDIA's driver that the cuda plugin's reason names, and the commands that mend them.
+ */
+static const struct {
+    const char *phrase, *code, *remedy;
+} nvidia_faults[] = {
+    {"is the toolkit's stub", "stub-library", DROP_FROM_LIBRARY_PATH("stubs")},
+    {"driver is too old", "old-driver",
+     "install a newer driver on the host and reboot; on Ubuntu, run: sudo ubuntu-drivers install"},
+    {"unsupported display driver", "driver-mismatch",
+     "the library and the kernel module differ, as they do after an update; run: sudo reboot"},
+    {"forward compatibility was attempted", "driver-mismatch",
+     "after a driver update, reboot; otherwise " DROP_FROM_LIBRARY_PATH("compat")},
+    {"system not yet initialized", "no-fabric-manager",
+     "on the host, run: sudo systemctl start nvidia-fabricmanager"},
 };
 
 json_t *doctor_add_finding(const patient *subject, const char *code) {
@@ -79,8 +101,9 @@ static void report_missing_runtime(const patient *subject) {
         return;
     }
     const char *reason = member_text(subject->plugin, "reason");
-    member_format(finding, "reason", "%s%s",
-                  strstr(reason, "GPU present") ? "" : "GPU present, runtime missing: ", reason);
+    const char *said = strstr(reason, RUNTIME_MISSING ": ");
+    member_format(finding, "reason", "GPU present, " RUNTIME_MISSING ": %s",
+                  said ? said + strlen(RUNTIME_MISSING ": ") : reason);
     member_format(finding, "remedy", "%s", member_text(subject->plugin, "remedy"));
 }
 
@@ -93,6 +116,20 @@ static void report_missing_plugin(const patient *subject) {
                   "add its directory to KBIT_PLUGIN_PATH, or build kbit with: meson setup build "
                   "-D%s=enabled",
                   backend);
+}
+
+static bool check_nvidia_library(const patient *subject) {
+    const char *reason = member_text(subject->plugin, "reason");
+    for (size_t i = 0; i < sizeof nvidia_faults / sizeof *nvidia_faults; i++) {
+        if (!member_is(subject->gpu, "vendor", "nvidia") ||
+            !strstr(reason, nvidia_faults[i].phrase))
+            continue;
+        json_t *finding = doctor_add_finding(subject, nvidia_faults[i].code);
+        member_format(finding, "reason", "%s", reason);
+        member_format(finding, "remedy", "%s", nvidia_faults[i].remedy);
+        return true;
+    }
+    return false;
 }
 
 /* `explained` is whether a fault outside the plugin already accounts for its lack of a device. */
@@ -109,7 +146,7 @@ static void check_plugin(const patient *subject, bool explained) {
             report_missing_runtime(subject);
     } else if (member_is(plugin, "state", "failed")) {
         pass_on(subject, "plugin-failed", member_text(plugin, "reason"));
-    } else if (!explained) {
+    } else if (!check_nvidia_library(subject) && !explained) {
         pass_on(subject, "refused",
                 member_is(plugin, "state", "ready")
                     ? "its plugin serves other GPUs, and does not list this one"

@@ -14,3 +14,6 @@ foreach name : ['blocking', 'same_bits', 'system']
     timeout: 300,
   )
 endforeach
+if is_variable('cuda_include_dir')
+  subdir('cuda')
+endif

@@ -97,7 +97,9 @@ def test_only_known_variables_are_shown_and_safely(kbit, plugins, form):
 
 
 @pytest.mark.parametrize("vendor", ["CUDA", "HIP", "ROCR"])
-@pytest.mark.parametrize(("value", "hides"), [("", True), ("-1", True), ("0", False)])
+@pytest.mark.parametrize(
+    ("value", "hides"), [("", True), ("-1", True), ('"0"', True), ("0", False), ("GPU-8f6a", False)]
+)
 def test_a_variable_that_hides_the_gpu_is_named(kbit, vendor, value, hides):
     name = f"{vendor}_VISIBLE_DEVICES"
     warnings = kbit.json("doctor", "--backend", "cpu", env={name: value})["warnings"]
@@ -127,13 +129,15 @@ def test_gpus_come_from_sysfs(kbit, tmp_path):
     assert (nvidia["pci_id"], nvidia["bus_id"]) == ("10de:2330", "0000:04:00.0")
 
 
-def test_devices_leave_out_what_cannot_be_read(kbit, plugins):
+def test_devices_leave_out_what_cannot_be_read(kbit, plugins, tmp_path):
     env = plugins(gpu="two-gpus", gpu_old="crash")
     report = kbit.json("devices", env=env)
     assert [device["id"] for device in report["devices"]] == ["gpu:0", "gpu:1", "cpu:0"]
     assert report["devices"][0]["temperature_millicelsius"] == 45000
     assert "power_milliwatts" not in report["devices"][0]
-    rows = kbit("devices", "--backend", "gpu:0", env=env).stdout.splitlines()
+    rows = kbit(
+        "devices", "--backend", "gpu:0", env=env | {"KBIT_SYSROOT": tmp_path}
+    ).stdout.splitlines()
     assert [row.split()[:9] for row in rows[1:]] == [
         ["*", "gpu:0", "1.00", "GB", "-", "-", "45", "C", "-"]
     ]
