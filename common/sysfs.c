@@ -69,7 +69,7 @@ static int64_t parse_number(const char *text) {
         return SYSFS_UNKNOWN;
     char *end;
     errno = 0;
-    const long long number = strtoll(text, &end, text[1] == 'x' ? 16 : 10);
+    const long long number = strtoll(text, &end, strncmp(text, "0x", 2) == 0 ? 16 : 10);
     return errno || (*end && !isspace((unsigned char)*end)) ? SYSFS_UNKNOWN : number;
 }
 

@@ -2,12 +2,10 @@
 
 import json
 import os
-import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
-from machines import Machine
 
 TIME_LIMIT_SECONDS = 300
 SELECTION_VARIABLES = ("KBIT_", "BNB_BACKEND")
@@ -66,52 +64,10 @@ def test_data():
     return Path(__file__).resolve().parents[1] / "data"
 
 
-class Clinic:
-    """Runs kbit on a constructed machine, with a scripted plugin for each GPU backend."""
-
-    def __init__(self, kbit, build_dir, folder):
-        self.kbit, self.build_dir, self.folder = kbit, build_dir, folder
-        self.plugins = folder / "plugins"
-        self.plugins.mkdir()
-        # The library finds the build's own plugins beside itself, and a copy of it does not.
-        for library in (build_dir / "core").glob("libkbit.so.?"):
-            shutil.copy(library, self.plugins)
-        self.install("cpu", build_dir / "backends/cpu/kbit-cpu.so")
-
-    def install(self, backend, path=None):
-        link = self.plugins / f"kbit-{backend}.so"
-        link.unlink(missing_ok=True)
-        link.symlink_to(path or self.build_dir / "tests/cli/scripted_plugin.so")
-        assert link.exists(), f"{link.readlink()} is not built"
-
-    def machine(self, *gpus, **options):
-        return Machine(self.folder / "root", *gpus, **options)
-
-    def environment(self, variables):
-        libraries = [variables.get("LD_LIBRARY_PATH"), self.plugins]
-        return (
-            {"KBIT_SYSROOT": self.folder / "root", "KBIT_PLUGIN_PATH": self.plugins}
-            | variables
-            | {"LD_LIBRARY_PATH": ":".join(str(path) for path in libraries if path)}
-        )
-
-    def text(self, *arguments, options=None, **variables):
-        return self.kbit(*arguments, env=self.environment(variables), **(options or {})).stdout
-
-    def report(self, command="doctor", **variables):
-        return json.loads(self.text(command, "--json", **variables))
-
-    def gpu(self, **variables):
-        (gpu,) = self.report(**variables)["gpus"]
-        return gpu
-
-    def findings(self, **variables):
-        """Those of the only GPU, by code."""
-        return {finding["code"]: finding for finding in self.gpu(**variables)["findings"]}
-
-
 @pytest.fixture
 def clinic(kbit, build_dir, tmp_path, monkeypatch):
+    from clinic import Clinic  # here, since tests/interop runs this file without its neighbours
+
     for name in list(os.environ):
         if name.endswith(GPU_VARIABLES):
             monkeypatch.delenv(name)
