@@ -157,8 +157,12 @@ static void bad_options_write_nothing(void **state) {
 /* meson.build compiles the locale where it can. */
 static void a_decimal_comma_changes_nothing(void **state) {
     const fixture *test = *state;
-    if (!setlocale(LC_NUMERIC, "decimal_comma"))
+    if (!setlocale(LC_NUMERIC, "decimal_comma")) {
+        print_message("needs localedef and the locales package\n");
+        const char *ci = getenv("CI");
+        assert_false(ci && same_text(ci, "true"));
         skip();
+    }
     assert_string_equal(localeconv()->decimal_point, ",");
     const scratch_path path = in_scratch(test, "comma");
     kbit_checkpoint *source = open_checkpoint(CHECKPOINTS "bf16");
