@@ -27,9 +27,8 @@ void doctor_diagnose(json_t *report, const char *sysroot);
 /* Adds a finding, whose "reason" and "remedy" are then to be set. */
 json_t *doctor_add_finding(const patient *subject, const char *code);
 
-/* Whether the plugin says that it found its vendor's runtime, or that it did not. */
+/* Whether the plugin says that it found its vendor's runtime. */
 bool doctor_runtime_present(const patient *subject);
-bool doctor_runtime_missing(const patient *subject);
 
 /* doctor_system.c: the first two return whether they found a fault. */
 bool doctor_check_driver(const patient *subject);

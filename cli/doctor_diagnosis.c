@@ -4,13 +4,22 @@
 
 #include "cli/doctor.h"
 
-#define RUNTIME_MISSING "runtime missing"
+#define MISSING_PREFIX "runtime missing: "
 
-/* How each plugin words the lack of its vendor's library. */
-static const char *const missing_runtime_phrases[] = {
-    RUNTIME_MISSING,
-    "libcuda.so.1 cannot be loaded",
-    NULL,
+typedef enum { RUNTIME_UNKNOWN, RUNTIME_MISSING, RUNTIME_BROKEN, RUNTIME_PRESENT } runtime_state;
+
+/* How the plugins word a search for the vendor's library that failed, or was not made. */
+static const struct {
+    const char *phrase;
+    runtime_state state;
+} runtime_phrases[] = {
+    {MISSING_PREFIX, RUNTIME_MISSING},
+    {"libcuda.so.1 cannot be loaded", RUNTIME_MISSING},
+    {"no Level Zero", RUNTIME_MISSING},
+    {"runtime broken", RUNTIME_BROKEN},
+    {"the Level Zero loader lacks", RUNTIME_BROKEN},
+    {"no AMD GPU", RUNTIME_UNKNOWN},
+    {"no Intel GPU", RUNTIME_UNKNOWN},
 };
 
 #define DROP_FROM_LIBRARY_PATH(word)                                                               \
@@ -39,16 +48,19 @@ json_t *doctor_add_finding(const patient *subject, const char *code) {
     return json_array_append_new(findings, finding) == 0 ? finding : NULL;
 }
 
-bool doctor_runtime_missing(const patient *subject) {
-    for (const char *const *phrase = missing_runtime_phrases; *phrase; phrase++)
-        if (strstr(member_text(subject->plugin, "reason"), *phrase))
-            return true;
-    return false;
+static runtime_state runtime_of(const json_t *plugin) {
+    if (member_is(plugin, "state", "ready"))
+        return RUNTIME_PRESENT;
+    if (!member_is(plugin, "state", "no-device"))
+        return member_is(plugin, "state", "failed") ? RUNTIME_BROKEN : RUNTIME_UNKNOWN;
+    for (size_t i = 0; i < sizeof runtime_phrases / sizeof *runtime_phrases; i++)
+        if (strstr(member_text(plugin, "reason"), runtime_phrases[i].phrase))
+            return runtime_phrases[i].state;
+    return RUNTIME_PRESENT;
 }
 
 bool doctor_runtime_present(const patient *subject) {
-    return member_is(subject->plugin, "state", "ready") ||
-           (member_is(subject->plugin, "state", "no-device") && !doctor_runtime_missing(subject));
+    return runtime_of(subject->plugin) == RUNTIME_PRESENT;
 }
 
 /* The file that has devices; else one that started; else the first. */
@@ -101,9 +113,9 @@ static void report_missing_runtime(const patient *subject) {
         return;
     }
     const char *reason = member_text(subject->plugin, "reason");
-    const char *said = strstr(reason, RUNTIME_MISSING ": ");
-    member_format(finding, "reason", "GPU present, " RUNTIME_MISSING ": %s",
-                  said ? said + strlen(RUNTIME_MISSING ": ") : reason);
+    const char *said = strstr(reason, MISSING_PREFIX);
+    member_format(finding, "reason", "GPU present, " MISSING_PREFIX "%s",
+                  said ? said + strlen(MISSING_PREFIX) : reason);
     member_format(finding, "remedy", "%s", member_text(subject->plugin, "remedy"));
 }
 
@@ -139,12 +151,12 @@ static void check_plugin(const patient *subject, bool explained) {
         report_missing_plugin(subject);
     } else if (member_is(plugin, "state", "not-selected")) {
         pass_on(subject, "not-selected", "the list of backends leaves this GPU's plugin out");
-    } else if (doctor_runtime_missing(subject)) {
+    } else if (runtime_of(plugin) == RUNTIME_MISSING) {
         /* libcuda comes with the kernel driver, so installing that mends both. */
         if (!member_is(subject->gpu, "vendor", "nvidia") ||
             member_is(subject->gpu, "driver", "nvidia"))
             report_missing_runtime(subject);
-    } else if (member_is(plugin, "state", "failed")) {
+    } else if (runtime_of(plugin) == RUNTIME_BROKEN) {
         pass_on(subject, "plugin-failed", member_text(plugin, "reason"));
     } else if (!check_nvidia_library(subject) && !explained) {
         pass_on(subject, "refused",

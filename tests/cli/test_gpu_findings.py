@@ -37,6 +37,13 @@ def test_the_runtime_is_missing(hip):
     assert finding["remedy"] == "the plugin's remedy"
 
 
+def test_a_broken_runtime_is_not_called_present(hip):
+    hip.machine(STRIX_HALO).contain()
+    findings = hip.findings(SCRIPTED_REASON="runtime broken: it lacks libdrm.so.2")
+    assert list(findings) == ["inaccessible", "plugin-failed"]
+    assert findings["inaccessible"]["reason"].startswith("GPU inaccessible")
+
+
 def test_the_state_of_the_plugin(clinic, build_dir):
     clinic.machine(RX_7900_XTX)
     assert "-Dhip=enabled" in only(clinic.findings(), "plugin-missing")["remedy"]
