@@ -64,7 +64,8 @@ static bool build_buckets(code_table *table, uint32_t shift) {
     if (nearest_zero < f32_bits(0x1p-100F))
         return false;
     search->shift = shift;
-    search->smallest = (nearest_zero - 1) >> shift << shift;
+    /* A power of two with a whole octave free above it, which GPUs map onto the subnormals. */
+    search->smallest = ((nearest_zero - 1) & F32_INFINITY) - (1U << 23);
     const uint32_t per_sign = ((f32_bits(1.0F) - search->smallest) >> shift) + 1;
     const bool is_signed = table->thresholds[0] < 0.0F;
     const uint32_t negatives = is_signed ? per_sign : 1;

@@ -10,7 +10,7 @@
 #include "common/scalar.h"
 
 #define CODE_TABLE_SIZE 256
-#define CODE_TABLE_BUCKETS 3072
+#define CODE_TABLE_BUCKETS 3080
 
 typedef struct {
     uint32_t bucket_count;   /* 0: use code_by_bisection */

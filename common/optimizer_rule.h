@@ -89,7 +89,8 @@ KB_FN float step_update(const step_constants *c, int rule, step_state *state, fl
 /* 8-bit state cannot hold what a non-finite gradient, or one whose square overflows, leaves: then
  * the state is zeroed, the parameter is left alone, and the value adds nothing to |u|. */
 KB_FN bool step_state_is_finite(step_state state) {
-    return f32_is_finite(state.m) && f32_is_finite(state.v) && f32_is_finite(state.s);
+    /* x * 0 is NaN unless x is finite. One test needs no branch. */
+    return f32_is_finite(state.m * 0.0F + state.s * 0.0F + state.v);
 }
 
 /* The factor for max_unorm, from the sums of squares of the old p and of u. */

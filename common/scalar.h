@@ -75,7 +75,7 @@ KB_FN uint32_t f32_magnitude_bits(float value) {
 }
 
 KB_FN bool f32_is_finite(float value) {
-    return f32_magnitude_bits(value) < F32_INFINITY;
+    return __builtin_fabsf(value) <= 0x1.fffffep127F;
 }
 
 #endif

@@ -6,6 +6,22 @@
 
 enum { CODES_4BIT = 16 };
 
+static void reverse(uint32_t *words, uint32_t count) {
+    for (uint32_t i = 0; i < count / 2; i++) {
+        const uint32_t word = words[i];
+        words[i] = words[count - 1 - i];
+        words[count - 1 - i] = word;
+    }
+}
+
+static void order_buckets(code_table *table, codebook_params *params) {
+    const code_search *search = &table->search;
+    params->negatives = search->bucket_count - search->negative_start;
+    params->to_key = (float)(0x1p-127 / f32_from_bits(search->smallest));
+    reverse(table->buckets, search->bucket_count);
+    reverse(table->buckets + params->negatives, search->negative_start);
+}
+
 /* 16 values travel in the kernel's parameters, so only 256 get a table on the device. */
 kbit_status gpu_codebook_create(void *device, const kbit_codebook *codebook, void **state) {
     const gpu_device *gpu = device;
@@ -20,7 +36,9 @@ kbit_status gpu_codebook_create(void *device, const kbit_codebook *codebook, voi
         return gpu->host->fail(KBIT_ERROR_MEMORY, "out of host memory for a codebook");
     }
     code_table_build(table, codebook->values, codebook->size, codebook->sorted != 0);
-    params->search = table->search;
+    *params = (codebook_params){.search = table->search};
+    if (table->search.bucket_count)
+        order_buckets(table, params);
 
     const kbit_runtime_table *runtime = gpu->backend->runtime;
     void *copy = NULL;

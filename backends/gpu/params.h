@@ -70,9 +70,12 @@ typedef struct {
     int64_t first, count;
 } dequantize4_params;
 
+/* On a device the buckets run from the most negative value up; see kernels/encode8.h. */
 typedef struct {
     KB_GLOBAL const code_table *table;
     code_search search;
+    float to_key;       /* a power of two that puts search.smallest at exponent zero */
+    uint32_t negatives; /* how many buckets come before those of positive values */
 } codebook_params;
 
 typedef struct {

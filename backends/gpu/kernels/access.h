@@ -167,11 +167,24 @@ KB_FN void load8(int dtype, KB_GLOBAL const void *base, int64_t index, int valid
     unpack8(dtype, load_raw8(dtype, base, index, valid), values);
 }
 
+typedef struct {
+    raw8 part[2];
+} raw16;
+
+KB_FN raw16 load_raw16(int dtype, KB_GLOBAL const void *base, int64_t index, int valid) {
+    raw16 raw;
+    raw.part[0] = load_raw8(dtype, base, index, valid);
+    raw.part[1] = load_raw8(dtype, base, index + 8, valid - 8);
+    return raw;
+}
+
+KB_FN void unpack16(int dtype, raw16 raw, float *values) {
+    unpack8(dtype, raw.part[0], values);
+    unpack8(dtype, raw.part[1], values + 8);
+}
+
 KB_FN void load16(int dtype, KB_GLOBAL const void *base, int64_t index, int valid, float *values) {
-    const raw8 first = load_raw8(dtype, base, index, valid);
-    const raw8 second = load_raw8(dtype, base, index + 8, valid - 8);
-    unpack8(dtype, first, values);
-    unpack8(dtype, second, values + 8);
+    unpack16(dtype, load_raw16(dtype, base, index, valid), values);
 }
 
 KB_FN void store8(int dtype, KB_GLOBAL void *base, int64_t index, int valid, const float *v) {

@@ -32,11 +32,16 @@ KB_FN void quantize8(const codec8_params *p, int dtype, bool nesting,
     start_quantize8(p, shared);
     const uint32_t width = (1U << p->block_shift) / GPU_RUN;
     const int64_t stride = (int64_t)group_count() * GPU_TILE;
-    for (int64_t tile = (int64_t)group_id() * GPU_TILE; tile < p->count; tile += stride) {
-        const int64_t index = tile + thread_id() * GPU_RUN;
-        const int valid = valid_part(p->count - index, GPU_RUN);
+    int64_t index = (int64_t)group_id() * GPU_TILE + thread_id() * GPU_RUN;
+    int next_valid = valid_part(p->count - index, GPU_RUN);
+    raw16 next = load_raw16(dtype, p->values, index, next_valid);
+    for (; index - thread_id() * GPU_RUN < p->count; index += stride) {
+        const int valid = next_valid;
         float run[GPU_RUN];
-        load16(dtype, p->values, index, valid, run);
+        unpack16(dtype, next, run);
+        /* The next tile is on its way while this one is searched. */
+        next_valid = valid_part(p->count - index - stride, GPU_RUN);
+        next = load_raw16(dtype, p->values, index + stride, next_valid);
         const uint32_t nonfinite = nesting ? center_scales(run, valid, *p->offset) : 0;
         const float absmax = reduce_absmax(run, width, shared->scratch);
         if (valid && (thread_id() & (width - 1)) == 0)
@@ -45,7 +50,7 @@ KB_FN void quantize8(const codec8_params *p, int dtype, bool nesting,
         u32x4 packed = make_chunk(zeros, zeros, zeros, zeros);
         if (f32_is_finite(absmax)) {
             uint32_t codes[GPU_RUN];
-            find_run_codes(p->codebook.search, shared->table, run, absmax, codes);
+            find_run_codes(&p->codebook, SEARCH_ANY, shared->table, run, absmax, codes);
             KB_UNROLL
             for (int i = 0; i < GPU_RUN; i++)
                 codes[i] = nonfinite >> i & 1U ? NESTED_NONFINITE_CODE : codes[i];
@@ -85,8 +90,8 @@ KB_KERNEL(quantize8_any, codec8_params, GPU_CODEC_RESIDENT) {
         const block_scaling scaling = block_scaling_for(absmax, 1.0F);
         for (int64_t i = start + lane; i < end; i += p.team) {
             const float value = f32_is_finite(absmax) ? load_value(p.dtype, p.values, i) : 0.0F;
-            p.codes[i] = (uint8_t)find_code(p.codebook.search, shared.table,
-                                            block_normalize(scaling, value));
+            p.codes[i] =
+                (uint8_t)find_code(&p.codebook, shared.table, block_normalize(scaling, value));
         }
     }
 }

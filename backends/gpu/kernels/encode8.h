@@ -1,4 +1,8 @@
-/* Finding 8-bit codes, with a copy of the codebook's search table in shared memory. */
+/* Finding 8-bit codes, with a copy of the codebook's search table in shared memory.
+ *
+ * It is code_by_bucket in half the integer instructions. A multiplication moves the exponents of
+ * interest down to zero, so that smaller values become subnormal and need no clamp. Flipping the
+ * magnitude of negative ones then gives a key that rises with the value, and indexes the table. */
 #ifndef KBIT_GPU_ENCODE8_H
 #define KBIT_GPU_ENCODE8_H
 
@@ -17,19 +21,40 @@ KB_FN void share_search_table(const codebook_params *codebook, KB_LOCAL uint32_t
             ((KB_LOCAL u32x4 *)table)[i + thread_id()] = source[i + thread_id()];
 }
 
-KB_FN uint32_t find_code(code_search search, KB_LOCAL const uint32_t *table, float value) {
-    return search.bucket_count ? code_by_bucket(search, table, value)
-                               : code_by_bisection((KB_LOCAL const float *)table, value);
+/* What a kernel knows of its values and their codebook when it is compiled. */
+#define SEARCH_ANY 0
+#define SEARCH_SIGNED 1   /* the codebook has buckets for both signs */
+#define SEARCH_POSITIVE 2 /* it has buckets, and no value is negative */
+
+KB_FN uint32_t code_by_key(const codebook_params *codebook, int search,
+                           KB_LOCAL const uint32_t *table, float value) {
+    const float kept = search == SEARCH_POSITIVE ? __builtin_fabsf(value) : value;
+    int32_t key = (int32_t)f32_bits(kept * codebook->to_key);
+    if (search != SEARCH_POSITIVE)
+        key ^= key >> 31 & (int32_t)F32_MAGNITUDE;
+    if (search == SEARCH_ANY) {
+        const int32_t lowest = -(int32_t)(codebook->negatives << codebook->search.shift);
+        key = key < lowest ? lowest : key;
+    }
+    const uint32_t entry = (table + codebook->negatives)[key >> codebook->search.shift];
+    return (entry + (uint32_t)key) >> codebook->search.shift;
+}
+
+KB_FN uint32_t find_code(const codebook_params *codebook, KB_LOCAL const uint32_t *table,
+                         float value) {
+    return codebook->search.bucket_count ? code_by_key(codebook, SEARCH_ANY, table, value)
+                                         : code_by_bisection((KB_LOCAL const float *)table, value);
 }
 
 /* The codes of one run, whose block has that absmax. The values must be finite. */
-KB_FN void find_run_codes(code_search search, KB_LOCAL const uint32_t *table, const float *run,
-                          float absmax, uint32_t *codes) {
+KB_FN void find_run_codes(const codebook_params *codebook, int search,
+                          KB_LOCAL const uint32_t *table, const float *run, float absmax,
+                          uint32_t *codes) {
     const block_scaling scaling = block_scaling_for(absmax, 1.0F);
-    if (search.bucket_count) {
+    if (search != SEARCH_ANY || codebook->search.bucket_count) {
         KB_UNROLL
         for (int i = 0; i < GPU_RUN; i++)
-            codes[i] = code_by_bucket(search, table, block_normalize(scaling, run[i]));
+            codes[i] = code_by_key(codebook, search, table, block_normalize(scaling, run[i]));
     } else {
         KB_UNROLL
         for (int i = 0; i < GPU_RUN; i++)

@@ -13,7 +13,7 @@
 
 #define STEP_STATE32 0
 #define STEP_STATE8 1
-#define STEP_ADAM8 2 /* a plain Adam update, with no measuring */
+#define STEP_ADAM8 2 /* Adam with the usual codebooks, and neither max_unorm nor skip_zeros */
 
 typedef struct {
     uint32_t search1[CODE_TABLE_BUCKETS], search2[CODE_TABLE_BUCKETS];
@@ -24,6 +24,7 @@ typedef struct {
 typedef struct {
     step_constants constants;
     int rule, dtype;
+    bool plain; /* STEP_ADAM8 */
     bool measuring;
     float step_size; /* lr times the clip */
     uint32_t key;
@@ -113,21 +114,29 @@ KB_FN state_run load_state_run(KB_GLOBAL void *codes, KB_GLOBAL float *absmax, i
     return run;
 }
 
+/* `values` is indexed by the code as a signed byte, so that one dot product makes the address. */
 KB_FN float state_value(const state_run *run, KB_LOCAL const float *values, int i) {
-    return values[chunk_byte(run->old_codes, i)] * run->old_absmax;
+    const int32_t offset = dot4(chunk_word(run->old_codes, i / 4), 4U << (8 * (i % 4)), 0);
+    KB_LOCAL const uint8_t *middle = (KB_LOCAL const uint8_t *)(values + CODE_TABLE_SIZE / 2);
+    return *(KB_LOCAL const float *)(middle + offset) * run->old_absmax;
 }
 
-KB_FN void store_state_run(const state_run *run, code_search search, KB_LOCAL const uint32_t *table,
-                           bool keeps_sign, int valid, const float *values) {
-    const float absmax = reduce_absmax(values, GPU_TEAM, 0);
+KB_FN void store_state_run(const state_run *run, const codebook_params *codebook, int search,
+                           KB_LOCAL const uint32_t *table, bool keeps_sign, int valid,
+                           const float *values) {
+    float largest = 0.0F;
+    KB_UNROLL
+    for (int i = 0; i < GPU_RUN; i++)
+        largest = __builtin_fmaxf(largest, __builtin_fabsf(values[i]));
+    const float absmax = f32_from_bits(reduce_in_team(REDUCE_MAX, f32_bits(largest), GPU_TEAM));
     if (valid && thread_id() % GPU_TEAM == 0)
         *run->absmax = absmax;
     uint32_t codes[GPU_RUN];
-    find_run_codes(search, table, values, absmax, codes);
+    find_run_codes(codebook, search, table, values, absmax, codes);
     if (keeps_sign) {
         KB_UNROLL
         for (int i = 0; i < GPU_RUN; i++)
-            codes[i] = keep_negative(codes[i], values[i], search.last_negative);
+            codes[i] = keep_negative(codes[i], values[i], codebook->search.last_negative);
     }
     store_chunk(run->codes, valid, pack_run(codes));
 }
@@ -139,12 +148,8 @@ KB_FN void step_tile8(const step_params *p, stepper *s, const step_tensor_params
     const int valid = valid_part(tensor->count - index, GPU_RUN);
     const bool has_v = rule_has_v(s->rule);
     const bool has_slow = s->rule == RULE_ADEMAMIX;
-    raw8 raw_p[2], raw_g[2];
-    KB_UNROLL
-    for (int part = 0; part < 2; part++) {
-        raw_p[part] = load_raw8(s->dtype, tensor->param, index + 8 * part, valid - 8 * part);
-        raw_g[part] = load_raw8(s->dtype, tensor->grad, index + 8 * part, valid - 8 * part);
-    }
+    const raw16 raw_p = load_raw16(s->dtype, tensor->param, index, valid);
+    const raw16 raw_g = load_raw16(s->dtype, tensor->grad, index, valid);
     const state_run run_m =
         load_state_run(tensor->state1, tensor->absmax1, index, block, true, valid);
     const state_run run_v =
@@ -156,8 +161,8 @@ KB_FN void step_tile8(const step_params *p, stepper *s, const step_tensor_params
     KB_UNROLL
     for (int part = 0; part < 2; part++) {
         float params[8], grads[8];
-        unpack8(s->dtype, raw_p[part], params);
-        unpack8(s->dtype, raw_g[part], grads);
+        unpack8(s->dtype, raw_p.part[part], params);
+        unpack8(s->dtype, raw_g.part[part], grads);
         KB_UNROLL
         for (int j = 0; j < 8; j++) {
             const int i = 8 * part + j;
@@ -177,11 +182,13 @@ KB_FN void step_tile8(const step_params *p, stepper *s, const step_tensor_params
     }
     if (s->measuring)
         return;
-    store_state_run(&run_m, p->codebook1.search, tables->search1, true, valid, m);
+    const int search1 = s->plain ? SEARCH_SIGNED : SEARCH_ANY;
+    const int search2 = s->plain ? SEARCH_POSITIVE : SEARCH_ANY;
+    store_state_run(&run_m, &p->codebook1, search1, tables->search1, true, valid, m);
     if (has_v)
-        store_state_run(&run_v, p->codebook2.search, tables->search2, false, valid, v);
+        store_state_run(&run_v, &p->codebook2, search2, tables->search2, false, valid, v);
     if (has_slow)
-        store_state_run(&run_slow, p->codebook1.search, tables->search1, true, valid, slow);
+        store_state_run(&run_slow, &p->codebook1, search1, tables->search1, true, valid, slow);
 }
 
 KB_FN uint32_t find_tensor(const step_params *p, uint32_t segment) {
@@ -208,9 +215,9 @@ KB_FN void finish_norms(const step_params *p, stepper *s, uint32_t segment,
     }
 }
 
-KB_FN void step_segment(const step_params *p, stepper *s, int kind, uint32_t segment, int64_t step,
-                        KB_LOCAL const state_tables *tables, KB_LOCAL uint32_t *scratch) {
-    const uint32_t position = find_tensor(p, segment);
+KB_FN void step_segment(const step_params *p, stepper *s, int kind, uint32_t position,
+                        uint32_t segment, int64_t step, KB_LOCAL const state_tables *tables,
+                        KB_LOCAL uint32_t *scratch) {
     const step_tensor_params *tensor = &p->tensors[position];
     const uint32_t first_segment = position ? p->tensors[position - 1].segment_end : 0;
     const int64_t length = (int64_t)tensor->segment_tiles * GPU_TILE;
@@ -220,17 +227,16 @@ KB_FN void step_segment(const step_params *p, stepper *s, int kind, uint32_t seg
     s->step_size = s->constants.lr;
     s->p_squares = 0.0F;
     s->u_squares = 0.0F;
-    const bool plain = kind == STEP_ADAM8;
-    if (!plain && p->norms && p->first_pass == STEP_PASS_UPDATE) {
+    if (!s->plain && p->norms && p->first_pass == STEP_PASS_UPDATE) {
         for (uint32_t i = first_segment + thread_id(); i < tensor->segment_end; i += GPU_GROUP) {
             s->p_squares += p->norms[2 * i];
             s->u_squares += p->norms[2 * i + 1];
         }
         finish_norms(p, s, segment, scratch);
     }
-    const uint32_t last_pass = plain ? STEP_PASS_UPDATE : p->last_pass;
+    const uint32_t last_pass = s->plain ? STEP_PASS_UPDATE : p->last_pass;
     KB_NO_UNROLL
-    for (uint32_t pass = plain ? STEP_PASS_UPDATE : p->first_pass; pass <= last_pass; pass++) {
+    for (uint32_t pass = s->plain ? STEP_PASS_UPDATE : p->first_pass; pass <= last_pass; pass++) {
         s->measuring = pass == STEP_PASS_MEASURE;
         KB_NO_UNROLL
         for (int64_t tile = start; tile < end; tile += GPU_TILE) {
@@ -248,27 +254,38 @@ KB_FN void step_tensors(const step_params *p, int kind, int dtype, KB_LOCAL stat
                         KB_LOCAL uint32_t *scratch) {
     stepper s;
     s.constants = p->constants;
-    s.rule = kind == STEP_ADAM8 ? RULE_ADAM : p->constants.rule;
+    s.plain = kind == STEP_ADAM8;
+    s.rule = s.plain ? RULE_ADAM : p->constants.rule;
     s.dtype = dtype;
-    if (kind == STEP_ADAM8)
+    if (s.plain)
         s.constants.skip_zeros = 0;
     if (kind != STEP_STATE32) {
-        tables->values1[thread_id()] = p->codebook1.table->values[thread_id()];
+        const uint32_t as_signed = thread_id() ^ CODE_TABLE_SIZE / 2;
+        tables->values1[as_signed] = p->codebook1.table->values[thread_id()];
         share_search_table(&p->codebook1, tables->search1);
         if (rule_has_v(s.rule)) {
-            tables->values2[thread_id()] = p->codebook2.table->values[thread_id()];
+            tables->values2[as_signed] = p->codebook2.table->values[thread_id()];
             share_search_table(&p->codebook2, tables->search2);
         }
         group_barrier();
     }
+    /* Consecutive segments, so that a group searches the list only once. */
+    const uint32_t share = p->segments / group_count();
+    const uint32_t longer = p->segments % group_count();
+    const uint32_t first = group_id() * share + (group_id() < longer ? group_id() : longer);
+    const uint32_t end = first + share + (group_id() < longer ? 1 : 0);
+    uint32_t position = find_tensor(p, first);
     wait_for_inputs();
     const int64_t step = p->device_step ? *p->device_step : p->step;
     if (p->device_step)
         step_set_time(&s.constants, p->beta1, p->beta2, step);
     if (p->device_lr)
         step_set_lr(&s.constants, *p->device_lr);
-    for (uint32_t segment = group_id(); segment < p->segments; segment += group_count())
-        step_segment(p, &s, kind, segment, step, tables, scratch);
+    for (uint32_t segment = first; segment < end; segment++) {
+        while (p->tensors[position].segment_end <= segment)
+            position++;
+        step_segment(p, &s, kind, position, segment, step, tables, scratch);
+    }
 }
 
 KB_KERNEL_EACH_DTYPE(adam8, step_params, GPU_ADAM8_RESIDENT, KB_SHARED state_tables tables;

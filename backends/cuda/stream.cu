@@ -1,0 +1,265 @@
+/* x · Wᵀ for a few rows of x, at the speed at which the weights can be read.
+ *
+ * A block owns consecutive weight rows, in units of 16, and its warps split the depth. A warp keeps
+ * 128 columns of x in registers while it goes through the units. Each lane copies its own bytes
+ * into a ring in shared memory, far ahead: unlike loads into registers, such copies can be waited
+ * for one by one. The block's scales are contiguous, and are decoded once at the start. */
+#include "backends/cuda/stream_math.cuh"
+
+#include "backends/cuda/stream.h"
+
+namespace {
+
+#if __CUDA_ARCH__ >= 800
+constexpr int PIECE_DEPTH = 4 * LANE_DEPTH;
+static_assert(sizeof(pair_table) == STREAM_TABLE_BYTES);
+
+/* Safe even while an earlier kernel writes the range, since all writes pass through that cache. */
+KB_FN void prefetch_to_l2(const void *start, uint32_t bytes) {
+#if __CUDA_ARCH__ >= 900
+    constexpr uint32_t PIECE = 4096;
+    const uint32_t skip = -(uint32_t)(uintptr_t)start % 16;
+    if (lane_id() == 0)
+        for (uint32_t at = skip + threadIdx.x / WARP * PIECE; at + 16 <= bytes;
+             at += blockDim.x / WARP * PIECE)
+            asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"((const char *)start + at),
+                         "r"(min(PIECE, (bytes - at) & ~15U)));
+#endif
+}
+
+/* A block's part of the product. */
+struct block_share {
+    int64_t first_row, first_x, first_scale;
+    int rows, x_rows, depth, scale_count;
+    const uint8_t *codes;
+    uint32_t scale_phase; /* values between the start of first_scale's block and the first row */
+
+    KB_MEMBER block_share(const stream_params &params, int most_x_rows) {
+        const matmul_params &p = params.product;
+        const int most_rows = params.units_per_block * STREAM_UNIT;
+        first_row = (int64_t)(blockIdx.x / params.batches) * most_rows;
+        first_x = blockIdx.x % params.batches * most_x_rows;
+        rows = valid_part(p.width - first_row, most_rows);
+        x_rows = valid_part(p.m - first_x, most_x_rows);
+        depth = (int)p.depth;
+        const int64_t first_value = first_row * p.depth;
+        codes = p.weight.codes + first_value / 2;
+        first_scale = first_value >> p.weight.block_shift & -STREAM_SCALE_RUN;
+        scale_phase = (uint32_t)(first_value - (first_scale << p.weight.block_shift));
+        scale_count = ((scale_phase + rows * depth - 1) >> p.weight.block_shift) + 1;
+    }
+
+    /* Where this lane's part of a piece begins among the block's weights. Past their edges it
+     * repeats the last, whose product is not stored or meets zeros of x. */
+    KB_MEMBER uint32_t index_of(int unit_row, int half, int piece_k) const {
+        return min(unit_row + quad_id() + 8 * half, rows - 1) * depth +
+               min(piece_k + lane_in_quad() * LANE_DEPTH, depth - LANE_DEPTH);
+    }
+};
+
+/* A warp's pieces on their way, in the order of use: by pass, depth and unit. */
+template <int PASS_ROWS> struct piece_ring {
+    const block_share &share;
+    uint32_t base, bytes;
+    int first_k;
+    uint32_t head = 0;
+    int pass_row = 0, unit_row = 0, k;
+
+    KB_MEMBER piece_ring(const block_share &s, uint32_t rings, uint32_t pieces, int warp)
+        : share(s), bytes(pieces * STREAM_PIECE_BYTES), first_k(warp * PIECE_DEPTH), k(first_k) {
+        base = rings + warp * bytes + lane_id() * sizeof(uint4);
+    }
+
+    /* Starts the next piece, into the place of the one just taken. */
+    KB_MEMBER void refill() {
+        if (unit_row < share.rows && k < share.depth) {
+            KB_UNROLL
+            for (int half = 0; half < 2; half++)
+                copy_async(base + head + half * STREAM_PIECE_BYTES / 2,
+                           share.codes + share.index_of(unit_row, half, k) / 2);
+        }
+        asm volatile("cp.async.commit_group;" ::: "memory");
+        head = (head + STREAM_PIECE_BYTES) & (bytes - 1);
+        unit_row += STREAM_UNIT;
+        if (unit_row < min(pass_row + PASS_ROWS, share.rows))
+            return;
+        k += blockDim.x / WARP * PIECE_DEPTH;
+        if (k >= share.depth) {
+            k = first_k;
+            pass_row += PASS_ROWS;
+        }
+        unit_row = pass_row;
+    }
+
+    KB_MEMBER void take(uint4 *halves) const {
+        if (bytes == STREAM_DEEP_RING * STREAM_PIECE_BYTES)
+            asm volatile("cp.async.wait_group %0;" ::"n"(STREAM_DEEP_RING - 1) : "memory");
+        else
+            asm volatile("cp.async.wait_group %0;" ::"n"(STREAM_SHALLOW_RING - 1) : "memory");
+        KB_UNROLL
+        for (int half = 0; half < 2; half++)
+            halves[half] =
+                *(const uint4 *)__cvta_shared_to_generic(base + head + half * STREAM_PIECE_BYTES / 2);
+    }
+};
+
+template <int DTYPE>
+KB_FN void share_scales(const weight_params &weight, const pair_table &table,
+                        const block_share &share, void *scales) {
+    const float offset = weight_offset(&weight);
+    for (int at = threadIdx.x * STREAM_SCALE_RUN; at < share.scale_count;
+         at += blockDim.x * STREAM_SCALE_RUN) {
+        const int64_t first = share.first_scale + at;
+        float run[STREAM_SCALE_RUN];
+        if (weight.absmax) {
+            load16(GPU_F32, weight.absmax, first, share.scale_count - at, run);
+        } else {
+            const float absmax = weight.nested_absmax[first >> NESTED_BLOCK_SHIFT];
+            const uint4 codes = load_chunk(weight.scale_codes + first, share.scale_count - at);
+            KB_UNROLL
+            for (int i = 0; i < STREAM_SCALE_RUN; i++)
+                run[i] = nested_scale(table.nested_values[chunk_byte(codes, i)], absmax, offset);
+        }
+        const int first_pair = STREAM_SCALE_POSITION(at) / 2;
+        KB_UNROLL
+        for (int i = 0; i < STREAM_SCALE_RUN / 2; i++) {
+            if constexpr (DTYPE == GPU_F32)
+                ((float2 *)scales)[first_pair + i] = make_float2(run[2 * i], run[2 * i + 1]);
+            else
+                ((uint32_t *)scales)[first_pair + i] = narrow_pair(DTYPE, run[2 * i], run[2 * i + 1]);
+        }
+    }
+}
+
+/* Adds up the warps' sums in a fixed order, as many weight rows at a time as there is room for. */
+template <class Math>
+KB_FN void store_pass(const stream_params &params, const block_share &share, int pass_row,
+                      const float (&sums)[Math::UNITS][Math::SUMS], float *partial) {
+    const matmul_params &p = params.product;
+    const int round_rows = 1 << params.sum_shift;
+    const int pitch = round_rows + STREAM_SUM_PADDING;
+    const int rows = min(share.rows - pass_row, Math::UNITS * STREAM_UNIT);
+    float *mine = partial + (threadIdx.x / WARP * share.x_rows + 2 * lane_in_quad()) * pitch + quad_id();
+    for (int first = 0; first < rows; first += round_rows) {
+        if (pass_row + first > 0)
+            __syncthreads();
+        KB_UNROLL
+        for (int unit = 0; unit < Math::UNITS; unit++) {
+            const int unit_row = unit * STREAM_UNIT - first;
+            KB_UNROLL
+            for (int i = 0; i < Math::SUMS; i++) {
+                const int x_row = i / 4 * 8 + i % 2;
+                if (unit_row >= 0 && unit_row < round_rows && x_row + 2 * lane_in_quad() < share.x_rows)
+                    mine[x_row * pitch + unit_row + i / 2 % 2 * 8] = sums[unit][i];
+            }
+        }
+        __syncthreads();
+        for (int i = threadIdx.x; i < share.x_rows * round_rows; i += blockDim.x) {
+            const int x_row = i >> params.sum_shift;
+            const int row = i & (round_rows - 1);
+            if (first + row >= rows)
+                continue;
+            const int64_t column = share.first_row + pass_row + first + row;
+            const float bias = p.bias ? load_value(Math::DTYPE, p.bias, column) : 0.0F;
+            float sum = 0.0F;
+            KB_UNROLL_8
+            for (int warp = 0; warp < blockDim.x / WARP; warp++)
+                sum += partial[(warp * share.x_rows + x_row) * pitch + row];
+            store_value(Math::DTYPE, p.y, (share.first_x + x_row) * p.ld_y + column, sum + bias);
+        }
+    }
+}
+
+template <class Math> KB_FN void stream(const stream_params &params) {
+    using scale_type = typename Math::scale_type;
+    constexpr int PASS_ROWS = Math::UNITS * STREAM_UNIT;
+    extern __shared__ __align__(128) uint8_t shared[];
+    const int warps = blockDim.x / WARP;
+    pair_table &table = *(pair_table *)shared;
+    uint8_t *rings = shared + sizeof table;
+    float *partial = (float *)(rings + warps * params.ring * STREAM_PIECE_BYTES);
+    scale_type *scales = (scale_type *)(shared + params.scales_at);
+
+    const matmul_params &p = params.product;
+    const weight_params &weight = p.weight;
+    const block_share share(params, Math::X_ROWS);
+    if (weight.absmax)
+        prefetch_to_l2(weight.absmax + share.first_scale, share.scale_count * sizeof(float));
+    else
+        prefetch_to_l2(weight.scale_codes + share.first_scale, share.scale_count);
+    prefetch_to_l2(share.codes, min(share.rows * share.depth / 2, params.prefetch_bytes));
+    table.build<Math::DTYPE>(weight);
+    __syncthreads();
+
+    if (!params.constant_weights)
+        wait_for_inputs();
+    piece_ring<PASS_ROWS> ring(share, shared_address(rings), params.ring, warp_id());
+    KB_NO_UNROLL
+    for (int i = 0; i < params.ring; i++)
+        ring.refill();
+    share_scales<Math::DTYPE>(weight, table, share, scales);
+    if (params.constant_weights)
+        wait_for_inputs();
+
+    const void *x = (const uint8_t *)p.x + share.first_x * p.ld_x * dtype_bytes(Math::DTYPE);
+    Math math;
+    const auto load_x = [&](int piece_k) {
+        const int k = piece_k + lane_in_quad() * LANE_DEPTH;
+        math.load_x(x, p.ld_x, k < share.depth ? share.x_rows : 0, k);
+    };
+    load_x(ring.first_k);
+    __syncthreads();
+    const pair_lookup<Math::DTYPE> lookup(table);
+    for (int pass_row = 0; pass_row < share.rows; pass_row += PASS_ROWS) {
+        float sums[Math::UNITS][Math::SUMS] = {};
+        for (int k = ring.first_k; k < share.depth;) {
+            KB_UNROLL
+            for (int unit = 0; unit < Math::UNITS; unit++) {
+                const int unit_row = pass_row + unit * STREAM_UNIT;
+                if (unit_row >= share.rows)
+                    break;
+                scale_type own_scales[2];
+                KB_UNROLL
+                for (int half = 0; half < 2; half++) {
+                    const uint32_t index = share.scale_phase + share.index_of(unit_row, half, k);
+                    own_scales[half] = scales[STREAM_SCALE_POSITION(index >> weight.block_shift)];
+                }
+                uint4 bytes[2];
+                ring.take(bytes);
+                math.multiply(bytes, own_scales, lookup, sums[unit]);
+                ring.refill();
+            }
+            k += warps * PIECE_DEPTH;
+            if (k < share.depth || pass_row + PASS_ROWS < share.rows)
+                load_x(k < share.depth ? k : ring.first_k);
+        }
+        KB_UNROLL
+        for (int unit = 0; unit < Math::UNITS; unit++)
+            Math::finish(sums[unit]);
+        store_pass<Math>(params, share, pass_row, sums, partial);
+    }
+}
+#endif
+
+template <class Math>
+__global__ void __launch_bounds__(STREAM_MOST_WARPS *WARP, 1)
+    stream_product(const __grid_constant__ stream_params params) {
+#if __CUDA_ARCH__ >= 800
+    stream<Math>(params);
+#endif
+}
+
+} // namespace
+
+#define STREAM_KERNEL(name, ...)                                                                   \
+    { (const void *)stream_product<__VA_ARGS__>, name, __VA_ARGS__::DTYPE, __VA_ARGS__::X_ROWS }
+
+extern "C" const stream_kernel stream_kernels[] = {
+    STREAM_KERNEL("f32_stream1", scalar_math<1>),
+    STREAM_KERNEL("f32_stream2", scalar_math<2>),
+    STREAM_KERNEL("mma_stream8", tensor_math<GPU_F16, 1>),
+    STREAM_KERNEL("mma_stream16", tensor_math<GPU_F16, 2>),
+    STREAM_KERNEL("mma_stream8", tensor_math<GPU_BF16, 1>),
+    STREAM_KERNEL("mma_stream16", tensor_math<GPU_BF16, 2>),
+    {},
+};
