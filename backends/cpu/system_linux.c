@@ -1,58 +1,19 @@
 #include "backends/cpu/system.h"
 
-#include <limits.h>
 #include <omp.h>
 #include <pthread.h>
-#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-enum { LINE_BYTES = 512, MAX_CACHES = 8, KIB = 1024, NO_LIMIT = -1 };
+#include "common/sysfs.h"
 
-static FILE *open_in(const char *directory, const char *name) {
-    char path[PATH_MAX];
-    const int length = snprintf(path, sizeof path, "%s/%s", directory, name);
-    return length > 0 && length < PATH_MAX ? fopen(path, "re") : NULL;
-}
-
-/* Copies what follows `key` and any colon, from the first line that starts with it. */
-static bool read_field(const char *directory, const char *name, const char *key, char *value,
-                       size_t size) {
-    FILE *file = open_in(directory, name);
-    if (!file)
-        return false;
-    char line[LINE_BYTES];
-    bool found = false;
-    while (!found && fgets(line, sizeof line, file))
-        found = strncmp(line, key, strlen(key)) == 0;
-    fclose(file);
-    if (found) {
-        const char *text = line + strlen(key);
-        text += strspn(text, " \t:");
-        snprintf(value, size, "%.*s", (int)strcspn(text, "\r\n"), text);
-    }
-    return found;
-}
-
-/* The number after `skip` others. NO_LIMIT for "max" or a missing one. */
-static int64_t read_number(const char *directory, const char *name, const char *key, int skip) {
-    char text[LINE_BYTES];
-    if (!read_field(directory, name, key, text, sizeof text))
-        return NO_LIMIT;
-    for (char *at = text, *end = NULL;; at = end) {
-        const long long number = strtoll(at, &end, 10);
-        if (end == at || number < 0)
-            return NO_LIMIT;
-        if (skip-- == 0)
-            return number;
-    }
-}
+enum { SHORT_TEXT = 64, KIB = 1024 };
 
 static int64_t tighter(int64_t a, int64_t b) {
-    return a == NO_LIMIT || (b != NO_LIMIT && b < a) ? b : a;
+    return a == SYSFS_UNKNOWN || (b != SYSFS_UNKNOWN && b < a) ? b : a;
 }
 
 static bool lists_controller(char *list, const char *controller) {
@@ -63,33 +24,33 @@ static bool lists_controller(char *list, const char *controller) {
     return false;
 }
 
+/* Gives SYSFS_UNKNOWN for no limit. */
 typedef int64_t (*limit_reader)(const char *directory);
 
 /* A limit on any ancestor applies. In a container, only the top of the path may be mounted. */
 static int64_t limit_along(const char *sysroot, const char *mount, const char *group,
                            limit_reader read_limit) {
-    char path[PATH_MAX];
-    const int top = snprintf(path, sizeof path, "%s/sys/fs/cgroup/%s", sysroot, mount);
-    if (top < 0 || top >= PATH_MAX)
-        return NO_LIMIT;
-    snprintf(path + top, sizeof path - (size_t)top, "%s", strstr(group, "/..") ? "" : group);
-    int64_t limit = read_limit(path);
-    for (char *slash = strrchr(path + top, '/'); slash; slash = strrchr(path + top, '/')) {
+    const sysfs_path top = sysfs_join("%s/sys/fs/cgroup/%s", sysroot, mount);
+    sysfs_path path = sysfs_join("%s%s", top.text, strstr(group, "/..") ? "" : group);
+    if (!*path.text)
+        return SYSFS_UNKNOWN;
+    char *below = path.text + strlen(top.text);
+    int64_t limit = read_limit(path.text);
+    for (char *slash = strrchr(below, '/'); slash; slash = strrchr(below, '/')) {
         *slash = '\0';
-        limit = tighter(limit, read_limit(path));
+        limit = tighter(limit, read_limit(path.text));
     }
     return limit;
 }
 
 static int64_t cgroup_limit(const char *sysroot, const char *controller, limit_reader read_limit) {
-    FILE *file = open_in(sysroot, "proc/self/cgroup");
-    if (!file)
+    char text[SYSFS_PAGE];
+    if (!sysfs_read_text(sysfs_join("%s/proc/self", sysroot).text, "cgroup", text, sizeof text))
         return limit_along(sysroot, "", "", read_limit);
-    int64_t limit = NO_LIMIT;
-    char line[PATH_MAX];
-    while (fgets(line, sizeof line, file)) {
+    int64_t limit = SYSFS_UNKNOWN;
+    char *rest = NULL;
+    for (char *line = strtok_r(text, "\r\n", &rest); line; line = strtok_r(NULL, "\r\n", &rest)) {
         /* ID:CONTROLLERS:PATH, with no controllers for version 2 */
-        line[strcspn(line, "\r\n")] = '\0';
         char *controllers = strchr(line, ':');
         char *group = controllers ? strchr(++controllers, ':') : NULL;
         if (!group)
@@ -100,23 +61,24 @@ static int64_t cgroup_limit(const char *sysroot, const char *controller, limit_r
         else if (lists_controller(controllers, controller))
             limit = tighter(limit, limit_along(sysroot, controller, group, read_limit));
     }
-    fclose(file);
     return limit;
 }
 
 static int64_t read_cpu_quota(const char *directory) {
-    int64_t quota = read_number(directory, "cpu.max", "", 0);
-    int64_t period = read_number(directory, "cpu.max", "", 1);
-    if (quota == NO_LIMIT) {
-        quota = read_number(directory, "cpu.cfs_quota_us", "", 0);
-        period = read_number(directory, "cpu.cfs_period_us", "", 0);
+    int64_t quota = sysfs_read_number(directory, "cpu.cfs_quota_us");
+    int64_t period = sysfs_read_number(directory, "cpu.cfs_period_us");
+    char text[SHORT_TEXT];
+    if (sysfs_read_text(directory, "cpu.max", text, sizeof text)) {
+        char *rest = NULL;
+        quota = strtoll(text, &rest, 10);
+        period = strtoll(rest, NULL, 10);
     }
-    return quota > 0 && period > 0 ? (quota - 1) / period + 1 : NO_LIMIT;
+    return quota > 0 && period > 0 ? (quota - 1) / period + 1 : SYSFS_UNKNOWN;
 }
 
 static int64_t read_memory_limit(const char *directory) {
-    return tighter(read_number(directory, "memory.max", "", 0),
-                   read_number(directory, "memory.limit_in_bytes", "", 0));
+    return tighter(sysfs_read_number(directory, "memory.max"),
+                   sysfs_read_number(directory, "memory.limit_in_bytes"));
 }
 
 int system_usable_cpus(const char *sysroot) {
@@ -125,39 +87,56 @@ int system_usable_cpus(const char *sysroot) {
 }
 
 void system_cpu_name(const char *sysroot, char *name, size_t size) {
-    if (!read_field(sysroot, "proc/cpuinfo", "model name", name, size) || !*name)
-        snprintf(name, size, "CPU");
+    char text[SYSFS_PAGE];
+    sysfs_read_text(sysfs_join("%s/proc", sysroot).text, "cpuinfo", text, sizeof text);
+    const char *model = sysfs_field(text, "model name");
+    model += strspn(model, ": ");
+    if (!*model || *model == '\n')
+        model = "CPU";
+    snprintf(name, size, "%.*s", (int)strcspn(model, "\r\n"), model);
 }
 
 static int64_t kib_to_bytes(int64_t kib) {
-    return kib < 0 || kib > INT64_MAX / KIB ? NO_LIMIT : kib * KIB;
+    return kib < 0 || kib > INT64_MAX / KIB ? SYSFS_UNKNOWN : kib * KIB;
+}
+
+typedef struct {
+    int level;
+    int64_t largest;
+} cache_search;
+
+static void visit_cache(const char *path, void *user) {
+    cache_search *search = user;
+    char size[SHORT_TEXT]; /* such as "512K" */
+    sysfs_read_text(path, "size", size, sizeof size);
+    const int64_t bytes = kib_to_bytes(strtoll(size, NULL, 10));
+    if (bytes > search->largest &&
+        (!search->level || sysfs_read_number(path, "level") == search->level))
+        search->largest = bytes;
 }
 
 int64_t system_cache_bytes(const char *sysroot, int level) {
-    int64_t largest = 0;
-    for (int index = 0; index < MAX_CACHES; index++) {
-        char path[PATH_MAX];
-        snprintf(path, sizeof path, "%s/sys/devices/system/cpu/cpu0/cache/index%d", sysroot, index);
-        const int64_t bytes = kib_to_bytes(read_number(path, "size", "", 0));
-        if (bytes > largest && (level == 0 || read_number(path, "level", "", 0) == level))
-            largest = bytes;
-    }
-    return largest;
+    cache_search search = {level, 0};
+    sysfs_each(sysfs_join("%s/sys/devices/system/cpu/cpu0/cache", sysroot).text, "index",
+               visit_cache, &search);
+    return search.largest;
 }
 
 static int64_t memory_figure(const char *sysroot, const char *key) {
-    const int64_t bytes = kib_to_bytes(read_number(sysroot, "proc/meminfo", key, 0));
-    if (bytes == NO_LIMIT)
-        return NO_LIMIT;
+    char text[SYSFS_PAGE];
+    sysfs_read_text(sysfs_join("%s/proc", sysroot).text, "meminfo", text, sizeof text);
+    const int64_t bytes = kib_to_bytes(sysfs_field_number(text, key));
+    if (bytes == SYSFS_UNKNOWN)
+        return SYSFS_UNKNOWN;
     return tighter(bytes, cgroup_limit(sysroot, "memory", read_memory_limit));
 }
 
 int64_t system_memory_total(const char *sysroot) {
-    return memory_figure(sysroot, "MemTotal");
+    return memory_figure(sysroot, "MemTotal:");
 }
 
 int64_t system_memory_available(const char *sysroot) {
-    return memory_figure(sysroot, "MemAvailable");
+    return memory_figure(sysroot, "MemAvailable:");
 }
 
 bool system_enable_amx(void) {
