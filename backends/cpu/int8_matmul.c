@@ -3,6 +3,8 @@
 #include "backends/cpu/ops.h"
 #include "backends/cpu/product.h"
 
+enum { OUTLIER_TERMS = 16 };
+
 static cpu_operand int8_operand(const int8_t *codes, int64_t stride) {
     return (cpu_operand){.kind = OPERAND_INT8, .data = codes, .stride = stride};
 }
@@ -67,23 +69,32 @@ typedef struct {
     int64_t outlier_count;
 } linear_job;
 
-static void add_outliers(const linear_job *job, const cpu_sums *sums) {
+/* Up to OUTLIER_TERMS outlier columns' share of the sums. */
+static void add_outliers(const linear_job *job, const cpu_sums *sums, const int32_t *outliers,
+                         int64_t terms) {
     const kbit_int8_linear_args *args = job->args;
     const cpu_kernels *kernels = job->result.kernels;
-    int8_t codes[MAX_SUMS_COLUMNS];
-    float weights[MAX_SUMS_COLUMNS];
-    for (int64_t i = 0; i < job->outlier_count; i++) {
-        const int64_t outlier = job->outliers[i];
-        for (int64_t column = 0; column < sums->columns; column++)
-            codes[column] = args->w[(sums->column + column) * args->ld_w + outlier];
-        kernels->int8_decode(weights, codes, sums->columns, args->w_absmax + sums->column,
-                             KBIT_PER_COLUMN);
-        for (int64_t row = 0; row < sums->rows; row++) {
-            float x;
-            const int64_t at = (sums->row + row) * args->ld_x + outlier;
-            kernels->add_scaled((float *)sums->values + row * sums->stride, weights,
-                                *as_f32(kernels, &x, args->x, args->dtype, at, 1), sums->columns);
+    float x[MAX_LANES][OUTLIER_TERMS];
+    for (int64_t row = 0; row < sums->rows; row++)
+        for (int64_t i = 0; i < terms; i++)
+            x[row][i] =
+                load_value(args->x, args->dtype, (sums->row + row) * args->ld_x + outliers[i]);
+    float weights[OUTLIER_TERMS][BLEND_COLUMNS] = {{0}};
+    for (int64_t at = 0; at < sums->columns; at += BLEND_COLUMNS) {
+        const int64_t first = sums->column + at;
+        const int64_t count = min64(BLEND_COLUMNS, sums->columns - at);
+        int8_t codes[OUTLIER_TERMS][BLEND_COLUMNS];
+        for (int64_t column = 0; column < count; column++) {
+            const int8_t *w = args->w + (first + column) * args->ld_w;
+            for (int64_t i = 0; i < terms; i++)
+                codes[i][column] = w[outliers[i]];
         }
+        for (int64_t i = 0; i < terms; i++)
+            kernels->int8_decode(weights[i], codes[i], count, args->w_absmax + first,
+                                 KBIT_PER_COLUMN);
+        for (int64_t row = 0; row < sums->rows; row++)
+            kernels->add_blend((float *)sums->values + row * sums->stride + at, count, weights,
+                               x[row], terms);
     }
 }
 
@@ -97,7 +108,8 @@ static void finish_linear(const void *context, const cpu_sums *sums) {
                                           job->args->w_absmax + sums->column);
         memcpy(product, rescaled, (size_t)sums->columns * sizeof *rescaled);
     }
-    add_outliers(job, sums);
+    for (int64_t at = 0; at < job->outlier_count; at += OUTLIER_TERMS)
+        add_outliers(job, sums, job->outliers + at, min64(OUTLIER_TERMS, job->outlier_count - at));
     cpu_store_sums(&job->result, sums);
 }
 

@@ -20,6 +20,7 @@ enum {
     PANEL_WORDS = 256,              /* the depth of one tile product, in 32-bit words */
     PANEL_STRIDE = PANEL_WORDS + CACHE_LINE / 4, /* so that rows fall into different cache sets */
     MAX_LANES = 16,
+    BLEND_COLUMNS = 3 * MAX_LANES,
     DOT_ROWS = 4, /* the most rows of activations in one call of a dot kernel */
 };
 
@@ -49,6 +50,13 @@ CPU_INLINE const void *input_at(const void *values, kbit_dtype dtype, int64_t in
 
 CPU_INLINE void *output_at(void *values, kbit_dtype dtype, int64_t index) {
     return (char *)values + index * dtype_bytes(dtype);
+}
+
+CPU_INLINE float load_value(const void *src, kbit_dtype dtype, int64_t index) {
+    if (dtype == KBIT_F32)
+        return ((const float *)src)[index];
+    const uint16_t bits = ((const uint16_t *)src)[index];
+    return dtype == KBIT_BF16 ? bf16_to_f32(bits) : f16_to_f32(bits);
 }
 
 /* Into the second-level cache. The address may lie outside every buffer. */
@@ -205,7 +213,10 @@ typedef struct {
     cpu_dot_int8_kernel dot_int8;
 
     /* The rest are plain loops, which the compiler vectorises for each tier. */
-    void (*add_scaled)(float *sums, const float *values, float factor, int64_t count);
+    void (*add)(float *sums, const float *values, int64_t count);
+    /* Adds each of `terms` rows times its factor to up to BLEND_COLUMNS sums. */
+    void (*add_blend)(float *sums, int64_t count, const float (*rows)[BLEND_COLUMNS],
+                      const float *factors, int64_t terms);
     void (*add_constant)(float *values, float constant, int64_t count);
     float (*sum_squares)(const float *values, int64_t count);
     void (*step)(const step_constants *constants, const cpu_step_span *span);

@@ -5,10 +5,20 @@
 
 enum { PARTIAL_SUMS = 16 };
 
-static void add_scaled(float *restrict sums, const float *restrict values, float factor,
-                       int64_t count) {
+static void add(float *restrict sums, const float *restrict values, int64_t count) {
     for (int64_t i = 0; i < count; i++)
-        sums[i] += values[i] * factor;
+        sums[i] += values[i];
+}
+
+static void add_blend(float *sums, int64_t count, const float (*rows)[BLEND_COLUMNS],
+                      const float *factors, int64_t terms) {
+    float blend[BLEND_COLUMNS] = {0};
+    for (int64_t term = 0; term < terms; term++) {
+#pragma omp simd
+        for (int i = 0; i < BLEND_COLUMNS; i++)
+            blend[i] += rows[term][i] * factors[term];
+    }
+    add(sums, blend, count);
 }
 
 static void add_constant(float *values, float constant, int64_t count) {
@@ -207,7 +217,8 @@ static void int8_to_words(void *dst, int64_t dst_stride, cpu_word word, const in
 }
 
 void TIERED(cpu_fill_loops)(cpu_kernels *kernels) {
-    kernels->add_scaled = add_scaled;
+    kernels->add = add;
+    kernels->add_blend = add_blend;
     kernels->add_constant = add_constant;
     kernels->sum_squares = sum_squares;
     kernels->step = step;

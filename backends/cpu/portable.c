@@ -5,13 +5,6 @@
 
 enum { TILE_ROWS = 4, TILE_LANES = 8 };
 
-CPU_INLINE float load_value(const void *src, kbit_dtype dtype, int64_t index) {
-    if (dtype == KBIT_F32)
-        return ((const float *)src)[index];
-    const uint16_t bits = ((const uint16_t *)src)[index];
-    return dtype == KBIT_BF16 ? bf16_to_f32(bits) : f16_to_f32(bits);
-}
-
 CPU_INLINE void store_value(void *dst, kbit_dtype dtype, int64_t index, float value) {
     if (dtype == KBIT_F32)
         ((float *)dst)[index] = value;

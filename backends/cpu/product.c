@@ -10,7 +10,7 @@ void cpu_store_sums(const void *context, const cpu_sums *sums) {
     for (int64_t row = 0; row < sums->rows; row++) {
         float *values = (float *)sums->values + row * sums->stride;
         if (bias)
-            kernels->add_scaled(values, bias, 1.0F, sums->columns);
+            kernels->add(values, bias, sums->columns);
         const int64_t at = (sums->row + row) * result->stride + sums->column;
         kernels->narrow(output_at(result->values, result->dtype, at), result->dtype, values,
                         sums->columns);

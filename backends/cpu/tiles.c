@@ -11,6 +11,7 @@
 
 enum {
     MAX_BLOCK_ROWS = 512,
+    NARROW_COLUMNS = 48,     /* whole vectors, so that storing the sums needs no scalar code */
     MIN_TASK_WORK = 1 << 18, /* multiplications of words that are worth a thread */
 };
 
@@ -22,7 +23,8 @@ typedef struct {
     int64_t panel_rows;
     int64_t block_rows, block_columns; /* of the result, for one task */
     int64_t pass_rows;                 /* whose activations are packed at a time */
-    bool too_deep;                     /* for even one vector: each task packs for itself */
+    bool wide;
+    bool too_deep; /* for even one vector: each task packs for itself */
     int64_t shared_bytes, thread_bytes;
     int64_t excess_at; /* in the shared scratch: what WORD_OFFSET_I8 adds to each row's sums */
     int64_t sums_at, panel_at, packed_at; /* in a thread's scratch */
@@ -60,10 +62,11 @@ static void choose_blocks(tiles_job *job, const cpu_run *run) {
     job->block_rows =
         min64(even_part(job->pass_rows, most_rows, 2 * lanes, stacked), job->pass_rows);
 
-    /* While the activations stay in the cache, one panel after another reads the weights in their
-     * stored order. Beyond that, a wide block reuses each slice of the activations. */
-    int64_t widest = job->panel_rows;
-    if (job->too_deep || job->block_rows * row_bytes > cache * 5 / 8)
+    /* While the activations stay in the cache, narrow blocks read the weights in their stored
+     * order. Beyond that, a wide block reuses each slice of the activations. */
+    job->wide = job->too_deep || job->block_rows * row_bytes > cache * 5 / 8;
+    int64_t widest = min64(NARROW_COLUMNS, budget / (job->block_rows * word_bytes));
+    if (job->wide)
         widest = min64(MAX_SUMS_COLUMNS, min64(cache / 3, budget) / (job->block_rows * word_bytes));
     job->block_columns = even_part(product->n, widest, job->panel_rows, run->threads);
 }
@@ -175,9 +178,10 @@ static void aim_prefetch(const tiles_job *job, const result_block *block, cpu_pa
     const int64_t above = part->row - block->column;
     part->ahead = part->rows * stride;
     part->ahead_stride = stride;
-    if (job->block_columns == job->panel_rows) {
+    if (!job->wide) {
         /* The next block is one run of memory: each slice prefetches its share, in order. */
-        part->ahead += (part->rows - 1) * part->depth_first;
+        part->ahead = (block->columns - above) * stride + (block->columns - 1) * part->depth_first +
+                      above * part->depth;
         part->ahead_stride = part->depth;
     } else if (above + part->rows == block->columns) {
         part->ahead = job->slice_depth - above * stride;
@@ -193,7 +197,7 @@ static void multiply_slice(const tiles_job *job, const result_block *block, int6
                      .words = part.padded_words,
                      .accumulate = slice > 0};
     const int64_t steps = PANEL_WORDS / kernel->word_step;
-    if (job->block_columns > job->panel_rows && !job->too_deep) {
+    if (job->wide && !job->too_deep) {
         /* Between them, this slice's tiles prefetch the next slice of the activations. */
         const int64_t pair_bytes = 2 * kernel->lanes * PANEL_WORDS * (int64_t)sizeof(uint32_t);
         tile.upcoming = shared_vector(job, (slice + 1) % job->slices, block->vector);
