@@ -16,6 +16,8 @@ if host_machine.cpu_family() == 'x86_64'
   subdir('x86')
 endif
 
+# Only level 3 vectorises loops.c, but with sanitizers it takes minutes to build.
+cpu_optimization = get_option('b_sanitize') == 'none' ? '3' : '1'
 cpu_part_libraries = []
 foreach name, part : cpu_parts
   cpu_part_libraries += static_library(
@@ -23,7 +25,7 @@ foreach name, part : cpu_parts
     part['sources'],
     c_args: [cpu_args, part['args'], '-DCPU_TIER=' + name, '-DCPU_TIER_NAME="@0@"'.format(name)],
     dependencies: cpu_deps,
-    override_options: ['optimization=3'],
+    override_options: ['optimization=' + cpu_optimization],
     gnu_symbol_visibility: 'hidden',
     pic: true,
   )

@@ -10,7 +10,7 @@
 #include "backends/cpu/panel.h"
 
 enum {
-    MAX_BLOCK_ROWS = 512,
+    MAX_BLOCK_ROWS = 256,
     NARROW_COLUMNS = 48,     /* whole vectors, so that storing the sums needs no scalar code */
     MIN_TASK_WORK = 1 << 18, /* multiplications of words that are worth a thread */
 };

@@ -18,7 +18,11 @@ typedef int32_t vi __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint32_t vu __attribute__((vector_size(VECTOR_BYTES)));
 
 /* A loop that is unrolled whole, so that the arrays it indexes can be registers. */
+#ifdef __SANITIZE_ADDRESS__
+#define UNROLLED_FOR for
+#else
 #define UNROLLED_FOR _Pragma("GCC unroll 16") for
+#endif
 
 CPU_INLINE vu v_load_words(const void *src) {
     vu words;

@@ -85,10 +85,14 @@ CPU_INLINE vf v_gather(const float *table, const uint32_t indices[LANES]) {
     return gather_lanes(table, (__m512i)v_load_words(indices));
 }
 
-/* Eight permutations and a tree of blends: as fast as a gather on Intel, and faster on Zen. */
+CPU_INLINE __m512i widen_codes(const uint8_t *codes) {
+    return _mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)codes));
+}
+
+/* Eight permutations and a tree of blends, since gathers are slow on Zen and older Intel cores. */
 CPU_INLINE vf v_look_up8(const float *values, const uint8_t *codes) {
     enum { REACH = 2 * LANES, PARTS = CODE_TABLE_SIZE / REACH };
-    const __m512i indices = _mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)codes));
+    const __m512i indices = widen_codes(codes);
     vf found[PARTS];
     UNROLLED_FOR (int64_t i = 0; i < PARTS; i++)
         found[i] = _mm512_permutex2var_ps(v_load(values, KBIT_F32, i * REACH), indices,

@@ -17,7 +17,7 @@ avx512_args = [
 ]
 cpu_parts += {
   'avx2': {'sources': [cpu_vector_sources, files('avx2_bf16.c')], 'args': avx2_args},
-  'avx512': {'sources': cpu_vector_sources, 'args': avx512_args},
+  'avx512': {'sources': [cpu_vector_sources, files('avx512_gather.c')], 'args': avx512_args},
   'avx512vnni': {'sources': files('avx512_vnni.c'), 'args': [avx512_args, '-mavx512vnni']},
   'avx512bf16': {'sources': files('avx512_bf16.c'), 'args': [avx512_args, '-mavx512bf16']},
   'amx': {'sources': files('amx.c'), 'args': amx_flags},

@@ -56,6 +56,7 @@ static bool add_amx(cpu_kernels *kernels) {
     if ((read_leaf(EXTENDED_FEATURES_LEAF).edx & AMX_BF16_TILE_INT8) != AMX_BF16_TILE_INT8 ||
         !system_enable_amx())
         return false;
+    cpu_fill_avx512_gather(kernels);
     cpu_fill_amx(kernels);
     return true;
 }
