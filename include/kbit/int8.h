@@ -15,8 +15,8 @@ typedef enum kbit_axis {
 } kbit_axis;
 
 /* With a threshold t > 0, values with |x| >= t are left out of the absmax and stored as 0. Per row,
- * so is the rest of each column that holds one, and `outliers` marks those columns. If what is left
- * holds a NaN or an infinity, its absmax is NaN and its codes are 0. */
+ * the other codes in their columns are 0 too, and `outliers` marks those columns. If what counts
+ * towards an absmax holds a NaN or an infinity, that absmax is NaN and its codes are 0. */
 typedef struct kbit_int8_quantize_args {
     size_t struct_size;
     kbit_dtype dtype;
