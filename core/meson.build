@@ -1,4 +1,5 @@
 core_sources = files(
+  'adopt.c',
   'base.c',
   'codebook.c',
   'compose.c',

@@ -2,6 +2,7 @@
 #ifndef KBIT_KBIT_H
 #define KBIT_KBIT_H
 
+#include "kbit/adopt.h"
 #include "kbit/base.h"
 #include "kbit/context.h"
 #include "kbit/memory.h"

@@ -8,7 +8,8 @@
 
 KBIT_BEGIN_DECLS
 
-/* The backend's own stream, such as a cudaStream_t. NULL is the default stream. */
+/* The backend's own stream, such as a cudaStream_t; for xpu see adopt.h. NULL is the default
+ * stream. */
 typedef void *kbit_stream;
 typedef struct kbit_event kbit_event;
 typedef struct kbit_graph kbit_graph;

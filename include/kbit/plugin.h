@@ -107,6 +107,10 @@ typedef struct kbit_runtime_table {
     kbit_status (*graph_end)(void *device, kbit_stream stream, void **graph);
     kbit_status (*graph_launch)(void *device, void *graph, kbit_stream stream);
     void (*graph_destroy)(void *device, void *graph);
+
+    /* As kbit_stream_adopt; exactly one handle is set. */
+    kbit_status (*stream_adopt)(void *device, const kbit_native_stream *native,
+                                kbit_stream *stream);
 } kbit_runtime_table;
 
 typedef struct kbit_plugin {
@@ -137,6 +141,10 @@ typedef struct kbit_plugin {
 
     const kbit_runtime_table *runtime;
     const kbit_op_table *ops;
+
+    /* Optional. As kbit_device_adopt, before or after `prepare` but never during it. It is offered
+     * to each device in turn; one that the handles do not name returns KBIT_ERROR_NO_DEVICE. */
+    kbit_status (*adopt)(void *device, const kbit_native_device *native);
 } kbit_plugin;
 
 /* Gets the core's ABI version and returns a static table, without touching a driver. The core reads
