@@ -36,6 +36,13 @@ KB_FN bool rule_decouples_decay(int rule) {
     return rule_has_v(rule) || rule == RULE_LION;
 }
 
+#ifdef KB_WITHOUT_F64
+#include "common/integer_f64.h"
+typedef uint64_t step_beta;
+#define bias_correction bias_correction_of_bits
+#else
+typedef double step_beta;
+
 /* 1 / (1 - beta^step), by repeated squaring so that the host and a device agree. */
 KB_FN float bias_correction(double beta, int64_t step) {
     double power = 1.0;
@@ -46,13 +53,14 @@ KB_FN float bias_correction(double beta, int64_t step) {
     }
     return (float)(1.0 / (1.0 - power));
 }
+#endif
 
 KB_FN void step_set_lr(step_constants *c, float lr) {
     c->lr = lr;
     c->decay = rule_decouples_decay(c->rule) ? 1.0F - lr * c->weight_decay : 1.0F;
 }
 
-KB_FN void step_set_time(step_constants *c, double beta1, double beta2, int64_t step) {
+KB_FN void step_set_time(step_constants *c, step_beta beta1, step_beta beta2, int64_t step) {
     step = step < 1 ? 1 : step;
     c->first_step = step == 1;
     c->correction1 = rule_has_v(c->rule) ? bias_correction(beta1, step) : 1.0F;

@@ -21,9 +21,16 @@
 #include "backends/gpu/dialect_amd.h"
 #endif
 
+/* An element of an array in `p`, at an index that is not constant. */
+#ifndef KB_PARAM_AT
+#define KB_PARAM_AT(type, array, index) (array)[index]
+#endif
+
+#ifndef KB_UNROLL
 #define KB_UNROLL _Pragma("unroll")
 #define KB_UNROLL_4 _Pragma("unroll 4")
 #define KB_UNROLL_8 _Pragma("unroll 8")
 #define KB_NO_UNROLL _Pragma("unroll 1")
+#endif
 
 #endif

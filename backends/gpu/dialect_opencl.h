@@ -21,4 +21,8 @@ typedef uint32_t u32x4 __attribute__((ext_vector_type(4)));
     __kernel __attribute__((reqd_work_group_size(GPU_GROUP, 1, 1))) void kbit_##name(              \
         const params_type p)
 
+#if defined(__SPIRV__)
+#include "backends/gpu/dialect_spirv.h"
+#endif
+
 #endif

@@ -181,7 +181,7 @@ typedef struct {
     KB_GLOBAL const int64_t *device_step;
     KB_GLOBAL const float *device_lr;
     KB_GLOBAL float *norms; /* |p|² and |u|² of each segment, between two launches */
-    double beta1, beta2;
+    step_beta beta1, beta2;
     int64_t step;
     int64_t first_position; /* of tensors[0] in the caller's list */
     uint64_t seed;

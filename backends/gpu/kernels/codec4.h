@@ -52,8 +52,8 @@ KB_FN uint64_t encode_run4(KB_LOCAL const quantize4_shared *shared, bool is_fp4,
 
 KB_FN void quantize4(const quantize4_params *p, int dtype, KB_LOCAL quantize4_shared *shared) {
     if (thread_id() < RANK_BUCKETS) {
-        shared->threshold[thread_id()] = p->threshold[thread_id()];
-        shared->rank[thread_id()] = p->rank[thread_id()];
+        shared->threshold[thread_id()] = KB_PARAM_AT(float, p->threshold, thread_id());
+        shared->rank[thread_id()] = KB_PARAM_AT(uint32_t, p->rank, thread_id());
     }
     group_barrier();
     wait_for_inputs();

@@ -195,7 +195,7 @@ KB_FN uint32_t find_tensor(const step_params *p, uint32_t segment) {
     uint32_t low = 0;
     for (uint32_t high = p->tensor_count - 1; low < high;) {
         const uint32_t middle = (low + high) / 2;
-        if (p->tensors[middle].segment_end > segment)
+        if (KB_PARAM_AT(step_tensor_params, p->tensors, middle).segment_end > segment)
             high = middle;
         else
             low = middle + 1;
@@ -218,8 +218,9 @@ KB_FN void finish_norms(const step_params *p, stepper *s, uint32_t segment,
 KB_FN void step_segment(const step_params *p, stepper *s, int kind, uint32_t position,
                         uint32_t segment, int64_t step, KB_LOCAL const state_tables *tables,
                         KB_LOCAL uint32_t *scratch) {
-    const step_tensor_params *tensor = &p->tensors[position];
-    const uint32_t first_segment = position ? p->tensors[position - 1].segment_end : 0;
+    const step_tensor_params *tensor = &KB_PARAM_AT(step_tensor_params, p->tensors, position);
+    const uint32_t first_segment =
+        position ? KB_PARAM_AT(step_tensor_params, p->tensors, position - 1).segment_end : 0;
     const int64_t length = (int64_t)tensor->segment_tiles * GPU_TILE;
     const int64_t start = (segment - first_segment) * length;
     const int64_t end = min_i64(start + length, tensor->count);
@@ -282,7 +283,7 @@ KB_FN void step_tensors(const step_params *p, int kind, int dtype, KB_LOCAL stat
     if (p->device_lr)
         step_set_lr(&s.constants, *p->device_lr);
     for (uint32_t segment = first; segment < end; segment++) {
-        while (p->tensors[position].segment_end <= segment)
+        while (KB_PARAM_AT(step_tensor_params, p->tensors, position).segment_end <= segment)
             position++;
         step_segment(p, &s, kind, position, segment, step, tables, scratch);
     }

@@ -20,7 +20,7 @@ KB_FN float weight_scale(const weight_params *weight, float offset, int64_t bloc
 /* Copies the 16 code values to `values`, where lanes can index them without conflict. */
 KB_FN void share_code_values(const weight_params *weight, KB_LOCAL float *values) {
     if (thread_id() < 16)
-        values[thread_id()] = weight->values[thread_id()];
+        values[thread_id()] = KB_PARAM_AT(float, weight->values, thread_id());
     group_barrier();
 }
 
