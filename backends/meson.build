@@ -1,3 +1,4 @@
 subdir('cpu')
 subdir('gpu')
 subdir('cuda')
+subdir('xpu')

@@ -17,3 +17,6 @@ endforeach
 if is_variable('cuda_include_dir')
   subdir('cuda')
 endif
+if is_variable('xpu_plugin')
+  subdir('xpu')
+endif
