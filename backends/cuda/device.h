@@ -64,6 +64,8 @@ void cuda_read_sensors(const cuda_device *device, kbit_device_usage *usage);
 
 /* The tuned families. Each loads its kernels in `prepare`, and takes a call or declines it. */
 kbit_status stream_prepare(cuda_device *device);
+enum { STREAM_MOST_ROWS = 32 }; /* up to here it beats the portable kernels */
+int stream_best_rows(const matmul_params *product, const kbit_call *call); /* and the tiles */
 kbit_status stream_matmul4(cuda_device *device, const matmul_params *product, kbit_call *call);
 kbit_status tile_prepare(cuda_device *device);
 kbit_status tile_matmul4(cuda_device *device, const matmul_params *product, kbit_call *call);

@@ -35,7 +35,8 @@ cuda_codes += '-gencode=arch=compute_@0@,code=compute_@0@'.format(cuda_architect
 # Kernel parameters hold 32 KB on every GPU that CUDA 13 supports.
 cuda_defines = ['-DGPU_STEP_TENSORS=256']
 cuda_units = {
-  'mma_stream': [files('mma_stream.cu'), cuda_codes],
+  'stream': [files('stream.cu'), cuda_codes],
+  'split_f32': [files('split_f32.cu'), cuda_codes],
   'tile_mma': [files('tile_mma.cu'), cuda_codes],
 }
 foreach family, source : gpu_kernel_sources
@@ -76,6 +77,7 @@ plugins += shared_module(
   'plugin.c',
   'runtime.c',
   'sensors.c',
+  'tile_choice.c',
   gpu_planner_sources,
   cuda_objects,
   name_prefix: '',

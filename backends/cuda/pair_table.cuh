@@ -1,47 +1,63 @@
-/* Decodes a stored byte into its two 16-bit code values, which is one operand register of a matrix
- * instruction, in two instructions: a dot product picks the byte and makes the address, and a load
- * fetches the pair. Each lane has its own copy of the table, so no two meet in a bank. */
+/* Decodes a stored byte into its two code values in two instructions: a dot product picks the byte
+ * and makes the address, and a load fetches the pair. In 16 bits that is one operand register of a
+ * matrix instruction. Lanes that load together have their own copies, so no two meet in a bank. */
 #ifndef KBIT_CUDA_PAIR_TABLE_CUH
 #define KBIT_CUDA_PAIR_TABLE_CUH
 
 #include "backends/cuda/ptx.cuh"
+#include "backends/gpu/kernels/weight4.h"
 
 struct pair_table {
     static constexpr uint32_t ENTRY_BYTES = 4 * WARP;
     uint4 copies[256 * ENTRY_BYTES / sizeof(uint4)];
+    float nested_values[CODE_TABLE_SIZE];
 
-    /* By the whole block. The caller adds the barrier. */
-    KB_MEMBER void build(int dtype, const float *values) {
+    /* By the whole block, of at least 256 threads. The caller adds the barrier. */
+    template <int DTYPE> KB_MEMBER void build(const weight_params &weight) {
         constexpr int PER_ENTRY = ENTRY_BYTES / sizeof(uint4);
-        const float value = values[threadIdx.x % 16];
+        const bool copies_nested = !weight.absmax && threadIdx.x < CODE_TABLE_SIZE;
+        const float nested_value = copies_nested ? weight.nested_values[threadIdx.x] : 0.0F;
+        const float value = weight.values[threadIdx.x % 16];
         for (int i = threadIdx.x; i < 256 * PER_ENTRY; i += blockDim.x) {
-            const int byte = i / PER_ENTRY;
-            const uint32_t pair = narrow_pair(dtype, __shfl_sync(0xffffffffU, value, byte >> 4),
-                                              __shfl_sync(0xffffffffU, value, byte & 15));
-            copies[i] = make_uint4(pair, pair, pair, pair);
+            const float first = __shfl_sync(0xffffffffU, value, i / PER_ENTRY >> 4);
+            const float second = __shfl_sync(0xffffffffU, value, i / PER_ENTRY & 15);
+            const uint32_t even =
+                DTYPE == GPU_F32 ? f32_bits(first) : narrow_pair(DTYPE, first, second);
+            const uint32_t odd = DTYPE == GPU_F32 ? f32_bits(second) : even;
+            copies[i] = make_uint4(even, odd, even, odd);
         }
+        if (copies_nested)
+            nested_values[threadIdx.x] = nested_value;
     }
 };
 
 /* One lane's view of the table. Make it after the barrier. */
-struct pair_lookup {
+template <int DTYPE> struct pair_lookup {
     uint32_t base;
 
     KB_MEMBER explicit pair_lookup(const pair_table &table)
-        : base(shared_address(&table) + 4 * lane_id()) {
+        : base(shared_address(&table) + 2 * dtype_bytes(DTYPE) * lane_id() % table.ENTRY_BYTES) {
         /* The loads are free to move, but not above this. */
         asm volatile("" : "+r"(base)::"memory");
     }
 
-    static KB_MEMBER uint32_t selector(int byte) {
-        return pair_table::ENTRY_BYTES << (8 * byte);
-    }
-
-    KB_MEMBER uint32_t operator()(uint32_t word, uint32_t byte_selector) const {
-        uint32_t pair;
-        asm("ld.shared.u32 %0, [%1];" : "=r"(pair) : "r"(__dp4a(word, byte_selector, base)));
-        return pair;
+    /* A float2 for f32, and a packed pair otherwise. */
+    KB_MEMBER auto operator()(uint32_t word, uint32_t selector) const {
+        const uint32_t address = __dp4a(word, selector, base);
+        if constexpr (DTYPE == GPU_F32) {
+            float2 pair;
+            asm("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(pair.x), "=f"(pair.y) : "r"(address));
+            return pair;
+        } else {
+            uint32_t pair;
+            asm("ld.shared.u32 %0, [%1];" : "=r"(pair) : "r"(address));
+            return pair;
+        }
     }
 };
+
+KB_FN uint32_t byte_selector(int byte) {
+    return pair_table::ENTRY_BYTES << (8 * byte);
+}
 
 #endif

@@ -1,69 +1,89 @@
-/* Launches of mma_stream.cu. */
+/* Launches of stream.cu. */
 #include "backends/cuda/device.h"
-#include "backends/cuda/mma_stream.h"
+#include "backends/cuda/stream.h"
 
 enum {
-    /* Up to this many rows of x it beats the tile kernel of the same tier. */
-    MOST_ROWS_BEFORE_WGMMA = 8,
-    MOST_ROWS_BEFORE_MMA = 32,
+    ROWS_BEFORE_WGMMA = 16,
+    F32_ROWS_BEFORE_WGMMA = 2,
     MOST_BLOCK_VALUES = 1 << 30, /* the kernel counts a block's weights in an int */
     PREFETCH_BYTES = 32 << 10,
+    SUM_BYTES = 12 << 10,
+    SMALLEST_SUM_SHIFT = 4,
+    LARGEST_SUM_SHIFT = 7,
 };
 
 kbit_status stream_prepare(cuda_device *device) {
     kbit_status status = KBIT_OK;
-    for (int i = 0; i < 8 && status == KBIT_OK; i++)
-        status =
-            cuda_load_kernel(device, stream_kernels[i / 4][i / 2 % 2][i % 2], device->shared_bytes);
+    for (const stream_kernel *kernel = stream_kernels; kernel->function && !status; kernel++)
+        status = cuda_load_kernel(device, kernel->function, device->shared_bytes);
     return status;
+}
+
+/* The first that takes all the rows, or else the one that takes most. */
+static const stream_kernel *kernel_for(const matmul_params *product) {
+    const stream_kernel *kernel = stream_kernels;
+    while (kernel->dtype != product->dtype ||
+           (kernel->x_rows < product->m && kernel[1].dtype == product->dtype))
+        kernel++;
+    return kernel;
+}
+
+static int64_t sum_bytes(int64_t warps, int64_t x_rows, uint32_t shift) {
+    return warps * x_rows * ((1 << shift) + STREAM_SUM_PADDING) * (int64_t)sizeof(float);
 }
 
 static int64_t scale_bytes(const matmul_params *product, int64_t units) {
     const int64_t values = units * STREAM_UNIT * product->depth;
     /* A block's scales are read in whole runs, from the start of one. */
     const int64_t scales = (values >> product->weight.block_shift) + 3 * (int64_t)STREAM_SCALE_RUN;
-    return 2 * STREAM_SCALE_POSITION(scales);
+    return (product->dtype == KBIT_F32 ? 4 : 2) * STREAM_SCALE_POSITION(scales);
+}
+
+int stream_best_rows(const matmul_params *product, const kbit_call *call) {
+    const int before_wgmma = product->dtype == KBIT_F32 ? F32_ROWS_BEFORE_WGMMA : ROWS_BEFORE_WGMMA;
+    return call->tier >= CUDA_TIER_WGMMA ? before_wgmma : 2 * before_wgmma;
 }
 
 kbit_status stream_matmul4(cuda_device *device, const matmul_params *product, kbit_call *call) {
-    const int most_rows =
-        call->tier >= CUDA_TIER_WGMMA ? MOST_ROWS_BEFORE_WGMMA : MOST_ROWS_BEFORE_MMA;
-    if (product->transposed || product->offsets || product->m > most_rows)
+    if (product->transposed || product->offsets)
         return KBIT_ERROR_UNSUPPORTED;
 
-    const int64_t block_rows = product->m > STREAM_BATCH ? 2 * STREAM_BATCH : STREAM_BATCH;
+    const stream_kernel *kernel = kernel_for(product);
+    const int64_t x_rows = gpu_min(product->m, kernel->x_rows);
+    const int64_t warps = device->shared_bytes > 128 << 10 ? 16 : 8;
     stream_params params = {
         .product = *product,
-        .batches = (uint32_t)gpu_divide_up(product->m, block_rows),
-        .sum_rows = (uint32_t)gpu_min(product->m, block_rows),
+        .batches = (uint32_t)gpu_divide_up(product->m, x_rows),
+        .ring = STREAM_SHALLOW_RING,
+        .sum_shift = LARGEST_SUM_SHIFT,
         .constant_weights = (call->flags & KBIT_EXEC_CONSTANT_WEIGHTS) != 0,
         .prefetch_bytes = PREFETCH_BYTES,
     };
-    const int64_t sum_bytes_per_warp = (int64_t)params.sum_rows * STREAM_SUM_PITCH * 4;
-    int64_t warps = STREAM_MOST_WARPS;
-    if (warps * sum_bytes_per_warp > device->shared_bytes / 2)
-        warps /= 2;
-    const int64_t fixed_bytes = STREAM_TABLE_BYTES + warps * sum_bytes_per_warp;
+    while (params.sum_shift > SMALLEST_SUM_SHIFT &&
+           sum_bytes(warps, x_rows, params.sum_shift) > SUM_BYTES)
+        params.sum_shift--;
+    params.scales_at = (uint32_t)(STREAM_TABLE_BYTES + warps * params.ring * STREAM_PIECE_BYTES +
+                                  sum_bytes(warps, x_rows, params.sum_shift));
 
     /* One block per multiprocessor, unless its scales would not fit. */
     const int64_t units = gpu_divide_up(product->width, STREAM_UNIT);
     int64_t share = gpu_divide_up(units * params.batches, device->gpu.compute_units);
-    while (fixed_bytes + scale_bytes(product, share) > device->shared_bytes ||
+    while (params.scales_at + scale_bytes(product, share) > device->shared_bytes ||
            share * STREAM_UNIT * product->depth > MOST_BLOCK_VALUES) {
         if (share == 1)
-            return gpu_decline(&device->gpu, "mma_stream", "the rows are too long");
+            return gpu_decline(&device->gpu, kernel->name, "the rows are too long");
         share = gpu_divide_up(share, 2);
     }
     params.units_per_block = (uint32_t)share;
 
-    call->kernel = "mma_stream";
+    call->kernel = kernel->name;
     if (call->query)
         return KBIT_OK;
     const cuda_grid grid = {
-        .function = stream_kernels[product->dtype - KBIT_F16][block_rows > STREAM_BATCH][share > 2],
+        .function = kernel->function,
         .blocks = (uint32_t)gpu_divide_up(units, share) * params.batches,
         .threads = (uint32_t)warps * 32,
-        .shared_bytes = (uint32_t)(fixed_bytes + scale_bytes(product, share)),
+        .shared_bytes = (uint32_t)(params.scales_at + scale_bytes(product, share)),
     };
     return cuda_launch(device, &grid, &params, call->stream);
 }

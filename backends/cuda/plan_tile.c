@@ -1,38 +1,16 @@
-/* Launches of the tile kernels. A small model of their time picks the height of the tiles and how
- * many blocks split the depth. */
-#include <float.h>
-
-#include "backends/cuda/device.h"
+/* Launches of the tile kernels. */
+#include "backends/cuda/tile_choice.h"
+#include "backends/gpu/plan.h"
 
 enum {
     /* The kernels count in ints. */
     MOST_EXTENT = 1 << 26,
     MOST_STORED_ROWS = 1 << 30,
-    MOST_TILES = 1 << 30,
     MOST_GROUPED_ROWS = 1 << 24,
+    SPARE_WORKSPACE = 60 << 20, /* what an op may want beyond the size of its activations */
+    SPLIT_RESIDENT = 64,
 };
-#define MOST_WEIGHTS 0x1p36
-
-typedef struct {
-    tile_op op;
-    int64_t m, width, depth;
-    int64_t groups; /* 0 without offsets */
-} tile_problem;
-
-typedef struct {
-    const tile_kernel *kernel;
-    int splits;
-    int64_t blocks;
-} tile_choice;
-
-static const tile_kernel *kernels_of(int tier) {
-#ifdef CUDA_HAS_WGMMA
-    if (tier >= CUDA_TIER_WGMMA)
-        return wgmma_tile_kernels;
-#endif
-    (void)tier;
-    return mma_tile_kernels;
-}
+static const double MOST_WEIGHTS = 0x1p36;
 
 static cuda_grid grid_of(const tile_kernel *kernel, int64_t blocks, int splits) {
     return (cuda_grid){.function = kernel->function,
@@ -44,7 +22,7 @@ static cuda_grid grid_of(const tile_kernel *kernel, int64_t blocks, int splits) 
 
 kbit_status tile_prepare(cuda_device *device) {
     for (int tier = CUDA_TIER_MMA; tier < device->tier_count; tier++) {
-        for (const tile_kernel *kernel = kernels_of(tier); kernel->function; kernel++) {
+        for (const tile_kernel *kernel = tile_kernels_of(tier); kernel->function; kernel++) {
             const kbit_status status =
                 cuda_load_kernel(device, kernel->function, kernel->shared_bytes);
             if (status != KBIT_OK)
@@ -58,68 +36,7 @@ kbit_status tile_prepare(cuda_device *device) {
             }
         }
     }
-    return KBIT_OK;
-}
-
-/* The host cannot see the offsets, so it expects rows spread at random over the groups. */
-static int64_t likely_row_tiles(const tile_problem *problem, int height) {
-    if (!problem->groups)
-        return gpu_divide_up(problem->m, height);
-    const double used = (double)gpu_min(problem->groups, problem->m);
-    const double rows = (double)problem->m / used;
-    const double few = ceil(fmax(rows - sqrt(rows), 1) / height);
-    const double many = ceil((rows + 2 * sqrt(rows)) / height);
-    return (int64_t)(used * (few + many) / 2);
-}
-
-static int64_t most_row_tiles(const tile_problem *problem, int height) {
-    return problem->groups ? gpu_min(problem->m, problem->groups + problem->m / height)
-                           : gpu_divide_up(problem->m, height);
-}
-
-/* Cycles of a multiprocessor, fitted on an H100. A step of 128 bytes of x is bound by the tensor
- * cores in a high tile, and by decoding or reading the weights in a low one. */
-static double estimate(const cuda_device *device, const tile_problem *problem,
-                       const tile_kernel *kernel, int64_t tiles, int splits) {
-    const double height = kernel->height;
-    const bool int8 = problem->op == TILE_INT8;
-    const double step =
-        int8 ? fmax(700 + 2 * height, 4.4 * height) : fmax(250 + 2.7 * height, 4.2 * height);
-    const double steps = ceil((double)problem->depth / (int8 ? 128 : 64) / splits);
-    const double ending = 600 + 12 * height + (splits > 1 ? 1500 + 16 * height : 0);
-    const double blocks = (double)gpu_divide_up(tiles * splits, device->gpu.compute_units);
-    /* A block built to share its multiprocessor cannot keep it busy alone. */
-    return fmax(blocks, kernel->resident > 1 ? 1.3 : 1) * steps * step +
-           ceil(blocks / kernel->resident) * ending;
-}
-
-static tile_choice choose(const cuda_device *device, const tile_problem *problem, int tier) {
-    const int64_t column_tiles = gpu_divide_up(problem->width, TILE_WIDTH);
-    const int most_splits = tier >= CUDA_TIER_WGMMA ? TILE_MOST_SPLITS : 1;
-    tile_choice best = {0};
-    double best_time = DBL_MAX;
-    for (const tile_kernel *kernel = kernels_of(tier); kernel->function; kernel++) {
-        const int64_t most_tiles = most_row_tiles(problem, kernel->height) * column_tiles;
-        if (kernel->op != problem->op || most_tiles > MOST_TILES)
-            continue;
-        const int64_t tiles = likely_row_tiles(problem, kernel->height) * column_tiles;
-        const int64_t resident = (int64_t)device->gpu.compute_units * kernel->resident;
-        for (int splits = 1; splits <= most_splits; splits++) {
-            /* A split block takes one tile, so all the clusters must run at once. */
-            if (splits > 1 &&
-                (most_tiles > device->resident_clusters[kernel->resident - 1][splits] ||
-                 (int64_t)splits * kernel->stage_depth > problem->depth))
-                break;
-            const double time = estimate(device, problem, kernel, tiles, splits);
-            if (time < best_time) {
-                best_time = time;
-                best =
-                    (tile_choice){kernel, splits,
-                                  splits > 1 ? most_tiles * splits : gpu_min(most_tiles, resident)};
-            }
-        }
-    }
-    return best;
+    return cuda_load_kernel(device, split_f32_kernel, 0);
 }
 
 static bool map_source(const cuda_device *device, tile_source *source, int box_rows,
@@ -139,32 +56,42 @@ static bool map_source(const cuda_device *device, tile_source *source, int box_r
 }
 
 static kbit_status launch(cuda_device *device, const tile_problem *problem, tile_params *params,
-                          kbit_call *call) {
-    const tile_choice choice = choose(device, problem, call->tier);
-    if (!choice.kernel)
-        return gpu_decline(&device->gpu, "the tile kernel", "the product has too many tiles");
-    const tile_kernel *kernel = choice.kernel;
+                          const tile_launch *choice, const kbit_call *call) {
+    const tile_kernel *kernel = choice->kernel;
     if (call->tier >= CUDA_TIER_WGMMA) {
         CUcontext previous = cuda_enter(device);
         const bool mapped = map_source(device, &params->x, kernel->height, TILE_ROW_BYTES) &&
                             map_source(device, &params->w, kernel->w_box_rows, kernel->w_box_bytes);
         cuda_leave(device, previous);
         if (!mapped)
-            return gpu_decline(&device->gpu, "the tile kernel",
-                               "the copy engine refuses an operand");
+            return cuda_check(device, cudaErrorInvalidValue,
+                              "describe a matrix to the copy engine");
     }
-    call->kernel = choice.splits > 1 ? kernel->split_name : kernel->name;
+    params->first_column_tile += params->column_tiles;
+    params->column_tiles = (int32_t)choice->column_tiles;
+    params->stages = (int32_t)gpu_divide_up(problem->depth, kernel->stage_depth);
+    params->splits = choice->splits;
+    const cuda_grid grid = grid_of(kernel, choice->blocks, choice->splits);
+    return cuda_launch(device, &grid, params, call->stream);
+}
+
+static kbit_status multiply(cuda_device *device, const tile_problem *problem, tile_params *params,
+                            kbit_call *call) {
+    const tile_choice choice = tile_choose(device, problem, call->tier);
+    if (!choice.main.kernel)
+        return gpu_decline(&device->gpu, "the tile kernel", "the product has too many tiles");
+    call->kernel =
+        choice.main.splits > 1 ? choice.main.kernel->split_name : choice.main.kernel->name;
     if (call->query)
         return KBIT_OK;
     params->m = (int32_t)problem->m;
     params->width = (int32_t)problem->width;
     params->groups = (int32_t)problem->groups;
-    params->stages = (int32_t)gpu_divide_up(problem->depth, kernel->stage_depth);
-    params->splits = choice.splits;
-    /* With offsets, nothing can start before they are read. */
-    params->constant_weights = (call->flags & KBIT_EXEC_CONSTANT_WEIGHTS) && !problem->groups;
-    const cuda_grid grid = grid_of(kernel, choice.blocks, choice.splits);
-    return cuda_launch(device, &grid, params, call->stream);
+    params->constant_weights = (call->flags & KBIT_EXEC_CONSTANT_WEIGHTS) != 0;
+    const kbit_status status = launch(device, problem, params, &choice.main, call);
+    return status == KBIT_OK && choice.rest.kernel
+               ? launch(device, problem, params, &choice.rest, call)
+               : status;
 }
 
 static tile_source source_of(const void *base, int64_t rows, int64_t row_bytes, int64_t pitch) {
@@ -172,45 +99,97 @@ static tile_source source_of(const void *base, int64_t rows, int64_t row_bytes, 
         .base = base, .pitch = pitch, .rows = (int32_t)rows, .row_bytes = (int32_t)row_bytes};
 }
 
-static bool too_large(const tile_problem *problem) {
+static bool too_large(const tile_problem *problem, int64_t ld_x) {
     return problem->m > (problem->groups ? MOST_GROUPED_ROWS : MOST_EXTENT) ||
-           problem->width > MOST_EXTENT || problem->depth > MOST_EXTENT ||
+           problem->width > MOST_EXTENT || problem->depth > MOST_EXTENT || ld_x > INT32_MAX ||
            problem->groups > TILE_MOST_GROUPS;
+}
+
+static int64_t stored_rows(const matmul_params *product) {
+    return product->groups * (product->transposed ? product->depth : product->width);
+}
+
+static kbit_status multiply_4bit(cuda_device *device, const tile_problem *problem,
+                                 const matmul_params *product, tile_source x, kbit_call *call) {
+    const int64_t row_bytes = product->ld_w / 2;
+    tile_params params = {
+        .x = x,
+        .w = source_of(product->weight.codes, stored_rows(product), row_bytes, row_bytes),
+        .product = *product,
+        .offsets = product->offsets,
+        .fine_scales = product->weight.block_shift < 6 || product->ld_w % 64 != 0,
+    };
+    return multiply(device, problem, &params, call);
+}
+
+/* The terms take half as much room again as x, so a very large x is done in two halves. */
+static kbit_status multiply_f32(cuda_device *device, tile_problem problem, matmul_params product,
+                                kbit_call *call) {
+    const int64_t m = product.m;
+    const int64_t steps = gpu_divide_up(product.depth, TILE_STEP_DEPTH);
+    const int64_t pitch = steps * TILE_F32_TERMS * TILE_ROW_BYTES;
+    const int64_t allowed =
+        SPARE_WORKSPACE + m * (product.depth + product.width) * (int64_t)sizeof(float);
+    const int64_t rows = m * pitch > allowed && !problem.groups ? gpu_divide_up(m, 2) : m;
+    if (rows * pitch > allowed)
+        return gpu_decline(&device->gpu, "the tile kernel", "f32 would need too much workspace");
+    void *terms = gpu_want_workspace(call, rows * pitch);
+    if (!terms)
+        return gpu_decline(&device->gpu, "the tile kernel", "f32 needs workspace");
+    kbit_status status = KBIT_OK;
+    for (int64_t first = 0; first < m && status == KBIT_OK; first += rows) {
+        problem.m = gpu_min(rows, m - first);
+        const split_params split = {(const float *)product.x + first * product.ld_x,
+                                    terms,
+                                    problem.m,
+                                    product.depth,
+                                    product.ld_x,
+                                    steps};
+        const int64_t blocks = gpu_divide_up(problem.m * steps * TILE_STEP_DEPTH / 8, GPU_GROUP);
+        const cuda_grid grid = {
+            .function = split_f32_kernel,
+            .blocks =
+                (uint32_t)gpu_min(blocks, (int64_t)device->gpu.compute_units * SPLIT_RESIDENT),
+            .threads = GPU_GROUP,
+        };
+        if (!call->query)
+            status = cuda_launch(device, &grid, &split, call->stream);
+        if (status == KBIT_OK)
+            status = multiply_4bit(device, &problem, &product,
+                                   source_of(terms, problem.m, pitch, pitch), call);
+        product.y = (float *)product.y + problem.m * product.ld_y;
+    }
+    return status;
 }
 
 kbit_status tile_matmul4(cuda_device *device, const matmul_params *product, kbit_call *call) {
     const tile_problem problem = {
-        .op = (product->transposed ? TILE_BACKWARD_F16 : TILE_FORWARD_F16) + product->dtype -
-              KBIT_F16,
+        .op = (product->transposed ? TILE_BACKWARD_F32 : TILE_FORWARD_F32) + product->dtype -
+              KBIT_F32,
         .m = product->m,
         .width = product->width,
         .depth = product->depth,
         .groups = product->offsets ? product->groups : 0,
     };
-    const int64_t rows = product->groups * (product->transposed ? product->depth : product->width);
-    if (too_large(&problem) || rows > MOST_STORED_ROWS ||
-        (double)rows * (double)product->ld_w > MOST_WEIGHTS)
+    if (too_large(&problem, product->ld_x) || stored_rows(product) > MOST_STORED_ROWS ||
+        (double)stored_rows(product) * (double)product->ld_w > MOST_WEIGHTS)
         return gpu_decline(&device->gpu, "the tile kernel",
                            "a size or the group count is too large");
-    tile_params params = {
-        .x = source_of(product->x, product->m, 2 * product->depth, 2 * product->ld_x),
-        .w = source_of(product->weight.codes, rows, product->ld_w / 2, product->ld_w / 2),
-        .product = *product,
-        .offsets = product->offsets,
-        .fine_scales = product->weight.block_shift < 6 || product->ld_w % 64 != 0,
-    };
-    return launch(device, &problem, &params, call);
+    if (product->dtype == KBIT_F32)
+        return multiply_f32(device, problem, *product, call);
+    const tile_source x = source_of(product->x, product->m, 2 * product->depth, 2 * product->ld_x);
+    return multiply_4bit(device, &problem, product, x, call);
 }
 
 kbit_status tile_int8(cuda_device *device, const int8_product_params *product, kbit_call *call) {
     const tile_problem problem = {
         .op = TILE_INT8, .m = product->m, .width = product->n, .depth = product->k};
-    if (too_large(&problem))
+    if (too_large(&problem, product->ld_codes) || product->ld_w > INT32_MAX)
         return gpu_decline(&device->gpu, "the tile kernel", "a size is too large");
     tile_params params = {
         .x = source_of(product->x_codes, product->m, product->k, product->ld_codes),
         .w = source_of(product->w, product->n, product->k, product->ld_w),
         .int8 = *product,
     };
-    return launch(device, &problem, &params, call);
+    return multiply(device, &problem, &params, call);
 }

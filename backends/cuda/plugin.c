@@ -31,15 +31,21 @@ static kbit_status launch_portable(gpu_device *device, gpu_kernel kernel, uint32
 
 static kbit_status tuned_matmul4(gpu_device *device, const matmul_params *product,
                                  kbit_call *call) {
-    if (product->dtype == KBIT_F32)
-        return gpu_decline(device, "the tensor core kernel", "it has no exact f32 product");
     if (!gpu_is_aligned(product->x, 16) || !gpu_is_aligned(product->weight.codes, 16) ||
-        product->ld_x % 8 || product->ld_w % 32 || product->depth == 0)
+        product->ld_x % (product->dtype == KBIT_F32 ? 4 : 8) || product->ld_w % 32 ||
+        product->depth == 0)
         return gpu_decline(device, "the tensor core kernel",
                            "rows of x and of the weights must start on 16 bytes");
-    const kbit_status status = stream_matmul4((cuda_device *)device, product, call);
-    return status == KBIT_ERROR_UNSUPPORTED ? tile_matmul4((cuda_device *)device, product, call)
-                                            : status;
+    cuda_device *cuda = (cuda_device *)device;
+    kbit_status status = KBIT_ERROR_UNSUPPORTED;
+    if (product->m <= stream_best_rows(product, call))
+        status = stream_matmul4(cuda, product, call);
+    if (status == KBIT_ERROR_UNSUPPORTED)
+        status = tile_matmul4(cuda, product, call);
+    /* Such as f32 without workspace. */
+    if (status == KBIT_ERROR_UNSUPPORTED && product->m <= STREAM_MOST_ROWS)
+        status = stream_matmul4(cuda, product, call);
+    return status;
 }
 
 static kbit_status tuned_int8(gpu_device *device, const int8_product_params *product,
@@ -120,7 +126,8 @@ static void describe(cuda_device *device, const kbit_host *host, int ordinal) {
     device->shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, ordinal);
     const int code = code_for(device->architecture);
     device->overlaps_kernels = code >= HOPPER;
-    device->tier_count = 1 + (code >= AMPERE) + (code == HOPPER && device->architecture == HOPPER);
+    const bool has_wgmma = code == HOPPER && device->architecture == HOPPER;
+    device->tier_count = 1 + (has_wgmma ? CUDA_TIER_WGMMA : code >= AMPERE ? CUDA_TIER_MMA : 0);
     snprintf(device->arch, sizeof device->arch, "sm_%d", device->architecture);
 }
 

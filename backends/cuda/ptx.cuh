@@ -31,13 +31,11 @@ KB_FN uint32_t shared_address(const void *pointer) {
     return (uint32_t)__cvta_generic_to_shared(pointer);
 }
 
-/* For weights, which are read once: they bypass the first-level cache. */
-KB_FN uint4 load_streaming(const void *at) {
-    uint4 v;
-    asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-                 : "l"(at));
-    return v;
+/* Starts copying 16 bytes to shared memory, of which those past `valid` are zeros. */
+KB_FN void copy_async(uint32_t to, const void *from, int valid = 16) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                 "r"(valid)
+                 : "memory");
 }
 
 /* Four 8 x 16-byte matrices; lane 8 i + r names row r of matrix i. */

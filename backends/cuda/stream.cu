@@ -22,8 +22,9 @@ KB_FN void prefetch_to_l2(const void *start, uint32_t bytes) {
     if (lane_id() == 0)
         for (uint32_t at = skip + threadIdx.x / WARP * PIECE; at + 16 <= bytes;
              at += blockDim.x / WARP * PIECE)
-            asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"((const char *)start + at),
-                         "r"(min(PIECE, (bytes - at) & ~15U)));
+            asm volatile(
+                "cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"((const char *)start + at),
+                "r"(min(PIECE, (bytes - at) & ~15U)));
 #endif
 }
 
@@ -98,8 +99,8 @@ template <int PASS_ROWS> struct piece_ring {
             asm volatile("cp.async.wait_group %0;" ::"n"(STREAM_SHALLOW_RING - 1) : "memory");
         KB_UNROLL
         for (int half = 0; half < 2; half++)
-            halves[half] =
-                *(const uint4 *)__cvta_shared_to_generic(base + head + half * STREAM_PIECE_BYTES / 2);
+            halves[half] = *(const uint4 *)__cvta_shared_to_generic(base + head +
+                                                                    half * STREAM_PIECE_BYTES / 2);
     }
 };
 
@@ -126,7 +127,8 @@ KB_FN void share_scales(const weight_params &weight, const pair_table &table,
             if constexpr (DTYPE == GPU_F32)
                 ((float2 *)scales)[first_pair + i] = make_float2(run[2 * i], run[2 * i + 1]);
             else
-                ((uint32_t *)scales)[first_pair + i] = narrow_pair(DTYPE, run[2 * i], run[2 * i + 1]);
+                ((uint32_t *)scales)[first_pair + i] =
+                    narrow_pair(DTYPE, run[2 * i], run[2 * i + 1]);
         }
     }
 }
@@ -139,7 +141,8 @@ KB_FN void store_pass(const stream_params &params, const block_share &share, int
     const int round_rows = 1 << params.sum_shift;
     const int pitch = round_rows + STREAM_SUM_PADDING;
     const int rows = min(share.rows - pass_row, Math::UNITS * STREAM_UNIT);
-    float *mine = partial + (threadIdx.x / WARP * share.x_rows + 2 * lane_in_quad()) * pitch + quad_id();
+    float *mine =
+        partial + (threadIdx.x / WARP * share.x_rows + 2 * lane_in_quad()) * pitch + quad_id();
     for (int first = 0; first < rows; first += round_rows) {
         if (pass_row + first > 0)
             __syncthreads();
@@ -149,7 +152,8 @@ KB_FN void store_pass(const stream_params &params, const block_share &share, int
             KB_UNROLL
             for (int i = 0; i < Math::SUMS; i++) {
                 const int x_row = i / 4 * 8 + i % 2;
-                if (unit_row >= 0 && unit_row < round_rows && x_row + 2 * lane_in_quad() < share.x_rows)
+                if (unit_row >= 0 && unit_row < round_rows &&
+                    x_row + 2 * lane_in_quad() < share.x_rows)
                     mine[x_row * pitch + unit_row + i / 2 % 2 * 8] = sums[unit][i];
             }
         }

@@ -5,7 +5,7 @@
 #include "backends/gpu/params.h"
 
 enum {
-    STREAM_UNIT = 16,         /* weight rows of one mma */
+    STREAM_UNIT = 16,          /* weight rows of one mma */
     STREAM_PIECE_BYTES = 1024, /* a unit by 128 values: what a warp takes at once */
     STREAM_MOST_WARPS = 16,
     STREAM_SHALLOW_RING = 4, /* pieces that a warp has on their way */

@@ -10,13 +10,17 @@ enum {
     TILE_WIDTH = 128, /* output columns of a tile */
     TILE_THREADS = 384,
     TILE_ROW_BYTES = 128, /* of x, in one step along the depth */
-    TILE_MOST_GROUPS = 1024,
+    TILE_MOST_GROUPS = 512,
+    TILE_STEP_DEPTH = 64, /* of floating-point values */
+    TILE_F32_TERMS = 3,   /* bf16 values whose sum is exactly an f32 */
     TILE_MOST_SPLITS = 8, /* the largest cluster that every Hopper GPU can run */
 };
 
 typedef enum {
+    TILE_FORWARD_F32,
     TILE_FORWARD_F16,
     TILE_FORWARD_BF16,
+    TILE_BACKWARD_F32,
     TILE_BACKWARD_F16,
     TILE_BACKWARD_BF16,
     TILE_INT8,
@@ -38,7 +42,8 @@ typedef struct {
     };
     const int64_t *offsets;
     int32_t groups, m, width;
-    int32_t stages;      /* along the whole depth */
+    int32_t first_column_tile, column_tiles; /* of this launch */
+    int32_t stages;                          /* along the whole depth */
     int32_t splits;      /* blocks of a cluster that share a tile, each with a part of the depth */
     int32_t fine_scales; /* a scale may change every 32 values, rather than every 64 */
     int32_t constant_weights;
@@ -55,9 +60,18 @@ typedef struct {
     int resident; /* blocks per multiprocessor */
 } tile_kernel;
 
+/* Writes f32 activations as the tile kernels read them: a row is, for each step, the 64 leading
+ * terms, then the 64 middle and the 64 last ones. */
+typedef struct {
+    const float *x;
+    uint16_t *terms;
+    int64_t rows, depth, ld_x, steps;
+} split_params;
+
 #ifdef __cplusplus
 extern "C" {
 #endif
+extern const void *const split_f32_kernel;
 /* Each op's kernels, by rising height. */
 extern const tile_kernel mma_tile_kernels[];
 extern const tile_kernel wgmma_tile_kernels[];

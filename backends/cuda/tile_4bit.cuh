@@ -2,100 +2,73 @@
  *
  * Forward, a stored byte is one operand register, and lane t of a quad needs byte t of each word of
  * its two rows. Backward, the depth runs down the stored rows: a transposing load gives a lane the
- * same byte of two rows, and two permutes turn their pairs. Either way a lane's two operand rows
- * are neighbouring output columns. The producers decode the scales. */
+ * same byte of two rows, and their pairs are turned. Either way a lane's two operand rows are
+ * neighbouring output columns.
+ *
+ * In f32 both operands are split into three bf16 terms, and the six products that reach f32's
+ * precision are taken. */
 #ifndef KBIT_CUDA_TILE_4BIT_CUH
 #define KBIT_CUDA_TILE_4BIT_CUH
 
-#include "backends/cuda/pair_table.cuh"
-#include "backends/cuda/tile_kernel.cuh"
-#include "backends/gpu/kernels/weight4.h"
+#include "backends/cuda/split_f32.cuh"
+#include "backends/cuda/tile_scales.cuh"
 
 template <class Shape, int DTYPE, bool BACKWARD> struct tile_4bit : Shape {
     using Shape::HEIGHT;
-    using Shape::STAGES;
     using Shape::STEPS;
     using typename Shape::engine;
     using sum_type = float;
+    using scales = scale_ring<DTYPE, BACKWARD, engine::SCALE_WINDOWS>;
+    using scale = typename scales::scale;
+
+    static constexpr bool F32 = DTYPE == GPU_F32;
+    /* Two values that are neighbours along the depth. */
+    using pair = std::conditional_t<F32, float2, uint32_t>;
 
     static constexpr tile_op OP =
-        (tile_op)((BACKWARD ? TILE_BACKWARD_F16 : TILE_FORWARD_F16) + DTYPE - GPU_F16);
+        (tile_op)((BACKWARD ? TILE_BACKWARD_F32 : TILE_FORWARD_F32) + DTYPE - GPU_F32);
     static constexpr bool GROUPED = true;
-    static constexpr int STEP_DEPTH = 64;
-    static constexpr int STAGE_DEPTH = STEPS * STEP_DEPTH;
+    static constexpr int COPY_WARPS = PRODUCER_WARPS - scales::WARPS;
+    static constexpr int STAGE_DEPTH = STEPS * TILE_STEP_DEPTH;
+    static constexpr int X_BOXES = STEPS * (F32 ? TILE_F32_TERMS : 1);
     static constexpr int W_BOX_ROWS = BACKWARD ? STAGE_DEPTH : TILE_WIDTH;
     static constexpr int W_BOX_BYTES = (BACKWARD ? TILE_WIDTH : STAGE_DEPTH) / 2;
-    static constexpr int FINE = 32; /* the smallest block */
 
     struct shared {
         pair_table pairs;
-        /* Of two stored rows each; for the two halves of a step's 64 stored values. */
-        uint32_t scales[STAGES][STEPS][2][2 * WARP];
+        scales ring;
     };
 
-    pair_lookup lookup;
-    int warp, second_half;
+    pair_lookup<DTYPE> lookup;
+    typename scales::reader reader;
+    int warp;
 
-    KB_MEMBER tile_4bit(const tile_params &p, const shared &memory)
-        : lookup(memory.pairs), warp(warp_id()), second_half(p.fine_scales) {}
+    KB_MEMBER tile_4bit(const tile_params &, const shared &memory)
+        : lookup(memory.pairs), warp(warp_id()) {}
 
     static KB_MEMBER void start(const tile_params &p, shared &memory) {
-        memory.pairs.build(DTYPE, p.product.weight.values);
-    }
-
-    static KB_MEMBER int stored_rows(const tile_params &p) {
-        return BACKWARD ? (int)p.product.depth : p.width;
+        memory.ring.start();
+        memory.pairs.template build<DTYPE>(p.product.weight);
     }
 
     static KB_MEMBER int2 weight_box(const tile_params &p, const tile &t, int stage) {
         const int k = stage * STAGE_DEPTH;
         return make_int2((BACKWARD ? t.column : k) / 2,
-                         t.group * stored_rows(p) + (BACKWARD ? k : t.column));
+                         t.group * scales::stored_rows(p) + (BACKWARD ? k : t.column));
     }
 
-    /* Outside the matrix a scale is zero, whatever the box holds there. */
-    static KB_MEMBER void prepare_stage(const tile_params &p, const tile &t, int stage,
-                                        shared &memory, int slot) {
-        const weight_params &weight = p.product.weight;
-        const int length = (int)p.product.ld_w;
-        const float offset = weight_offset(&weight);
-        const int lane = lane_id();
-        KB_NO_UNROLL
-        for (int half = 0; half <= p.fine_scales; half++) {
-            uint32_t blocks[STEPS * 4];
-            float scales[STEPS * 4];
-            uint32_t inside = 0;
-            KB_UNROLL
-            for (int i = 0; i < STEPS * 4; i++) {
-                const int k = (stage * STEPS + i / 4) * STEP_DEPTH;
-                const int column = t.column + i / 2 % 2 * (TILE_WIDTH / 2);
-                const int row = (BACKWARD ? k : column) + 2 * lane + i % 2;
-                const int at = (BACKWARD ? column : k) + half * FINE;
-                const bool valid = row < stored_rows(p) && at < length;
-                const uint32_t fine =
-                    (uint32_t)(t.group * stored_rows(p) + row) * (length / FINE) + at / FINE;
-                blocks[i] = valid ? fine >> (weight.block_shift - 5) : 0;
-                inside |= valid << i;
-            }
-            /* Branching outside the loops lets all the loads start together. */
-            if (weight.absmax) {
-                KB_UNROLL
-                for (int i = 0; i < STEPS * 4; i++)
-                    scales[i] = weight.absmax[blocks[i]];
-            } else {
-                KB_UNROLL
-                for (int i = 0; i < STEPS * 4; i++)
-                    scales[i] =
-                        nested_scale(weight.nested_values[weight.scale_codes[blocks[i]]],
-                                     weight.nested_absmax[blocks[i] >> NESTED_BLOCK_SHIFT], offset);
-            }
-            const int place = BACKWARD ? lane % 4 * 8 + lane / 4 : lane;
-            KB_UNROLL
-            for (int i = 0; i < STEPS * 4; i += 2)
-                memory.scales[slot][i / 4][half][i / 2 % 2 * WARP + place] =
-                    narrow_pair(DTYPE, inside >> i & 1 ? scales[i] : 0.0F,
-                                inside >> i & 2 ? scales[i + 1] : 0.0F);
-        }
+    static KB_MEMBER void assist(const tile_params &p, const schedule<HEIGHT> &work,
+                                 shared &memory) {
+        if (!p.constant_weights)
+            wait_for_inputs();
+        const float offset = weight_offset(&p.product.weight);
+        ring_position<engine::SCALE_WINDOWS> ring = {0, 1};
+        work.for_each_tile([&](const tile &t) {
+            KB_NO_UNROLL
+            for (int step = work.first_stage * STEPS; step < work.end_stage * STEPS;
+                 step += scales::steps_per_window(p), ring.advance(1))
+                memory.ring.fill(p, memory.pairs, t, step * TILE_STEP_DEPTH, offset, ring);
+        });
     }
 
     /* Of the tile's columns, the first of this lane's two. */
@@ -103,69 +76,122 @@ template <class Shape, int DTYPE, bool BACKWARD> struct tile_4bit : Shape {
         return BACKWARD ? warp / 2 * 32 + 4 * quad_id() + warp % 2 * 2 : warp * 16 + 2 * quad_id();
     }
 
-    /* The 16 operand registers of a step, not yet scaled, and the scales of each two of them. */
-    KB_MEMBER void look_up(const uint8_t *w, const uint32_t (*scales)[2 * WARP], int step,
-                           uint32_t *values, uint32_t *factors) const {
-        if constexpr (BACKWARD) {
-            const uint4 *mine = (const uint4 *)&scales[warp / 2 % 2 * second_half]
-                                                      [warp / 4 * WARP + 8 * lane_in_quad()];
+    /* The first, or the second, of both pairs. */
+    static KB_MEMBER pair join(pair a, pair b, int which) {
+        if constexpr (F32)
+            return which ? make_float2(a.y, b.y) : make_float2(a.x, b.x);
+        else
+            return which ? high_halves(a, b) : low_halves(a, b);
+    }
+
+    /* These give the 16 operand pairs of a step, and what to multiply each by. */
+    KB_MEMBER void look_up_forward(const tile_params &p, const uint8_t *w, const scale *slice,
+                                   int step, pair *values, pair *factors) const {
+        KB_UNROLL
+        for (int half = 0; half < 2; half++) {
+            const pair both =
+                *(const pair *)(slice + half * p.fine_scales * scales::SLICE + own_column());
             KB_UNROLL
-            for (int half = 0; half < 2; half++) {
-                const int row = step * STEP_DEPTH + half * WARP + lane_id();
-                const uint4 words = load_matrices<true>(
-                    shared_address(w) + swizzled<W_BOX_BYTES>(row * W_BOX_BYTES + warp / 2 * 16));
-                const uint4 pairs = mine[half];
+            for (int row = 0; row < 2; row++) {
+                const int at = (own_column() + row) * W_BOX_BYTES + step * 32 + half * 16;
+                const uint4 words = *(const uint4 *)(w + swizzled<W_BOX_BYTES>(at));
                 KB_UNROLL
                 for (int i = 0; i < 4; i++) {
-                    const uint32_t word = chunk_word(words, i);
-                    const uint32_t even = lookup(word, pair_lookup::selector(warp % 2));
-                    const uint32_t odd = lookup(word, pair_lookup::selector(warp % 2 + 2));
-                    const int at = 8 * half + 2 * i;
-                    values[at] = low_halves(even, odd);
-                    values[at + 1] = high_halves(even, odd);
-                    factors[at] = factors[at + 1] = chunk_word(pairs, i);
-                }
-            }
-        } else {
-            KB_UNROLL
-            for (int half = 0; half < 2; half++) {
-                const uint32_t pair = scales[half * second_half][own_column() / 2];
-                KB_UNROLL
-                for (int row = 0; row < 2; row++) {
-                    const int at = (own_column() + row) * W_BOX_BYTES + step * 32 + half * 16;
-                    const uint4 words = *(const uint4 *)(w + swizzled<W_BOX_BYTES>(at));
-                    KB_UNROLL
-                    for (int i = 0; i < 4; i++) {
-                        values[8 * half + 2 * i + row] =
-                            lookup(chunk_word(words, i), pair_lookup::selector(lane_in_quad()));
-                        factors[8 * half + 2 * i + row] =
-                            row ? high_halves(pair, pair) : low_halves(pair, pair);
-                    }
+                    values[8 * half + 2 * i + row] =
+                        lookup(chunk_word(words, i), byte_selector(lane_in_quad()));
+                    factors[8 * half + 2 * i + row] = join(both, both, row);
                 }
             }
         }
     }
 
-    /* The table loads of a step overlap the multiplications of the one before. */
-    template <class Stage, class Release>
-    KB_MEMBER void multiply_stage(const Stage &stage, const shared &memory, int slot,
-                                  float (&sums)[HEIGHT / 2], Release release) const {
+    KB_MEMBER void look_up_backward(const tile_params &p, const uint8_t *w, const scale *slice,
+                                    int step, pair *values, pair *factors) const {
+        struct alignas(16) row_scales {
+            pair of_octet[8];
+        };
+        const int place = warp >> (2 - p.fine_scales);
+        const row_scales mine =
+            ((const row_scales *)(slice + place * scales::SLICE))[lane_in_quad()];
         KB_UNROLL
-        for (int step = 0; step < STEPS; step++) {
-            uint32_t values[16], factors[16], a[16];
-            look_up(stage.w, memory.scales[slot][step], step, values, factors);
-            engine::free_operand(values);
+        for (int half = 0; half < 2; half++) {
+            const int row = step * TILE_STEP_DEPTH + half * WARP + lane_id();
+            const uint4 words = load_matrices<true>(
+                shared_address(w) + swizzled<W_BOX_BYTES>(row * W_BOX_BYTES + warp / 2 * 16));
             KB_UNROLL
-            for (int i = 0; i < 16; i++)
-                a[i] = multiply_pairs<DTYPE>(values[i], factors[i]);
-            engine::template multiply<DTYPE>(sums, a, stage.x[step]);
-            if (step == 0)
+            for (int i = 0; i < 4; i++) {
+                const pair even = lookup(chunk_word(words, i), byte_selector(warp % 2));
+                const pair odd = lookup(chunk_word(words, i), byte_selector(warp % 2 + 2));
+                KB_UNROLL
+                for (int column = 0; column < 2; column++) {
+                    values[8 * half + 2 * i + column] = join(even, odd, column);
+                    factors[8 * half + 2 * i + column] = mine.of_octet[4 * half + i];
+                }
+            }
+        }
+    }
+
+    /* The table loads of this step have overlapped the multiplications of the one before. */
+    template <class Box>
+    static KB_MEMBER void multiply_step(uint32_t (&values)[16], const uint32_t *factors,
+                                        const Box *x, float (&sums)[HEIGHT / 2]) {
+        engine::free_operand(values);
+        uint32_t a[16];
+        KB_UNROLL
+        for (int i = 0; i < 16; i++)
+            a[i] = multiply_pairs<DTYPE>(values[i], factors[i]);
+        engine::template multiply<DTYPE>(sums, a, *x);
+    }
+
+    /* Tensor cores truncate as they add, so each step starts from zero, with its smallest terms. */
+    template <class Box>
+    static KB_MEMBER void multiply_step(float2 (&values)[16], const float2 *factors, const Box *x,
+                                        float (&sums)[HEIGHT / 2]) {
+        uint32_t a[TILE_F32_TERMS][16];
+        KB_UNROLL
+        for (int i = 0; i < 16; i++) {
+            float low = values[i].x * factors[i].x;
+            float high = values[i].y * factors[i].y;
+            KB_UNROLL
+            for (int term = 0; term < TILE_F32_TERMS; term++)
+                a[term][i] = take_terms(low, high);
+        }
+        float step_sums[HEIGHT / 2] = {};
+        engine::fix_operands(a, step_sums);
+        KB_UNROLL
+        for (int order = TILE_F32_TERMS - 1; order >= 0; order--) {
+            KB_UNROLL
+            for (int term = 0; term <= order; term++)
+                engine::template multiply<GPU_BF16>(step_sums, a[term], x[order - term]);
+        }
+        engine::finish_multiplying(step_sums);
+        KB_UNROLL
+        for (int i = 0; i < HEIGHT / 2; i++)
+            sums[i] += step_sums[i];
+    }
+
+    template <class Stage, class Release>
+    KB_MEMBER void multiply_stage(const tile_params &p, const Stage &stage, shared &memory,
+                                  float (&sums)[HEIGHT / 2], Release release) {
+        const scale *slice = reader.take(p, memory.ring, STEPS);
+        if (F32)
+            release();
+        KB_UNROLL
+        for (int step = 0; step < STEPS; step++, slice += scales::step_stride(p)) {
+            pair values[16], factors[16];
+            if (BACKWARD)
+                look_up_backward(p, stage.w, slice, step, values, factors);
+            else
+                look_up_forward(p, stage.w, slice, step, values, factors);
+            multiply_step(values, factors, stage.x + step * X_BOXES / STEPS, sums);
+            if (!F32 && step == 0)
                 release();
         }
     }
 
-    KB_MEMBER void store(const tile_params &p, const tile &t, shared &, float (&sums)[HEIGHT / 2],
-                         uint32_t owned) const {
+    KB_MEMBER void store(const tile_params &p, const tile &t, shared &memory,
+                         float (&sums)[HEIGHT / 2], uint32_t owned) {
+        reader.release(memory.ring);
         const matmul_params &product = p.product;
         const int column = t.column + own_column();
         float bias[2] = {0.0F, 0.0F};
@@ -173,19 +199,28 @@ template <class Shape, int DTYPE, bool BACKWARD> struct tile_4bit : Shape {
         for (int i = 0; i < 2; i++)
             if (!BACKWARD && product.bias && column + i < p.width)
                 bias[i] = load_value(DTYPE, product.bias, t.group * p.width + column + i);
-        store_pairs<HEIGHT>(product.y, product.ld_y, p.width, t, column, owned, [&](int octet) {
-            const float *s = &sums[4 * octet];
-            return make_uint2(narrow_pair(DTYPE, s[0] + bias[0], s[2] + bias[1]),
-                              narrow_pair(DTYPE, s[1] + bias[0], s[3] + bias[1]));
-        });
+        const auto pairs = [&](int octet, value_pair<scale> *out) {
+            KB_UNROLL
+            for (int row = 0; row < 2; row++) {
+                const float first = sums[4 * octet + row] + bias[0];
+                const float second = sums[4 * octet + row + 2] + bias[1];
+                if constexpr (F32)
+                    out[row] = {first, second};
+                else
+                    out[row] = as_halves(narrow_pair(DTYPE, first, second));
+            }
+        };
+        store_pairs<HEIGHT>((scale *)product.y, product.ld_y, p.width, t, column, owned, pairs);
     }
 };
 
-/* The four entries of one shape in a list of tile kernels. */
+/* The entries of one shape in a list of tile kernels. */
+#define TILE_BOTH_DIRECTIONS(name, dtype, ...)                                                     \
+    TILE_KERNEL(name, tile_4bit<__VA_ARGS__, dtype, false>),                                       \
+        TILE_KERNEL(name, tile_4bit<__VA_ARGS__, dtype, true>)
+#define TILE_F32_KERNELS(name, ...) TILE_BOTH_DIRECTIONS(name, GPU_F32, __VA_ARGS__)
 #define TILE_4BIT_KERNELS(name, ...)                                                               \
-    TILE_KERNEL(name, tile_4bit<__VA_ARGS__, GPU_F16, false>),                                     \
-        TILE_KERNEL(name, tile_4bit<__VA_ARGS__, GPU_BF16, false>),                                \
-        TILE_KERNEL(name, tile_4bit<__VA_ARGS__, GPU_F16, true>),                                  \
-        TILE_KERNEL(name, tile_4bit<__VA_ARGS__, GPU_BF16, true>)
+    TILE_BOTH_DIRECTIONS(name, GPU_F16, __VA_ARGS__),                                              \
+        TILE_BOTH_DIRECTIONS(name, GPU_BF16, __VA_ARGS__)
 
 #endif

@@ -17,6 +17,9 @@ template <class Shape> struct tile_int8 : Shape {
     static constexpr int STAGE_DEPTH = TILE_ROW_BYTES;
     static constexpr int W_BOX_ROWS = TILE_WIDTH;
     static constexpr int W_BOX_BYTES = TILE_ROW_BYTES;
+    static constexpr int X_BOXES = 1;
+    static constexpr int COPY_WARPS =
+        Shape::STAGES < PRODUCER_WARPS ? Shape::STAGES : PRODUCER_WARPS;
     static constexpr int OUTLIER_BATCH = 16;
 
     /* A batch of outlier columns of both operands. */
@@ -35,10 +38,10 @@ template <class Shape> struct tile_int8 : Shape {
         return make_int2(stage * STAGE_DEPTH, t.column);
     }
 
-    static KB_MEMBER void prepare_stage(const tile_params &, const tile &, int, shared &, int) {}
+    static KB_MEMBER void assist(const tile_params &, const schedule<HEIGHT> &, shared &) {}
 
     template <class Stage, class Release>
-    KB_MEMBER void multiply_stage(const Stage &stage, const shared &, int,
+    KB_MEMBER void multiply_stage(const tile_params &, const Stage &stage, const shared &,
                                   int32_t (&sums)[HEIGHT / 2], Release release) const {
         engine::multiply_int8(sums, stage.w, warp, stage.x[0]);
         release();
@@ -119,14 +122,18 @@ template <class Shape> struct tile_int8 : Shape {
                                 const float (&values)[HEIGHT / 2], uint32_t owned) const {
         const bool odd = quad_id() % 2;
         const int column = t.column + own_column() + (odd ? 7 : 0);
-        store_pairs<HEIGHT>(p.y, p.ld_y, (int)p.n, t, column, owned, [&](int octet) {
-            const uint32_t near = narrow_pair(p.dtype, values[4 * octet], values[4 * octet + 1]);
-            const uint32_t far = narrow_pair(p.dtype, values[4 * octet + 2], values[4 * octet + 3]);
-            const uint32_t other = shuffle_xor(odd ? near : far, 4);
-            const uint32_t left = odd ? other : near;
-            const uint32_t right = odd ? far : other;
-            return make_uint2(low_halves(left, right), high_halves(left, right));
-        });
+        store_pairs<HEIGHT>(
+            (uint16_t *)p.y, p.ld_y, (int)p.n, t, column, owned, [&](int octet, auto *out) {
+                const uint32_t near =
+                    narrow_pair(p.dtype, values[4 * octet], values[4 * octet + 1]);
+                const uint32_t far =
+                    narrow_pair(p.dtype, values[4 * octet + 2], values[4 * octet + 3]);
+                const uint32_t other = shuffle_xor(odd ? near : far, 4);
+                const uint32_t left = odd ? other : near;
+                const uint32_t right = odd ? far : other;
+                out[0] = as_halves(low_halves(left, right));
+                out[1] = as_halves(high_halves(left, right));
+            });
     }
 
     KB_MEMBER void store(const tile_params &params, const tile &t, shared &memory,

@@ -2,22 +2,20 @@
  *
  * It computes the transposed product: the weights are operand A, which may come from registers, so
  * they are decoded once and never written back; x is operand B, whose height is free. A tile is 128
- * output columns by Op::HEIGHT rows of x. Eight consumer warps take 16 columns each. Producer warps
- * fill a ring of stages in turn, a whole stage each, so that their latencies overlap. Blocks are
- * persistent, and the producers run ahead into the next tile.
+ * output columns by Op::HEIGHT rows of x. Eight consumer warps take 16 columns each. Of the four
+ * producer warps, Op::COPY_WARPS fill a ring of stages in turn, and the others assist the Op.
+ * Blocks are persistent, and the producers run ahead into the next tile.
  *
  * `Op` knows the operands (tile_4bit.cuh, tile_int8.cuh), and its `engine` the instructions that
  * copy and multiply (tile_mma.cu, tile_wgmma.cu). */
 #ifndef KBIT_CUDA_TILE_KERNEL_CUH
 #define KBIT_CUDA_TILE_KERNEL_CUH
 
-#include "backends/cuda/ptx.cuh"
-
-#include "backends/cuda/tile.h"
+#include "backends/cuda/tile_schedule.cuh"
 
 constexpr int CONSUMER_WARPS = 8;
 constexpr int CONSUMERS = CONSUMER_WARPS * WARP;
-constexpr int MOST_PRODUCER_WARPS = (TILE_THREADS - CONSUMERS) / WARP;
+constexpr int PRODUCER_WARPS = (TILE_THREADS - CONSUMERS) / WARP;
 constexpr int STAGE_ALIGNMENT = 1024; /* the period of the widest swizzle */
 
 /* Where a byte of a box lies, if its rows have PITCH bytes: as the copy engine spreads the 16-byte
@@ -30,91 +28,14 @@ KB_FN void consumer_barrier() {
     asm volatile("bar.sync 1, %0;" ::"n"(CONSUMERS) : "memory");
 }
 
-struct tile {
-    int group, row, rows, column;
-};
-
 template <class Op> struct tile_shared {
     struct alignas(STAGE_ALIGNMENT) stage {
-        uint8_t x[Op::STEPS][Op::HEIGHT * TILE_ROW_BYTES];
+        uint8_t x[Op::X_BOXES][Op::HEIGHT * TILE_ROW_BYTES];
         uint8_t w[Op::W_BOX_ROWS * Op::W_BOX_BYTES];
     } stages[Op::STAGES];
     typename Op::shared extra;
     uint64_t full[Op::STAGES], empty[Op::STAGES];
-    int group_ends[Op::GROUPED ? TILE_MOST_GROUPS : 1]; /* row tiles up to each group's end */
-};
-
-/* The tiles and the part of the depth that this block takes. */
-template <int HEIGHT> struct schedule {
-    static constexpr int BAND = 4; /* row tiles that run together, to share weights in the cache */
-
-    const tile_params &p;
-    const int *group_ends;
-    int row_tiles, column_tiles;
-    int first_stage, end_stage;
-
-    KB_MEMBER schedule(const tile_params &params, const int *ends) : p(params), group_ends(ends) {
-        row_tiles = p.offsets ? ends[p.groups - 1] : (p.m + HEIGHT - 1) / HEIGHT;
-        column_tiles = (p.width + TILE_WIDTH - 1) / TILE_WIDTH;
-        const int part = blockIdx.x % p.splits;
-        first_stage = p.stages * part / p.splits;
-        end_stage = p.stages * (part + 1) / p.splits;
-    }
-
-    static KB_MEMBER int group_start(const tile_params &p, int group) {
-        return (int)clamp_i64(p.offsets[group], 0, p.m);
-    }
-
-    /* By one warp. */
-    static KB_MEMBER void count_row_tiles(const tile_params &p, int *ends) {
-        const int share = (p.groups + WARP - 1) / WARP;
-        const int first = lane_id() * share;
-        const int end = min(first + share, p.groups);
-        int count = 0;
-        KB_UNROLL_4
-        for (int group = first; group < end; group++) {
-            const int rows = max(group_start(p, group + 1) - group_start(p, group), 0);
-            count += (rows + HEIGHT - 1) / HEIGHT;
-            ends[group] = count;
-        }
-        int through = count;
-        for (int distance = 1; distance < WARP; distance *= 2) {
-            const int other = __shfl_up_sync(0xffffffffU, through, distance);
-            through += lane_id() >= distance ? other : 0;
-        }
-        for (int group = first; group < end; group++)
-            ends[group] += through - count;
-    }
-
-    KB_MEMBER tile at(int index) const {
-        const int band = index / (BAND * column_tiles);
-        const int within = index - band * BAND * column_tiles;
-        const int band_tiles = min(BAND, row_tiles - band * BAND);
-        int row_tile = band * BAND + within % band_tiles;
-        tile t = {0, 0, 0, within / band_tiles * TILE_WIDTH};
-        int end = p.m;
-        if (p.offsets) {
-            for (int last = p.groups - 1; t.group < last;) {
-                const int middle = (t.group + last) / 2;
-                if (group_ends[middle] > row_tile)
-                    last = middle;
-                else
-                    t.group = middle + 1;
-            }
-            row_tile -= t.group ? group_ends[t.group - 1] : 0;
-            t.row = group_start(p, t.group);
-            end = group_start(p, t.group + 1);
-        }
-        t.row += row_tile * HEIGHT;
-        t.rows = min(end - t.row, HEIGHT);
-        return t;
-    }
-
-    template <class Visit> KB_MEMBER void for_each_tile(Visit visit) const {
-        for (int index = blockIdx.x / p.splits; index < row_tiles * column_tiles;
-             index += gridDim.x / p.splits)
-            visit(at(index));
-    }
+    uint16_t group_ends[Op::GROUPED ? TILE_MOST_GROUPS : 1]; /* row tiles up to each group's end */
 };
 
 /* A place in the ring of stages. */
@@ -131,50 +52,69 @@ template <int STAGES> struct ring_position {
     }
 };
 
-template <class Op> KB_FN void produce(const tile_params &p, tile_shared<Op> &shared, int warp) {
+template <class Op>
+KB_FN void copy_stages(const tile_params &p, const schedule<Op::HEIGHT> &work,
+                       tile_shared<Op> &shared, int warp) {
     using engine = typename Op::engine;
     /* More warps than stages could get a whole lap ahead, which parities cannot tell. */
-    constexpr int WARPS = Op::STAGES < MOST_PRODUCER_WARPS ? Op::STAGES : MOST_PRODUCER_WARPS;
-    const schedule<Op::HEIGHT> work(p, shared.group_ends);
+    static_assert(Op::COPY_WARPS <= Op::STAGES);
+    const auto copy_weights = [&](const tile &t, int stage, int slot) {
+        engine::begin_copies(&shared.full[slot], sizeof shared.stages[slot]);
+        engine::template copy_box<Op::W_BOX_ROWS, Op::W_BOX_BYTES>(
+            p.w, Op::weight_box(p, t, stage), shared.stages[slot].w, &shared.full[slot]);
+    };
     ring_position<Op::STAGES> ring = {warp, 1};
-    bool waited = !p.constant_weights;
+    bool waited = p.offsets != nullptr;
     int skip = warp;
     work.for_each_tile([&](const tile &t) {
         int stage = work.first_stage + skip;
-        for (; warp < WARPS && stage < work.end_stage; stage += WARPS, ring.advance(WARPS)) {
-            auto &buffer = shared.stages[ring.slot];
+        int copied_until = 0;
+        if (!waited) {
+            /* While the kernel before this one ends, the first weights can be on their way. */
+            const int end = min(work.first_stage + Op::STAGES, work.end_stage);
+            for (int early = stage; early < end; early += Op::COPY_WARPS) {
+                if (p.constant_weights)
+                    copy_weights(t, early, early - work.first_stage);
+                else
+                    engine::prefetch_box(p.w, Op::weight_box(p, t, early));
+            }
+            copied_until = p.constant_weights ? end : 0;
+            wait_for_inputs();
+            waited = true;
+        }
+        KB_NO_UNROLL
+        for (; stage < work.end_stage; stage += Op::COPY_WARPS, ring.advance(Op::COPY_WARPS)) {
             uint64_t *full = &shared.full[ring.slot];
             barrier_wait(&shared.empty[ring.slot], ring.parity);
-            engine::begin_copies(full, sizeof buffer);
-            const int2 corner = Op::weight_box(p, t, stage);
-            engine::template copy_box<Op::W_BOX_ROWS, Op::W_BOX_BYTES>(p.w, corner, buffer.w, full);
-            if (!waited) {
-                Op::prepare_stage(p, t, stage, shared.extra, ring.slot);
-                wait_for_inputs();
-            }
+            if (stage >= copied_until)
+                copy_weights(t, stage, ring.slot);
             KB_UNROLL
-            for (int step = 0; step < Op::STEPS; step++)
+            for (int box = 0; box < Op::X_BOXES; box++)
                 engine::template copy_box<Op::HEIGHT, TILE_ROW_BYTES>(
-                    p.x, make_int2((stage * Op::STEPS + step) * TILE_ROW_BYTES, t.row),
-                    buffer.x[step], full);
-            if (waited)
-                Op::prepare_stage(p, t, stage, shared.extra, ring.slot);
-            waited = true;
+                    p.x, make_int2((stage * Op::X_BOXES + box) * TILE_ROW_BYTES, t.row),
+                    shared.stages[ring.slot].x[box], full);
             engine::end_copies(full);
             barrier_arrive_warp(full);
         }
         skip = stage - work.end_stage;
-        if (p.splits > 1)
-            engine::join_split();
     });
+}
+
+template <class Op> KB_FN void produce(const tile_params &p, tile_shared<Op> &shared, int warp) {
+    const schedule<Op::HEIGHT> work(p, shared.group_ends);
+    if (warp < Op::COPY_WARPS)
+        copy_stages(p, work, shared, warp);
+    else
+        Op::assist(p, work, shared.extra);
+    if (p.splits > 1)
+        work.for_each_tile([](const tile &) { Op::engine::join_split(); });
 }
 
 template <class Op> KB_FN void consume(const tile_params &p, tile_shared<Op> &shared) {
     using engine = typename Op::engine;
-    if (p.constant_weights)
-        wait_for_inputs();
+    wait_for_inputs();
     const schedule<Op::HEIGHT> work(p, shared.group_ends);
-    const Op op(p, shared.extra);
+    Op op(p, shared.extra);
     ring_position<Op::STAGES> ring = {0, 0};
     work.for_each_tile([&](const tile &t) {
         typename Op::sum_type sums[Op::HEIGHT / 2];
@@ -190,7 +130,7 @@ template <class Op> KB_FN void consume(const tile_params &p, tile_shared<Op> &sh
         KB_NO_UNROLL
         for (int stage = work.first_stage; stage < work.end_stage; stage++, ring.advance(1)) {
             barrier_wait(&shared.full[ring.slot], ring.parity);
-            op.multiply_stage(shared.stages[ring.slot], shared.extra, ring.slot, sums, release);
+            op.multiply_stage(p, shared.stages[ring.slot], shared.extra, sums, release);
             in_use = ring.slot;
         }
         engine::finish_multiplying(sums);
@@ -213,11 +153,11 @@ template <class Op> KB_FN void run_tiles(const tile_params &p) {
         engine::start(p);
     }
     Op::start(p, shared.extra);
-    if (!p.constant_weights)
-        wait_for_inputs();
     const int warp = warp_id();
-    if (Op::GROUPED && p.offsets && warp == 0)
+    if (Op::GROUPED && p.offsets && warp == 0) {
+        wait_for_inputs();
         schedule<Op::HEIGHT>::count_row_tiles(p, shared.group_ends);
+    }
     __syncthreads();
     if (warp >= CONSUMER_WARPS) {
         engine::template become_producer<Op::RESIDENT>();
@@ -228,32 +168,40 @@ template <class Op> KB_FN void run_tiles(const tile_params &p) {
     }
 }
 
-/* Stores 16-bit results. pairs(octet) gives this lane's two neighbouring columns, for the two rows
- * that it holds among those eight; all lanes call it. */
-template <int HEIGHT, class Pairs>
-KB_FN void store_pairs(void *y, int64_t ld, int width, const tile &t, int column, uint32_t owned,
+/* Two neighbouring columns of a row. 16-bit results are made packed, as a word. */
+template <class Value> struct alignas(2 * sizeof(Value)) value_pair { Value first, second; };
+
+KB_FN value_pair<uint16_t> as_halves(uint32_t word) {
+    return *(const value_pair<uint16_t> *)&word;
+}
+
+/* pairs(octet, out) gives this lane's pair for the two rows that it holds among those eight; all
+ * lanes call it. */
+template <int HEIGHT, class Value, class Pairs>
+KB_FN void store_pairs(Value *y, int64_t ld, int width, const tile &t, int column, uint32_t owned,
                        Pairs pairs) {
+    using pair = value_pair<Value>;
     const int row = 2 * lane_in_quad();
-    uint16_t *at = (uint16_t *)y + (t.row + row) * ld + column;
+    Value *at = y + (t.row + row) * ld + column;
     const int rows = column < width ? t.rows - row : 0;
     const auto store_all = [&](auto store) {
         KB_UNROLL
         for (int octet = 0; octet < HEIGHT / 8; octet++, at += 8 * ld) {
-            const uint2 values = pairs(octet);
-            const bool mine = owned >> octet & 1;
-            if (mine && 8 * octet < rows)
-                store(at, values.x);
-            if (mine && 8 * octet + 1 < rows)
-                store(at + ld, values.y);
+            pair values[2];
+            pairs(octet, values);
+            KB_UNROLL
+            for (int i = 0; i < 2; i++)
+                if ((owned >> octet & 1) && 8 * octet + i < rows)
+                    store(at + i * ld, values[i]);
         }
     };
-    if (is_aligned(y, 4) && (ld | width) % 2 == 0) {
-        store_all([](uint16_t *to, uint32_t pair) { *(uint32_t *)to = pair; });
+    if (is_aligned(y, sizeof(pair)) && (ld | width) % 2 == 0) {
+        store_all([](Value *to, pair values) { *(pair *)to = values; });
     } else {
-        store_all([&](uint16_t *to, uint32_t pair) {
-            to[0] = (uint16_t)pair;
+        store_all([&](Value *to, pair values) {
+            to[0] = values.first;
             if (column + 1 < width)
-                to[1] = (uint16_t)(pair >> 16);
+                to[1] = values.second;
         });
     }
 }
@@ -261,6 +209,7 @@ KB_FN void store_pairs(void *y, int64_t ld, int width, const tile &t, int column
 template <class Op>
 __global__ void __launch_bounds__(TILE_THREADS, Op::RESIDENT)
     tile_product(const __grid_constant__ tile_params params) {
+    static_assert(sizeof(tile_shared<Op>) <= Op::engine::template SHARED_BYTES<Op::RESIDENT>);
 #if __CUDA_ARCH__ >= 800
     run_tiles<Op>(params);
 #endif
@@ -274,7 +223,7 @@ __global__ void __launch_bounds__(TILE_THREADS, Op::RESIDENT)
             __VA_ARGS__::W_BOX_BYTES, sizeof(tile_shared<__VA_ARGS__>), __VA_ARGS__::RESIDENT      \
     }
 
-/* How a kernel uses shared memory. A stage has STEPS steps of 128 bytes of x. */
+/* How a kernel uses shared memory. A stage has STEPS steps along the depth. */
 template <class Engine, int HEIGHT_, int STEPS_, int STAGES_, int RESIDENT_> struct tile_shape {
     using engine = Engine;
     static constexpr int HEIGHT = HEIGHT_, STEPS = STEPS_, STAGES = STAGES_, RESIDENT = RESIDENT_;

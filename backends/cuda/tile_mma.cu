@@ -3,13 +3,15 @@
 #include "backends/cuda/tile_4bit.cuh"
 #include "backends/cuda/tile_int8.cuh"
 
-namespace {
-
 struct ampere {
+    static constexpr int SCALE_WINDOWS = 2;
+    template <int RESIDENT> static constexpr int SHARED_BYTES = 99 << 10;
+
     static KB_MEMBER void start(const tile_params &) {}
     template <int> static KB_MEMBER void become_producer() {}
     template <int> static KB_MEMBER void become_consumer() {}
     static KB_MEMBER void begin_copies(uint64_t *, uint32_t) {}
+    static KB_MEMBER void prefetch_box(const tile_source &, int2) {}
 
     template <int ROWS, int BYTES>
     static KB_MEMBER void copy_box(const tile_source &source, int2 corner, uint8_t *to,
@@ -22,10 +24,8 @@ struct ampere {
         KB_UNROLL_4
         for (; row < ROWS; row += WARP / PIECES) {
             const int valid = corner.y + row < source.rows ? bytes : 0;
-            asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(
-                             shared_address(to) + swizzled<BYTES>(row * BYTES + column)),
-                         "l"(valid ? from : source.base), "r"(valid)
-                         : "memory");
+            copy_async(shared_address(to) + swizzled<BYTES>(row * BYTES + column),
+                       valid ? from : source.base, valid);
             from += WARP / PIECES * source.pitch;
         }
     }
@@ -36,6 +36,7 @@ struct ampere {
     }
 
     static KB_MEMBER void free_operand(uint32_t (&)[16]) {}
+    template <class Terms, class Sums> static KB_MEMBER void fix_operands(Terms &, Sums &) {}
 
     template <int DTYPE, class Sum, int SUMS>
     static KB_MEMBER void multiply(Sum (&sums)[SUMS], const uint32_t (&a)[16], const uint8_t *x) {
@@ -80,11 +81,10 @@ struct ampere {
     }
 };
 
-} // namespace
-
 extern "C" const tile_kernel mma_tile_kernels[] = {
-    TILE_4BIT_KERNELS("mma_tile32", tile_shape<ampere, 32, 1, 7, 1>),
+    TILE_4BIT_KERNELS("mma_tile32", tile_shape<ampere, 32, 1, 6, 1>),
     TILE_4BIT_KERNELS("mma_tile128", tile_shape<ampere, 128, 1, 3, 1>),
+    TILE_F32_KERNELS("mma_tile32_f32", tile_shape<ampere, 32, 1, 3, 1>),
     TILE_KERNEL("mma_tile64", tile_int8<tile_shape<ampere, 64, 1, 3, 1>>),
     {},
 };

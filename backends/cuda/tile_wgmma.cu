@@ -26,6 +26,8 @@ KB_FN void cluster_barrier() {
 }
 
 struct hopper {
+    static constexpr int SCALE_WINDOWS = 3;
+    template <int RESIDENT> static constexpr int SHARED_BYTES = (228 / RESIDENT - 1) << 10;
     static constexpr int DEPTH_STEP = 32 / 16; /* of one wgmma, in a descriptor's units */
 
     /* Rows of 128 bytes, swizzled, in groups of eight. */
@@ -67,6 +69,13 @@ struct hopper {
                 : "memory");
     }
 
+    static KB_MEMBER void prefetch_box(const tile_source &source, int2 corner) {
+        if (lane_id() == 0)
+            asm volatile(
+                "cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&source.map),
+                "r"(corner.x), "r"(corner.y));
+    }
+
     static KB_MEMBER void end_copies(uint64_t *) {}
 
     template <int PENDING> static KB_MEMBER void wait_for_products() {
@@ -78,6 +87,15 @@ struct hopper {
         pin_all(next);
         wait_for_products<0>();
         pin_all(next);
+    }
+
+    /* Finishes writing these before the first of several multiplications starts. */
+    template <int TERMS, int SUMS>
+    static KB_MEMBER void fix_operands(uint32_t (&a)[TERMS][16], float (&sums)[SUMS]) {
+        KB_UNROLL
+        for (int term = 0; term < TERMS; term++)
+            pin_all(a[term]);
+        pin_all(sums);
     }
 
     template <int DTYPE, int SUMS>
@@ -168,10 +186,12 @@ struct hopper {
 extern "C" const tile_kernel wgmma_tile_kernels[] = {
     TILE_4BIT_KERNELS("wgmma_tile16", tile_shape<hopper, 16, 2, 5, 2>),
     TILE_4BIT_KERNELS("wgmma_tile32", tile_shape<hopper, 32, 2, 4, 2>),
-    TILE_4BIT_KERNELS("wgmma_tile64", tile_shape<hopper, 64, 1, 6, 2>),
+    TILE_4BIT_KERNELS("wgmma_tile64", tile_shape<hopper, 64, 1, 5, 2>),
     TILE_4BIT_KERNELS("wgmma_tile128", tile_shape<hopper, 128, 1, 8, 1>),
     TILE_4BIT_KERNELS("wgmma_tile192", tile_shape<hopper, 192, 1, 6, 1>),
     TILE_4BIT_KERNELS("wgmma_tile256", tile_shape<hopper, 256, 1, 5, 1>),
+    TILE_F32_KERNELS("wgmma_tile32_f32", tile_shape<hopper, 32, 1, 8, 1>),
+    TILE_F32_KERNELS("wgmma_tile128_f32", tile_shape<hopper, 128, 1, 3, 1>),
     TILE_KERNEL("wgmma_tile16", tile_int8<tile_shape<hopper, 16, 1, 5, 2>>),
     TILE_KERNEL("wgmma_tile64", tile_int8<tile_shape<hopper, 64, 1, 4, 2>>),
     TILE_KERNEL("wgmma_tile128", tile_int8<tile_shape<hopper, 128, 1, 6, 1>>),

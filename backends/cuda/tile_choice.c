@@ -1,0 +1,122 @@
+#include "backends/cuda/tile_choice.h"
+
+enum {
+    MOST_TILES = 1 << 30,
+    MOST_GROUPED_ROW_TILES = UINT16_MAX,
+};
+
+/* Cycles of a multiprocessor, fitted on an H100. */
+static const double LAUNCH_CYCLES = 6000;
+
+const tile_kernel *tile_kernels_of(int tier) {
+#ifdef CUDA_HAS_WGMMA
+    if (tier >= CUDA_TIER_WGMMA)
+        return wgmma_tile_kernels;
+#endif
+    (void)tier;
+    return mma_tile_kernels;
+}
+
+/* The host cannot see the offsets, so it expects rows spread at random over the groups. */
+static int64_t likely_row_tiles(const tile_problem *problem, int height) {
+    if (!problem->groups)
+        return gpu_divide_up(problem->m, height);
+    const double used = (double)gpu_min(problem->groups, problem->m);
+    const double rows = (double)problem->m / used;
+    const double few = ceil(fmax(rows - sqrt(rows), 1) / height);
+    const double many = ceil((rows + 2 * sqrt(rows)) / height);
+    return (int64_t)(used * (few + many) / 2);
+}
+
+static int64_t most_row_tiles(const tile_problem *problem, int height) {
+    return problem->groups ? gpu_min(problem->m, problem->groups + problem->m / height)
+                           : gpu_divide_up(problem->m, height);
+}
+
+/* A step is bound by the tensor cores in a high tile, and by decoding or reading the weights in a
+ * low one. */
+static double step_cycles(tile_op op, double height) {
+    if (op == TILE_INT8)
+        return fmax(700 + 2 * height, 4.4 * height);
+    if (op == TILE_FORWARD_F32 || op == TILE_BACKWARD_F32)
+        return 500 + 24 * height;
+    return fmax(290 + 2.7 * height, 4.2 * height);
+}
+
+static double estimate(const cuda_device *device, const tile_problem *problem,
+                       const tile_kernel *kernel, int64_t tiles, int splits) {
+    const double height = kernel->height;
+    const int64_t step_depth = problem->op == TILE_INT8 ? TILE_ROW_BYTES : TILE_STEP_DEPTH;
+    const double steps = (double)gpu_divide_up(problem->depth, step_depth * splits);
+    const double ending = 600 + 12 * height + (splits > 1 ? 3000 + 16 * height : 0);
+    const double blocks = (double)gpu_divide_up(tiles * splits, device->gpu.compute_units);
+    /* A block built to share its multiprocessor cannot keep it busy alone. */
+    return fmax(blocks, kernel->resident > 1 ? 1.3 : 1) * steps * step_cycles(problem->op, height) +
+           ceil(blocks / kernel->resident) * ending + LAUNCH_CYCLES;
+}
+
+static bool is_better(const tile_launch *launch, const tile_launch *than) {
+    return launch->kernel && (!than->kernel || launch->cycles < than->cycles);
+}
+
+static tile_launch best_with(const cuda_device *device, const tile_problem *problem, int tier,
+                             const tile_kernel *kernel, int64_t column_tiles) {
+    tile_launch best = {0};
+    const int64_t row_tiles = most_row_tiles(problem, kernel->height);
+    const int64_t most_tiles = row_tiles * column_tiles;
+    if (kernel->op != problem->op || most_tiles > MOST_TILES ||
+        (problem->groups && row_tiles > MOST_GROUPED_ROW_TILES))
+        return best;
+    const int64_t tiles = likely_row_tiles(problem, kernel->height) * column_tiles;
+    const int64_t resident = (int64_t)device->gpu.compute_units * kernel->resident;
+    const int *clusters = device->resident_clusters[kernel->resident - 1];
+    for (int splits = 1; splits <= (tier >= CUDA_TIER_WGMMA ? TILE_MOST_SPLITS : 1); splits++) {
+        /* A split block takes one tile, so all the clusters must run at once. */
+        if (splits > 1 && (most_tiles > clusters[splits] ||
+                           (int64_t)splits * kernel->stage_depth > problem->depth))
+            break;
+        const tile_launch launch = {
+            .kernel = kernel,
+            .splits = splits,
+            .blocks = splits > 1 ? most_tiles * splits : gpu_min(most_tiles, resident),
+            .column_tiles = column_tiles,
+            .cycles = estimate(device, problem, kernel, tiles, splits),
+        };
+        if (is_better(&launch, &best))
+            best = launch;
+    }
+    return best;
+}
+
+static tile_launch best_launch(const cuda_device *device, const tile_problem *problem, int tier,
+                               int64_t column_tiles) {
+    tile_launch best = {0};
+    for (const tile_kernel *kernel = tile_kernels_of(tier); kernel->function; kernel++) {
+        const tile_launch launch = best_with(device, problem, tier, kernel, column_tiles);
+        if (is_better(&launch, &best))
+            best = launch;
+    }
+    return best;
+}
+
+tile_choice tile_choose(const cuda_device *device, const tile_problem *problem, int tier) {
+    const int64_t column_tiles = gpu_divide_up(problem->width, TILE_WIDTH);
+    tile_choice best = {.main = best_launch(device, problem, tier, column_tiles)};
+    if (problem->groups || !best.main.kernel)
+        return best;
+    const int64_t units = device->gpu.compute_units;
+    for (const tile_kernel *kernel = tile_kernels_of(tier); kernel->function; kernel++) {
+        if (kernel->op != problem->op || kernel->resident > 1)
+            continue;
+        const int64_t row_tiles = gpu_divide_up(problem->m, kernel->height);
+        const int64_t in_full_waves = row_tiles * column_tiles / units * units / row_tiles;
+        if (in_full_waves == 0 || in_full_waves == column_tiles)
+            continue;
+        const tile_choice two = {best_with(device, problem, tier, kernel, in_full_waves),
+                                 best_launch(device, problem, tier, column_tiles - in_full_waves)};
+        if (two.main.kernel &&
+            two.main.cycles + two.rest.cycles < best.main.cycles + best.rest.cycles)
+            best = two;
+    }
+    return best;
+}

@@ -1,0 +1,29 @@
+/* Picks the height of a product's tiles, and how many blocks split their depth. */
+#ifndef KBIT_CUDA_TILE_CHOICE_H
+#define KBIT_CUDA_TILE_CHOICE_H
+
+#include "backends/cuda/device.h"
+
+typedef struct {
+    tile_op op;
+    int64_t m, width, depth;
+    int64_t groups; /* 0 without offsets */
+} tile_problem;
+
+typedef struct {
+    const tile_kernel *kernel; /* NULL: none can take the product */
+    int splits;
+    int64_t blocks, column_tiles;
+    double cycles;
+} tile_launch;
+
+/* Where the last wave of tiles would leave much of the GPU idle, the last columns get a launch of
+ * their own, with smaller tiles. Otherwise `rest` has no kernel. */
+typedef struct {
+    tile_launch main, rest;
+} tile_choice;
+
+const tile_kernel *tile_kernels_of(int tier);
+tile_choice tile_choose(const cuda_device *device, const tile_problem *problem, int tier);
+
+#endif
