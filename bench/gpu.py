@@ -2,18 +2,18 @@
 
 import argparse
 import ctypes
-import statistics
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import bitsandbytes as bnb
 import torch
-from binding import ADAM, CONSTANT_WEIGHTS, STRUCTS, Device, Op, struct
+from binding import ADAM, STRUCTS, Device, Op, struct
 from bitsandbytes import functional as bnb_functional
+from gpu_matmul import SHAPES, backward, cliffs, forward
 from gpu_timing import copies, copy_rate, eager, race, reader
-from gpu_weights import BLOCK, Weight4, empty, normal, rotation
+from gpu_weights import BLOCK, Weight4, empty, normal, require_close, rotation
 
-SHAPES = [(4096, 4096), (14336, 4096), (4096, 14336), (28672, 8192)]
 LARGE = (28672, 8192)
 # Rank 16 on the seven projections of each of Llama-3-8B's 32 layers.
 LORA_SIZES = 32 * [
@@ -22,49 +22,6 @@ LORA_SIZES = 32 * [
     for side in sides
 ]
 OUTLIER_COLUMNS = 8
-
-
-def require_close(what: str, got: torch.Tensor, want: torch.Tensor, bound: float = 1e-2) -> None:
-    error = float((got.float() - want.float()).norm() / want.float().norm())
-    if not error <= bound:
-        raise SystemExit(f"{what}: kbit differs from the peer by {error:.3g}")
-
-
-def bnb_backward(dy: torch.Tensor, weight: Weight4) -> torch.Tensor:
-    return dy @ bnb_functional.dequantize_4bit(*weight.bnb)
-
-
-def matmul(device: Device, options: argparse.Namespace, backward: bool = False) -> None:
-    print("N x K, M: kbit, kbit with constant weights, bitsandbytes, dense cuBLAS (µs); kernel")
-    speedups: dict[int, list[float]] = {m: [] for m in options.rows}
-    for n, k in SHAPES:
-        weights = rotation(device, n, k, dtype=options.dtype)
-        dense = [normal(n, k, dtype=options.dtype) * 0.02 for _ in range(copies(2 * n * k))]
-        print(f"{n} x {k}: bare read {race([reader(w.codes) for w in weights])[0]:.1f}")
-        for m in options.rows:
-            x = normal(m, n if backward else k, dtype=options.dtype)
-            y = normal(m, k if backward else n, dtype=options.dtype)
-            name = "matmul4_backward" if backward else "matmul4"
-            operands = {"dy": x, "dx": y} if backward else {"x": x, "y": y}
-            op = partial(device.op, name, dtype=x.dtype, m=m, n=n, k=k, **operands)
-            ours = [op(weight=w.kbit) for w in weights]
-            peer = [
-                partial(bnb_backward, x, w) if backward else partial(bnb.matmul_4bit, x, *w.bnb)
-                for w in weights
-            ]
-            ours[0]()
-            require_close(f"{name} {m} x {n} x {k}", y, peer[0]())
-            times = race(
-                ours,
-                [op(weight=w.kbit, flags=CONSTANT_WEIGHTS) for w in weights],
-                peer,
-                [partial(torch.mm, x, w if backward else w.t()) for w in dense],
-            )
-            speedups[m].append(times[2] / times[0])
-            print(f"{m:6}", *(f"{time:8.1f}" for time in times), f" {ours[0].kernel}")
-    print("M: bitsandbytes' time over kbit's, geometric mean (worst shape)")
-    for m, ratios in speedups.items():
-        print(f"{m:6} {statistics.geometric_mean(ratios):6.2f} ({min(ratios):.2f})")
 
 
 def codecs(device: Device, _: argparse.Namespace) -> None:
@@ -205,8 +162,9 @@ def experts(device: Device, _: argparse.Namespace) -> None:
 
 
 SUITES: dict[str, Callable[[Device, argparse.Namespace], None]] = {
-    "matmul": matmul,
-    "backward": partial(matmul, backward=True),
+    "matmul": forward,
+    "backward": backward,
+    "cliffs": cliffs,
     "codecs": codecs,
     "adam": adam,
     "int8": int8,
@@ -215,12 +173,14 @@ SUITES: dict[str, Callable[[Device, argparse.Namespace], None]] = {
 
 
 def main() -> None:
-    rows = [1, 4, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096]
+    rows = [1, 3, 4, 8, 16, 17, 32, 64, 100, 128, 256, 333, 512, 1024, 2048, 4096]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=SUITES, default=list(SUITES))
     parser.add_argument("--rows", nargs="+", type=int, default=rows, metavar="M")
     parser.add_argument("--f16", dest="dtype", action="store_const", const=torch.float16)
     parser.add_argument("--tier", help="the highest kernel tier")
+    parser.add_argument("--peer", nargs="+", type=Path, default=[], help="see gpu_matmul.py")
+    parser.add_argument("--json", type=Path, help="write the matmul times here, for plot.py")
     parser.set_defaults(dtype=torch.bfloat16)
     options = parser.parse_args()
 

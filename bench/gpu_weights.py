@@ -1,14 +1,15 @@
-"""Random NF4 weights with nested scales, in kbit's form and in bitsandbytes'."""
+"""Random 4-bit weights with nested scales, in kbit's form and in bitsandbytes'."""
 
 from typing import Any
 
 import torch
-from binding import NF4, Device, Op, struct
+from binding import Device, Op, struct
 from bitsandbytes import functional as bnb_functional
 from gpu_timing import copies
 
 BLOCK = 64
 NESTED_BLOCK = 256
+TYPES = {"nf4": 1, "fp4": 2}
 
 
 def empty(count: int, dtype: torch.dtype) -> torch.Tensor:
@@ -19,25 +20,34 @@ def normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
     return torch.randn(*shape, dtype=dtype, device="cuda")
 
 
+def require_close(what: str, got: torch.Tensor, want: torch.Tensor, bound: float = 1e-2) -> None:
+    error = float((got.float() - want.float()).norm() / want.float().norm())
+    if not error <= bound:
+        raise SystemExit(f"{what}: kbit differs from the peer by {error:.3g}")
+
+
 class Weight4:
-    def __init__(self, device: Device, dense: torch.Tensor) -> None:
+    def __init__(
+        self, device: Device, dense: torch.Tensor, kind: str = "nf4", block: int = BLOCK
+    ) -> None:
         count = dense.numel()
+        self.kind, self.block = kind, block
         self.shape = dense.shape
         self.dtype = dense.dtype
         self.codes = empty(count // 2, torch.uint8)
-        self.scale_codes = empty(count // BLOCK, torch.uint8)
-        self.nested_absmax = empty(-(-count // BLOCK // NESTED_BLOCK), torch.float32)
+        self.scale_codes = empty(count // block, torch.uint8)
+        self.nested_absmax = empty(-(-count // block // NESTED_BLOCK), torch.float32)
         self.offset = empty(1, torch.float32)
         self.quantize(device, dense)()
         self.kbit = struct("weight4", nested_offset=self.offset.item(), **self.fields())
-        self.values = bnb_functional.get_4bit_type("nf4", device="cuda")
+        self.values = bnb_functional.get_4bit_type(kind, device="cuda")
         self.nested_values = bnb_functional.create_dynamic_map().cuda()
         self.bnb = self.bnb_part(self.shape, 0)
 
     def fields(self) -> dict[str, Any]:
         return {
-            "type": NF4,
-            "block_size": BLOCK,
+            "type": TYPES[self.kind],
+            "block_size": self.block,
             "codes": self.codes,
             "scale_codes": self.scale_codes,
             "nested_absmax": self.nested_absmax,
@@ -63,8 +73,8 @@ class Weight4:
             part(self.scale_codes),
             shape=shape,
             code=self.values,
-            blocksize=BLOCK,
-            quant_type="nf4",
+            blocksize=self.block,
+            quant_type=self.kind,
             dtype=self.dtype,
             offset=self.offset[0],
             state2=nested,
@@ -72,6 +82,12 @@ class Weight4:
         return part(self.codes).view(-1, 1), state
 
 
-def rotation(device: Device, *shape: int, dtype: torch.dtype = torch.bfloat16) -> list[Weight4]:
+def rotation(
+    device: Device,
+    *shape: int,
+    dtype: torch.dtype = torch.bfloat16,
+    kind: str = "nf4",
+    block: int = BLOCK,
+) -> list[Weight4]:
     count = copies(torch.Size(shape).numel() // 2)
-    return [Weight4(device, normal(*shape, dtype=dtype) * 0.02) for _ in range(count)]
+    return [Weight4(device, normal(*shape, dtype=dtype) * 0.02, kind, block) for _ in range(count)]
