@@ -39,6 +39,9 @@ subdir('checkpoint')
 subdir('check')
 subdir('cli')
 subdir('examples')
+if get_option('python')
+  subdir('python')
+endif
 subdir('tests')
 
 summary(backend_summary, section: 'Backends')

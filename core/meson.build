@@ -46,7 +46,8 @@ libkbit = shared_library(
   ],
   link_depends: 'exports.map',
   soversion: 1,
-  version: '1.0.0',
+  # A wheel cannot hold links, so there the file has the name that programs ask for.
+  version: get_option('python') ? '1' : '1.0.0',
   install: true,
 )
 

@@ -1,0 +1,45 @@
+from collections.abc import Callable
+from typing import Any
+
+version: str
+
+def run(
+    op: str,
+    device: int,
+    stream: int,
+    threads: int,
+    allocate: Callable[[int], tuple[object, int]],
+    /,
+    **fields: float | bytes | None,
+) -> None:
+    """Runs an op on the members of its struct. `allocate` gives workspace: (owner, address)."""
+
+def pack_weight4(**fields: float | None) -> bytes:
+    """A kbit_weight4, to pass as `weight`."""
+
+def open_device(spec: str | None, /) -> tuple[str, str, int, str, str, int, int]:
+    """The members of kbit.Device."""
+
+def codebook_values(id: int, /) -> bytes: ...
+def codebook_standard(device: int, id: int, /) -> int: ...
+def codebook_create(device: int, values: bytes, /) -> int: ...
+def allocate(device: int, size: int, paged: bool, /) -> int: ...
+def synchronize(device: int, stream: int, /) -> None: ...
+def release(device: int, stream: int, address: int, /) -> None: ...
+def fill(device: int, stream: int, address: int, size: int, value: int, /) -> None: ...
+def prefetch(device: int, stream: int, address: int, size: int, to_host: bool, /) -> None: ...
+def download(device: int, stream: int, address: int, size: int, /) -> bytes: ...
+def read_capsule(
+    capsule: object, /
+) -> tuple[int, tuple[int, int], tuple[int, ...], tuple[int, ...] | None, bool]:
+    """Address, (type code, bits), shape, strides in values, and whether it can be written."""
+
+def make_capsule(
+    owner: object,
+    address: int,
+    device: tuple[int, int],
+    dtype: tuple[int, int],
+    shape: tuple[int, ...],
+    versioned: bool,
+    /,
+) -> Any: ...

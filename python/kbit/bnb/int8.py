@@ -1,0 +1,59 @@
+"""The LLM.int8 linear layer with frozen weights."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import kbit
+from kbit.bnb import status
+from kbit.torch._ops import needs_dispatcher
+
+
+def _get_columns(state: Any) -> Tensor | None:
+    stored = vars(state).get("idx")
+    return stored.nonzero().view(-1) if getattr(stored, "dtype", None) == torch.uint8 else stored
+
+
+def _set_columns(state: Any, value: Tensor | None) -> None:
+    vars(state)["idx"] = value
+
+
+# MatmulLtState.idx. It is kept as a mask, since turning that into indices waits for the device.
+outlier_columns = property(_get_columns, _set_columns)
+
+
+def wrap_matmul(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def matmul(
+        A: Tensor,
+        B: Tensor,
+        out: Tensor | None = None,
+        state: Any = None,
+        threshold: float = 0.0,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        if (
+            state is None
+            or state.has_fp16_weights
+            or state.CB is None
+            or state.SCB is None
+            or A.device.type not in status.devices
+        ):
+            return original(A, B, out, state, threshold, bias)
+        if threshold > 0.0:
+            state.threshold = threshold
+        if bias is not None and bias.dtype != A.dtype:
+            bias = bias.to(A.dtype)
+        weights, absmax, limit = state.CB, state.SCB.float(), float(state.threshold)
+        watched = needs_dispatcher(A)
+        if limit > 0.0 and state.is_training and not watched:
+            state.idx = kbit.int8_outliers(A, limit)
+        learns = A.requires_grad or (bias is not None and bias.requires_grad)
+        if watched or (learns and torch.is_grad_enabled()):
+            result = torch.ops.kbit.int8_linear(A, bias, weights, absmax, limit)
+        else:
+            result = kbit.int8_linear(A, weights, absmax, bias, limit)
+        return result if out is None else out.copy_(result)
+
+    return matmul

@@ -1,0 +1,25 @@
+"""What kbit adds to PyTorch models, beyond serving bitsandbytes."""
+
+import torch
+
+from kbit.torch._experts import ExpertWeight4, quantize_experts
+
+__all__ = ["ExpertWeight4", "quantize_experts", "use_stochastic_rounding"]
+
+
+def use_stochastic_rounding(optimizer: torch.optim.Optimizer, seed: int = 0) -> None:
+    """Makes a bitsandbytes optimizer round 16-bit parameters up or down at random, without bias.
+
+    It sets "stochastic_rounding" and "rounding_seed" in every parameter group. Replicas of a model
+    must use the same seed, or they drift apart.
+    """
+    from kbit._errors import UnsupportedError
+    from kbit.bnb.optimizers import is_stepped_by_kbit
+
+    if not is_stepped_by_kbit(optimizer):
+        raise UnsupportedError(
+            f"kbit does not step this {type(optimizer).__name__}; use a bitsandbytes optimizer "
+            "on a device that kbit serves (see python -m kbit)"
+        )
+    for group in (optimizer.defaults, *optimizer.param_groups):
+        group.update(stochastic_rounding=True, rounding_seed=seed)

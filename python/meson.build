@@ -1,0 +1,53 @@
+# The Python package. pyproject.toml turns it on; the libraries and plugins then go from libdir into
+# a folder beside the package.
+python = import('python').find_installation(pure: false)
+package_dir = python.get_install_dir() / 'kbit'
+
+shared_module(
+  '_native',
+  files('native/devices.c', 'native/dlpack.c', 'native/fields.c', 'native/module.c', 'native/ops.c'),
+  name_prefix: '',
+  name_suffix: 'abi3.so',
+  c_args: '-DPy_LIMITED_API=0x030A0000',
+  include_directories: includes,
+  dependencies: [
+    kbit_dep,
+    python.dependency(include_type: 'system').partial_dependency(compile_args: true, includes: true),
+  ],
+  gnu_symbol_visibility: 'hidden',
+  install: true,
+  install_dir: package_dir,
+)
+
+install_subdir(
+  'kbit',
+  install_dir: python.get_install_dir(),
+  exclude_directories: ['__pycache__', '_frameworks/__pycache__', 'bnb/__pycache__', 'torch/__pycache__'],
+)
+python.install_sources('_kbit_startup.py', 'kbit.pth')
+
+# A wheel's scripts folder lies at no fixed distance from its libraries, so the command lives in the
+# package and a console script starts it.
+executable(
+  'kbit-command',
+  objects: kbit_command.extract_all_objects(recursive: false),
+  dependencies: cli_dependencies,
+  install: true,
+  install_dir: package_dir,
+)
+
+# These keep their names: a process holds one library of each name, so PyTorch's OpenMP is shared.
+bundled = {'libgomp.so.1': 'libgomp1', 'libjansson.so.4': 'libjansson4', 'libltdl.so.7': 'libltdl7'}
+fs = import('fs')
+foreach library, debian_package : get_option('python_bundle') ? bundled : {}
+  path = run_command(cc.cmd_array(), '-print-file-name=' + library, check: true).stdout().strip()
+  if not fs.is_absolute(path)
+    warning(library, 'was not found, so the wheel needs it from the system')
+    continue
+  endif
+  configure_file(input: path, output: library, copy: true, install_dir: get_option('libdir'))
+  notice = '/usr/share/doc' / debian_package / 'copyright'
+  if fs.is_file(notice)
+    configure_file(input: notice, output: library + '.copyright', copy: true, install_dir: get_option('libdir'))
+  endif
+endforeach

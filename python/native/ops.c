@@ -1,0 +1,130 @@
+/* Fills argument structs from keywords, and runs ops. */
+#include "python/native/fields.h"
+
+#define OP_MEMBER(constant, name) kbit_##name##_args name;
+typedef union {
+    KBIT_OPS(OP_MEMBER)
+} any_args;
+
+static bool intern_names(struct_layout *layout) {
+    for (size_t i = 0; i < layout->field_count; i++) {
+        layout->fields[i].key = PyUnicode_InternFromString(layout->fields[i].name);
+        if (!layout->fields[i].key)
+            return false;
+    }
+    layout->key = PyUnicode_InternFromString(layout->name);
+    return layout->key != NULL;
+}
+
+bool ops_initialize(void) {
+    for (int op = 0; op < KBIT_OP_COUNT; op++)
+        if (!intern_names(&op_layouts[op]))
+            return false;
+    return intern_names(&weight4_layout);
+}
+
+/* Names are literals in the package's source, which Python interns. */
+static const field *find_field(const struct_layout *layout, PyObject *name) {
+    for (size_t i = 0; i < layout->field_count; i++)
+        if (layout->fields[i].key == name)
+            return &layout->fields[i];
+    PyErr_Format(PyExc_TypeError, "%s has no field %R", layout->name, name);
+    return NULL;
+}
+
+static bool store(void *target, field_kind kind, PyObject *value) {
+    switch (kind) {
+    case FIELD_INT32:
+        *(int32_t *)target = (int32_t)PyLong_AsLong(value);
+        break;
+    case FIELD_INT64:
+        *(int64_t *)target = PyLong_AsLongLong(value);
+        break;
+    case FIELD_UINT64:
+        *(uint64_t *)target = PyLong_AsUnsignedLongLongMask(value);
+        break;
+    case FIELD_FLOAT:
+        *(float *)target = (float)PyFloat_AsDouble(value);
+        break;
+    case FIELD_DOUBLE:
+        *(double *)target = PyFloat_AsDouble(value);
+        break;
+    case FIELD_ADDRESS:
+        return to_address(value, target);
+    }
+    return !PyErr_Occurred();
+}
+
+static bool fill(void *target, const struct_layout *layout, PyObject *const *values,
+                 PyObject *names) {
+    memset(target, 0, layout->size);
+    memcpy(target, &layout->size, sizeof layout->size);
+    const Py_ssize_t count = names ? PyTuple_Size(names) : 0;
+    for (Py_ssize_t i = 0; i < count; i++) {
+        const field *member = find_field(layout, PyTuple_GetItem(names, i));
+        if (!member || !store((char *)target + member->offset, member->kind, values[i]))
+            return false;
+    }
+    return true;
+}
+
+/* Returns what keeps the memory alive. */
+static PyObject *lend_workspace(PyObject *allocate, size_t bytes, kbit_exec *exec) {
+    PyObject *lent = PyObject_CallFunction(allocate, "n", (Py_ssize_t)bytes), *owner;
+    if (lent && !PyArg_ParseTuple(lent, "OO&", &owner, to_address, &exec->workspace))
+        Py_CLEAR(lent);
+    exec->workspace_bytes = bytes;
+    return lent;
+}
+
+static PyObject *run(PyObject *Py_UNUSED(module), PyObject *const *values, Py_ssize_t count,
+                     PyObject *names) {
+    enum { OP, DEVICE, STREAM, THREADS, ALLOCATE, POSITIONAL };
+    if (count != POSITIONAL)
+        return PyErr_Format(PyExc_TypeError, "run takes %d positional arguments", POSITIONAL);
+    int op = 0;
+    while (op < KBIT_OP_COUNT && op_layouts[op].key != values[OP])
+        op++;
+    if (op == KBIT_OP_COUNT)
+        return PyErr_Format(PyExc_TypeError, "there is no op %R", values[OP]);
+
+    any_args args;
+    kbit_device *device;
+    kbit_exec exec = {.struct_size = sizeof exec, .flags = KBIT_EXEC_TRUST_POINTERS};
+    if (!to_address(values[DEVICE], (void *)&device) ||
+        !to_address(values[STREAM], (void *)&exec.stream) ||
+        !store(&exec.num_threads, FIELD_INT32, values[THREADS]) ||
+        !fill(&args, &op_layouts[op], values + POSITIONAL, names))
+        return NULL;
+
+    /* Most calls want no workspace, and give up the lock only once. */
+    kbit_plan plan = {.struct_size = sizeof plan};
+    kbit_status status;
+    WITHOUT_GIL({
+        status = kbit_query(device, op, &args, &exec, &plan);
+        if (status == KBIT_OK && !plan.workspace_bytes)
+            status = kbit_run(device, op, &args, &exec);
+    });
+    if (!plan.workspace_bytes)
+        return none_or_raise(status);
+    PyObject *workspace = lend_workspace(values[ALLOCATE], plan.workspace_bytes, &exec);
+    if (!workspace)
+        return NULL;
+    WITHOUT_GIL(status = kbit_run(device, op, &args, &exec));
+    PyObject *result = none_or_raise(status);
+    Py_DECREF(workspace);
+    return result;
+}
+
+static PyObject *pack_weight4(PyObject *Py_UNUSED(module), PyObject *const *values,
+                              Py_ssize_t count, PyObject *names) {
+    kbit_weight4 weight;
+    if (!fill(&weight, &weight4_layout, values + count, names))
+        return NULL;
+    return PyBytes_FromStringAndSize((const char *)&weight, sizeof weight);
+}
+
+#define FAST_METHOD(name)                                                                          \
+    { #name, (PyCFunction)(void (*)(void))(name), METH_FASTCALL | METH_KEYWORDS, NULL }
+
+PyMethodDef op_methods[] = {FAST_METHOD(run), FAST_METHOD(pack_weight4), {0}};

@@ -1,0 +1,201 @@
+"""bitsandbytes' optimizers, stepped by kbit."""
+
+import io
+
+import bitsandbytes as bnb
+import kbit
+import kbit.torch
+import pytest
+import torch
+from bitsandbytes import optim
+from helpers import Hollow, error
+from kbit import _native
+
+pytestmark = pytest.mark.filterwarnings("ignore:Paged optimizers are not supported on CPU")
+SIZES = (8292, 100, 0, 131072)
+
+
+def parameters(device, dtype=torch.float32, sizes=SIZES):
+    generator = torch.Generator().manual_seed(1)
+    return [
+        torch.randn(size, generator=generator).to(device, dtype).requires_grad_() for size in sizes
+    ]
+
+
+def train(optimizer, steps, step=None):
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    for seed in steps:
+        generator = torch.Generator().manual_seed(100 + seed)
+        for param in params:
+            param.grad = torch.randn(param.shape, generator=generator).to(param)
+        step(optimizer) if step else optimizer.step()
+    return torch.cat([param.detach().flatten() for param in params])
+
+
+def ones(device, dtype=torch.float32):
+    param = torch.ones(8192, device=device, dtype=dtype, requires_grad=True)
+    param.grad = torch.ones_like(param)
+    return param
+
+
+@pytest.mark.parametrize("kind", [optim.AdamW, optim.AdamW8bit, optim.PagedAdamW8bit])
+def test_decay_comes_before_the_update(device, kind):
+    param = ones(device)
+    assert kind([param], lr=0.1, weight_decay=0.5).step(lambda: 7) == 7
+    torch.testing.assert_close(param, torch.full_like(param, 0.85))
+
+
+def test_adamw_matches_pytorch(device):
+    def groups():
+        params = parameters(device)
+        return [{"params": params[:1], "lr": 0.1}, {"params": params[1:], "weight_decay": 0.3}]
+
+    expected = train(torch.optim.AdamW(groups()), range(5))
+    torch.testing.assert_close(train(optim.AdamW(groups()), range(5)), expected)
+
+
+KINDS = {
+    "adamw8": optim.AdamW8bit,
+    "paged": optim.PagedAdamW8bit,
+    "paged32": optim.PagedAdamW32bit,
+    "lion8": optim.Lion8bit,
+    "lamb": optim.LAMB,
+    "ademamix8": lambda params: optim.AdEMAMix8bit(params, t_alpha=3, t_beta3=3),
+    "sgd": lambda params: optim.SGD(params, lr=0.1, momentum=0.9),
+    "lars": lambda params: optim.LARS(params, lr=1.0, momentum=0.9),
+    "rmsprop": optim.RMSprop,
+    "adagrad": optim.Adagrad,
+}
+
+
+@pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+def test_one_step_for_all_equals_an_operator_for_each(device, kind):
+    def one_by_one(optimizer):
+        group = optimizer.param_groups[0]
+        for index, param in enumerate(group["params"]):
+            if not optimizer.state[param]:
+                optimizer.init_state(group, param, 0, index)
+            optimizer.update_step(group, param, 0, index)
+
+    together = train(kind(parameters(device, torch.bfloat16)), range(4))
+    assert torch.equal(
+        together, train(kind(parameters(device, torch.bfloat16)), range(4), one_by_one)
+    )
+    assert together.isfinite().all()
+    assert not torch.equal(together, torch.cat(parameters(device, torch.bfloat16)))
+
+
+def test_it_is_one_op_for_each_kind_of_state(device, monkeypatch):
+    optimizer = optim.AdamW8bit(parameters(device, sizes=[4096, 10] * 20))
+    train(optimizer, range(1))
+    calls, run = [], _native.run
+    monkeypatch.setattr(_native, "run", lambda *a, **k: (calls.append(k), run(*a, **k)))
+    monkeypatch.setattr(torch.cuda, "synchronize", None)
+    optimizer.step()
+    assert [(call["state_bits"], call["tensor_count"]) for call in calls] == [(8, 20), (32, 20)]
+
+
+@pytest.mark.parametrize("stochastic", [False, True])
+@pytest.mark.parametrize("name", ["adamw8", "paged", "ademamix8", "lamb"])
+def test_resuming_gives_the_same_bits(device, name, stochastic):
+    first = KINDS[name](params := parameters(device, torch.bfloat16))
+    if stochastic:
+        kbit.torch.use_stochastic_rounding(first, seed=5)
+    train(first, range(2))
+    torch.save((params, first.state_dict()), saved := io.BytesIO())
+    expected = train(first, range(2, 5))
+    params, state = torch.load(io.BytesIO(saved.getvalue()), weights_only=True)
+    second = KINDS[name](params)
+    second.load_state_dict(state)
+    assert torch.equal(train(second, range(2, 5)), expected)
+
+
+def test_moved_parameters_late_gradients_and_overrides(device):
+    def run(kind, override):
+        early, late, other = params = parameters(device, sizes=[(40, 30)] * 3)
+        optimizer = kind([{"params": params[:2]}, {"params": [other], **override}], lr=0.1)
+        if not override:
+            optimizer.mng.override_config(other, "lr", 0.5)
+        for step in range(4):
+            for param in (early, other, late)[: 3 if step else 2]:
+                param.grad = (param.detach() + step).T.contiguous().T
+            optimizer.step()
+            early.data = early.data.T.contiguous().T if step % 2 else early.data.clone()
+        return torch.cat(params)
+
+    try:
+        torch.testing.assert_close(run(optim.AdamW, {}), run(torch.optim.AdamW, {"lr": 0.5}))
+    finally:
+        optim.GlobalOptimManager.get_instance().initialize()
+
+
+def test_an_infinite_gradient_spoils_nothing(device):
+    param = ones(device)
+    param.grad[3] = float("inf")
+    optim.Adam8bit([param]).step()
+    assert param[3] == 1 and param.isfinite().all() and (param < 1).sum() == len(param) - 1
+
+
+def test_ademamix_in_every_form(device):
+    def change(kind):
+        return train(kind(parameters(device, sizes=[8292])), range(10)) - parameters(device)[0]
+
+    assert torch.equal(change(optim.AdEMAMix32bit), change(optim.AdEMAMix))
+    assert error(change(optim.AdEMAMix8bit), change(optim.AdEMAMix)) < 0.05
+
+
+@pytest.mark.parametrize("stochastic", [False, True])
+def test_stochastic_rounding(device, stochastic):
+    param = ones(device, torch.bfloat16)
+    optimizer = optim.Adam([param], lr=1e-4)
+    if stochastic:
+        kbit.torch.use_stochastic_rounding(optimizer)
+    for _ in range(100):
+        optimizer.step()
+    assert param.float().mean().item() == (pytest.approx(0.99, abs=5e-4) if stochastic else 1)
+
+
+def test_stochastic_rounding_is_never_ignored():
+    with pytest.raises(kbit.UnsupportedError, match="does not step this AdamW"):
+        kbit.torch.use_stochastic_rounding(torch.optim.AdamW([ones("cpu")]))
+
+
+def test_a_refused_step_changes_nothing(device):
+    good, hollow = ones(device), Hollow(ones(device)).requires_grad_()
+    hollow.grad = Hollow(hollow)
+    optimizer = bnb.optim.Adam([good, hollow])
+    with pytest.raises(kbit.ArgumentError, match=r"param\[0\]\[1\] has no storage"):
+        optimizer.step()
+    assert (good == 1).all() and optimizer.state[good]["step"] == 0
+
+
+def test_a_side_stream(gpu):
+    param = ones(gpu)
+    optimizer = optim.SGD([param], lr=1.0, momentum=0.5)
+    optimizer.step()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(100_000_000)
+        param.grad.fill_(3)
+        optimizer.step()
+    torch.cuda.synchronize()
+    assert (param == -3.5).all()
+
+
+def test_paged_state(gpu):
+    optimizer = optim.PagedAdamW8bit(params := parameters(gpu))
+    assert torch.equal(
+        train(optimizer, range(3)), train(optim.AdamW8bit(parameters(gpu)), range(3))
+    )
+    assert optimizer.state[params[-1]]["state1"].is_paged
+
+
+def test_a_captured_step_is_refused(gpu):
+    optimizer = optim.AdamW8bit([param := ones(gpu)])
+    optimizer.step()
+    with (
+        pytest.raises(kbit.UnsupportedError, match="captured"),
+        torch.cuda.graph(torch.cuda.CUDAGraph()),
+    ):
+        param.grad.add_(1)
+        optimizer.step()
