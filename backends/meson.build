@@ -1,4 +1,5 @@
 subdir('cpu')
 subdir('gpu')
 subdir('cuda')
+subdir('hip')
 subdir('xpu')

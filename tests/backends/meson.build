@@ -17,6 +17,9 @@ endforeach
 if is_variable('cuda_include_dir')
   subdir('cuda')
 endif
+if hip_targets.length() > 0
+  subdir('hip')
+endif
 if is_variable('xpu_plugin')
   subdir('xpu')
 endif

@@ -1,0 +1,7 @@
+/* Everything in one code object. */
+#include "backends/gpu/kernels/codec.cl"
+#include "backends/gpu/kernels/int8.cl"
+#include "backends/gpu/kernels/matmul.cl"
+#include "backends/gpu/kernels/optimizer.cl"
+
+#include "backends/hip/kernels/tuned.cl"
