@@ -42,6 +42,7 @@ class Bench:
     rotation_bytes: int
     rows: list[int]
     ggml: str | None
+    clock: Callable[[], float]
 
     @property
     def device(self) -> Device:
@@ -67,9 +68,9 @@ class Bench:
         ]:
             for name in running:
                 call = contenders[name][len(times[name]) % len(contenders[name])]
-                start = time.perf_counter()
+                start = self.clock()
                 call()
-                times[name].append(time.perf_counter() - start)
+                times[name].append(self.clock() - start)
         figures = (
             f"{name} {min(past) * 1e3:.2f} ({statistics.median(past) * 1e3:.2f})"
             for name, past in times.items()
@@ -311,6 +312,9 @@ def main() -> None:
         "--rotate-mb", type=int, default=320, help="weights to cycle through, to defeat the cache"
     )
     parser.add_argument("--ggml", metavar="LIBRARY", help="a libggml-cpu.so to time as well")
+    parser.add_argument(
+        "--cpu-time", action="store_true", help="time by CPU time: for one thread on a busy machine"
+    )
     options = parser.parse_args()
 
     torch.manual_seed(0)
@@ -325,6 +329,7 @@ def main() -> None:
         options.rotate_mb << 20,
         options.rows,
         options.ggml,
+        time.process_time if options.cpu_time else time.perf_counter,
     )
     print(
         f"{bench.device.name}, {options.threads} threads, {N} x {K}, torch {torch.__version__}, "
