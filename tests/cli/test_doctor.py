@@ -23,8 +23,8 @@ def plugins(build_dir, tmp_path):
 
 
 def entry(report, file):
-    (found,) = (p for p in report["plugins"] if p["path"].endswith(f"/kbit-{file}.so"))
-    return found
+    """The first: a test's own folder is searched before the build's, which may have that name."""
+    return next(p for p in report["plugins"] if p["path"].endswith(f"/kbit-{file}.so"))
 
 
 def test_a_working_machine(kbit):
