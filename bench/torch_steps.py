@@ -85,7 +85,11 @@ def optimizer_step(scale: int) -> Figures:
     ours, peer = bnb.optim.AdamW8bit(adapters()), torch.optim.AdamW(adapters(), fused=True)
 
     def waiting(optimizer: Any) -> Work:
-        return lambda: (optimizer.step(), synchronize())
+        def step() -> None:
+            optimizer.step()
+            synchronize()
+
+        return step
 
     return race({"adamw8bit_ms": waiting(ours), "fused_ms": waiting(peer)}, 3, 9, 1e-3)
 

@@ -68,11 +68,13 @@ def pytest_cases(log: Path) -> Iterator[Case]:
 
 
 def cases_in(build: Path) -> Iterator[Case]:
-    for name, read in (("meson-logs/testlog.json", meson_cases), ("pytest.xml", pytest_cases)):
-        if (build / name).is_file():
-            yield from read(build / name)
+    """The results in a build directory, or in one report of pytest's."""
+    logs = {build / "meson-logs/testlog.json": meson_cases, build / "pytest.xml": pytest_cases}
+    for log, read in ({build: pytest_cases} if build.suffix == ".xml" else logs).items():
+        if log.is_file():
+            yield from read(log)
         else:
-            yield Case(f"{build / name} was not written", Outcome.FAILED)
+            yield Case(f"{log} was not written", Outcome.FAILED)
 
 
 def main() -> int:

@@ -34,7 +34,7 @@ class _Checked(NamedTuple):
     identity: tuple[Any, ...]
     where: torch.device
     kind: Kind
-    count: int
+    size: int
     address: int
     state_members: tuple[int, ...]
     codebooks: tuple[Any, Any]
@@ -163,7 +163,7 @@ def _is_usable(grad: Tensor, entry: _Checked, param: Tensor) -> bool:
         type(grad) is Tensor
         and grad.dtype is param.dtype
         and grad.is_contiguous()
-        and grad.numel() == entry.count
+        and grad.numel() == entry.size
         and grad.device == entry.where
     )
 
@@ -212,7 +212,7 @@ def _batches(optimizer: Any, group_index: int, group: Config) -> Iterator[_Batch
                 continue
             checked[key], address = entry, param.grad.data_ptr()
         if paged:
-            values_so_far += entry.count
+            values_so_far += entry.size
         step = state["step"]
         common = id(config), entry.where, entry.kind, int(step), values_so_far // PAGED_BATCH_VALUES
         batch = batches.get(common)
@@ -220,7 +220,7 @@ def _batches(optimizer: Any, group_index: int, group: Config) -> Iterator[_Batch
             batch = batches[common] = _Batch(config, entry.kind, int(step) + 1, [], [], [])
         batch.params.append(param)
         batch.states.append(state)
-        batch.tensors.append(TENSOR.pack(entry.count, entry.address, address, *entry.state_members))
+        batch.tensors.append(TENSOR.pack(entry.size, entry.address, address, *entry.state_members))
     return iter(batches.values())
 
 

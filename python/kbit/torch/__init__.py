@@ -2,6 +2,7 @@
 
 import torch
 
+from kbit._errors import UnsupportedError
 from kbit.torch._experts import ExpertWeight4, quantize_experts
 
 __all__ = ["ExpertWeight4", "quantize_experts", "use_stochastic_rounding"]
@@ -13,7 +14,6 @@ def use_stochastic_rounding(optimizer: torch.optim.Optimizer, seed: int = 0) -> 
     It sets "stochastic_rounding" and "rounding_seed" in every parameter group. Replicas of a model
     must use the same seed, or they drift apart.
     """
-    from kbit._errors import UnsupportedError
     from kbit.bnb.optimizers import is_stepped_by_kbit
 
     if not is_stepped_by_kbit(optimizer):

@@ -102,7 +102,7 @@ def quantize_experts(
     The experts are then frozen, and differentiable in their input. Expert weights in a layout that
     it does not know are left alone, with a warning that gives their size.
     """
-    done = []
+    done: list[str] = []
     for path, module in list(model.named_modules()):
         if not _is_dense_experts(module):
             continue
