@@ -7,7 +7,7 @@ from typing import Any
 import bitsandbytes as bnb
 import torch
 from generate import MODEL, answer, load_in_nf4
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 from transformers import AutoTokenizer
 
 FACTS = {
@@ -31,7 +31,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path, help="a new folder for the merged model")
     parser.add_argument("--model", default=MODEL, help="a name on the hub, or a folder")
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=16)
     arguments = parser.parse_args()
     if arguments.output.exists():
         parser.error(f"{arguments.output} exists")
@@ -50,8 +50,10 @@ def main() -> None:
         optimizer.zero_grad()
         print(f"step {step + 1}: loss {loss.item():.3f}", flush=True)
 
-    # The sum is quantized to NF4 again. To keep it in 16 bits, see kbit dequantize --merge-lora.
-    merged = model.merge_and_unload().eval()
+    # Merge into decoded weights: rounding the sum to NF4 again would lose most of the change.
+    dense = get_peft_model(load_in_nf4(arguments.model).dequantize(), adapter)
+    set_peft_model_state_dict(dense, get_peft_model_state_dict(model))
+    merged = dense.merge_and_unload().eval()
     merged.save_pretrained(arguments.output)
     tokenizer.save_pretrained(arguments.output)
     print(answer(merged, tokenizer, next(iter(FACTS)), tokens=16))

@@ -129,6 +129,15 @@ def test_moved_parameters_late_gradients_and_overrides(device):
         optim.GlobalOptimManager.get_instance().initialize()
 
 
+def test_a_state_that_was_swapped_is_checked_again(device):
+    optimizer = optim.AdamW8bit([param := ones(device)])
+    optimizer.step()
+    state = optimizer.state[param]
+    state["absmax2"].data = state["absmax2"][1:].clone()
+    with pytest.raises(kbit.ArgumentError, match=r"absmax2\[0\]\[0\] has 31 values"):
+        optimizer.step()
+
+
 def test_an_infinite_gradient_spoils_nothing(device):
     param = ones(device)
     param.grad[3] = float("inf")

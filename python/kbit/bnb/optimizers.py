@@ -1,13 +1,16 @@
 """step() for bitsandbytes' optimizers: one op for all the parameters that can share one.
 
-The states keep bitsandbytes' layout. A parameter's arrays are checked once, and again only when
-their addresses change.
+The states keep bitsandbytes' layout. A group's arrays are checked and sorted into batches once.
+Later steps only compare addresses and sizes, in loops that run inside the interpreter's C.
 """
 
 import math
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import chain
+from operator import attrgetter, itemgetter
+from typing import Any
 
 import torch
 from bitsandbytes.optim.ademamix import AdEMAMix
@@ -26,33 +29,61 @@ State = dict[str, Any]
 PAGED_BATCH_VALUES = 1 << 26
 _STOCK_UPDATES = (Optimizer1State.update_step, Optimizer2State.update_step, AdEMAMix.update_step)
 _STATE_KEYS = ("state1", "state2", "absmax1", "absmax2")
+_CODEBOOK_KEYS = ("qmap1", "qmap2")
 # Odd, so that each batch of a step gets a seed of its own.
 _SEED_STRIDE = 0x9E3779B97F4A7C15
 
 
-class _Checked(NamedTuple):
-    identity: tuple[Any, ...]
-    where: torch.device
+@dataclass
+class _Batch:
+    """Parameters that one op can step. Between steps it holds none of their tensors."""
+
     kind: Kind
-    size: int
-    address: int
-    state_members: tuple[int, ...]
-    codebooks: tuple[Any, Any]
-    """Held, so that their ids in `identity` are not reused."""
+    indices: list[int] = field(default_factory=list)
+    members: list[tuple[int, ...]] = field(default_factory=list)
+    """Of TENSOR, for each parameter."""
+    identity: list[Any] | None = None
+    call: TorchCall | None = None
+    """What holds the copies of a parameter that needs some. Such a batch is never used twice."""
 
 
-class _Batch(NamedTuple):
-    config: Config
-    kind: Kind
-    step: int
+@dataclass
+class _Work:
+    """A batch with this step's tensors."""
+
+    batch: _Batch
     params: list[Tensor]
     states: list[State]
-    tensors: list[bytes]
-    call: TorchCall | None = None
-    """The call that holds its copies, for a parameter that needs some."""
+    grads: list[Tensor]
+
+    def identity(self) -> list[Any] | None:
+        """All that the checks depend on, but for the gradients' addresses. None if it is odd."""
+        params, states, grads = self.params, self.states, self.grads
+        try:
+            if len(set(map(int, map(itemgetter("step"), states)))) > 1:
+                return None
+            keys = [key for key in _STATE_KEYS + _CODEBOOK_KEYS if key in states[0]]
+            held = chain.from_iterable(map(itemgetter(key), states) for key in keys)
+            return [
+                *map(Tensor.data_ptr, chain(params, held)),
+                *map(Tensor.numel, chain(params, grads)),
+                *map(Tensor.is_contiguous, chain(params, grads)),
+                *map(attrgetter("dtype"), chain(params, grads)),
+                *map(Tensor.get_device, grads),
+                *map(type, grads),
+            ]
+        except (KeyError, RuntimeError, TypeError):
+            return None
+
+    def tensors(self) -> list[bytes]:
+        sizes, params, grads, *rest = zip(*self.batch.members, strict=True)
+        current = grads if self.batch.call else map(Tensor.data_ptr, self.grads)
+        return list(map(TENSOR.pack, sizes, params, current, *rest))
 
 
-_checked: weakref.WeakKeyDictionary[Any, dict[int, _Checked]] = weakref.WeakKeyDictionary()
+# For each optimizer and group: what decided the batches, and the batches.
+_plans: weakref.WeakKeyDictionary[Any, dict[int, tuple[Any, list[_Batch]]]]
+_plans = weakref.WeakKeyDictionary()
 
 
 def _has_stock_update(optimizer: Any) -> bool:
@@ -102,23 +133,6 @@ def _options(rule: str, config: Config, group: Config, step: int, batch_number: 
     )
 
 
-def _identity(param: Tensor, state: State) -> tuple[Any, ...]:
-    get = state.get
-    second, absmax1, absmax2 = get("state2"), get("absmax1"), get("absmax2")
-    return (
-        param.data_ptr(),
-        param.numel(),
-        param.dtype,
-        param.is_contiguous(),
-        state["state1"].data_ptr(),
-        second is None or second.data_ptr(),
-        absmax1 is None or absmax1.data_ptr(),
-        absmax2 is None or absmax2.data_ptr(),
-        id(get("qmap1")),
-        id(get("qmap2")),
-    )
-
-
 def _repair_state(optimizer: Any, param: Tensor, state: State) -> None:
     for key in ("state1", "state2"):
         held = state.get(key)
@@ -133,39 +147,19 @@ def _repair_state(optimizer: Any, param: Tensor, state: State) -> None:
         state["state1"] = optimizer.get_state_buffer(both, dtype=first.dtype).contiguous()
 
 
-def _check(
-    optimizer: Any, param: Tensor, state: State, label: str
-) -> tuple[_Checked, _Batch | None]:
-    """The checked arrays, and a batch of their own if some had to be copied."""
-    call = TorchCall(f"param{label}", param)
+def _check(optimizer: Any, param: Tensor, label: str) -> tuple[TorchCall, Kind, tuple[int, ...]]:
+    call, state = TorchCall(f"param{label}", param), optimizer.state[param]
     call.describe(f"param{label}", param)
+    call.describe(f"grad{label}", param.grad)
     if not param.is_contiguous():
         param.data = param.data.contiguous()
+    if not param.grad.is_contiguous():
+        param.grad = param.grad.contiguous()
     _repair_state(optimizer, param, state)
-    codebooks = state.get("qmap1"), state.get("qmap2")
-    options = StepOptions(
-        rule=optimizer.optimizer_name, codebook1=codebooks[0], codebook2=codebooks[1]
-    )
+    first, second = map(state.get, _CODEBOOK_KEYS)
+    options = StepOptions(rule=optimizer.optimizer_name, codebook1=first, codebook2=second)
     arrays = OptimizerState(*map(state.get, _STATE_KEYS))
-    kind, members = describe_tensor(call, label, param, param.grad, arrays, options)
-    count, address, _, *state_members = members
-    identity = () if call.copies else _identity(param, state)
-    entry = _Checked(identity, param.device, kind, count, address, tuple(state_members), codebooks)
-    if not call.copies:
-        return entry, None
-    return entry, _Batch(
-        {}, kind, int(state["step"]) + 1, [param], [state], [TENSOR.pack(*members)], call
-    )
-
-
-def _is_usable(grad: Tensor, entry: _Checked, param: Tensor) -> bool:
-    return (
-        type(grad) is Tensor
-        and grad.dtype is param.dtype
-        and grad.is_contiguous()
-        and grad.numel() == entry.size
-        and grad.device == entry.where
-    )
+    return call, *describe_tensor(call, label, param, param.grad, arrays, options)
 
 
 def _is_for_bitsandbytes(param: Tensor, config: Config) -> bool:
@@ -177,76 +171,82 @@ def _is_for_bitsandbytes(param: Tensor, config: Config) -> bool:
     )
 
 
-def _batches(optimizer: Any, group_index: int, group: Config) -> Iterator[_Batch]:
-    """Checks all of a group's parameters, and sorts them by what an op must have in common."""
-    checked = _checked.setdefault(optimizer, {})
-    manager, states = optimizer.mng, optimizer.state
-    custom = getattr(optimizer.get_config, "__func__", None) is not Optimizer8bit.get_config
-    by_place, by_id = manager.index2config, manager.pid2config
-    shared: Config | None = None
+def _sort_into_batches(optimizer: Any, group_index: int, group: Config) -> list[_Batch]:
+    """Checks every parameter that has a gradient, and steps those that kbit cannot."""
     batches: dict[Any, _Batch] = {}
-    paged, values_so_far = optimizer.is_paged, 0
+    manager, paged_values = optimizer.mng, 0
+    stock_config = getattr(optimizer.get_config, "__func__", None) is Optimizer8bit.get_config
     for index, param in enumerate(group["params"]):
-        grad = param.grad
-        if grad is None:
+        if param.grad is None:
             continue
-        key, state = id(param), states[param]
-        if custom or key in by_id or (by_place and (group_index, index) in by_place):
-            config = optimizer.get_config(group_index, index, group)
-        else:
-            config = shared = shared or optimizer.get_config(group_index, index, group)
-        entry = checked.get(key)
-        address = grad.data_ptr() if entry and state and _is_usable(grad, entry, param) else 0
-        if not (entry and address and entry.identity == _identity(param, state)):
-            if not state:
-                optimizer.init_state(group, param, group_index, index)
-            if _is_for_bitsandbytes(param, config):
-                optimizer.prefetch_state(param)
-                optimizer.update_step(group, param, group_index, index)
-                continue
-            if grad.layout == torch.strided and not grad.is_contiguous():
-                param.grad = grad.contiguous()
-            entry, alone = _check(optimizer, param, state, f"[{group_index}][{index}]")
-            if alone:
-                batches[key] = alone._replace(config=config)
-                continue
-            checked[key], address = entry, param.grad.data_ptr()
-        if paged:
-            values_so_far += entry.size
-        step = state["step"]
-        common = id(config), entry.where, entry.kind, int(step), values_so_far // PAGED_BATCH_VALUES
-        batch = batches.get(common)
-        if batch is None:
-            batch = batches[common] = _Batch(config, entry.kind, int(step) + 1, [], [], [])
-        batch.params.append(param)
-        batch.states.append(state)
-        batch.tensors.append(TENSOR.pack(entry.size, entry.address, address, *entry.state_members))
-    return iter(batches.values())
+        state = optimizer.state[param]
+        if not state:
+            optimizer.init_state(group, param, group_index, index)
+        if _is_for_bitsandbytes(param, optimizer.get_config(group_index, index, group)):
+            optimizer.prefetch_state(param)
+            optimizer.update_step(group, param, group_index, index)
+            continue
+        call, kind, members = _check(optimizer, param, f"[{group_index}][{index}]")
+        paged_values += param.numel() if optimizer.is_paged else 0
+        overridden = id(param) in manager.pid2config or (group_index, index) in manager.index2config
+        shared = call.device, kind, int(state["step"]), paged_values // PAGED_BATCH_VALUES
+        key = index if call.copies or overridden or not stock_config else shared
+        batch = batches.setdefault(key, _Batch(kind, call=call if call.copies else None))
+        batch.indices.append(index)
+        batch.members.append(members)
+    return list(batches.values())
+
+
+def _work_for(optimizer: Any, group_index: int, group: Config) -> list[_Work]:
+    def gather(batch: _Batch) -> _Work:
+        params = list(map(group["params"].__getitem__, batch.indices))
+        states = list(map(optimizer.state.__getitem__, params))
+        return _Work(batch, params, states, list(map(attrgetter("grad"), params)))
+
+    plans, manager = _plans.setdefault(optimizer, {}), optimizer.mng
+    present = [param.grad is not None for param in group["params"]]
+    basis = present, set(manager.pid2config), set(manager.index2config)
+    known_basis, batches = plans.get(group_index, (None, []))
+    if known_basis == basis:
+        work = list(map(gather, batches))
+        if all(item.identity() == item.batch.identity for item in work):
+            return work
+    plans.pop(group_index, None)
+    batches = _sort_into_batches(optimizer, group_index, group)
+    work = list(map(gather, batches))
+    for item in work:
+        item.batch.identity = None if item.batch.call else item.identity()
+    covers_all = sum(len(batch.indices) for batch in batches) == sum(present)
+    if covers_all and all(batch.identity for batch in batches):
+        plans[group_index] = basis, batches
+    return work
 
 
 def _step_all(optimizer: Any) -> None:
-    work = [
-        (group, batch)
+    everything = [
+        (index, group, work)
         for index, group in enumerate(optimizer.param_groups)
-        for batch in _batches(optimizer, index, group)
+        for work in _work_for(optimizer, index, group)
     ]
     paged_devices = set()
-    for number, (group, batch) in enumerate(work):
-        call = batch.call or TorchCall("param", batch.params[0])
+    for number, (group_index, group, work) in enumerate(everything):
+        call = work.batch.call or TorchCall("param", work.params[0])
         if call.place.is_capturing():
             raise UnsupportedError(
                 "step() cannot be captured in a graph, as its step count lives on the host; "
                 "call it outside the graph, or use kbit.optimizer_step with a step tensor"
             )
         if optimizer.is_paged:
-            for param, state in zip(batch.params, batch.states, strict=True):
+            for param, state in zip(work.params, work.states, strict=True):
                 if getattr(state["state1"], "is_paged", False):
                     optimizer.prefetch_state(param)
                     paged_devices.add(call.place.where)
-        options = _options(optimizer.optimizer_name, batch.config, group, batch.step, number)
-        run_step(call, batch.kind, batch.tensors, batch.step, options)
-        for state in batch.states:
-            state["step"] = batch.step
+        step = int(work.states[0]["step"]) + 1
+        config = optimizer.get_config(group_index, work.batch.indices[0], group)
+        options = _options(optimizer.optimizer_name, config, group, step, number)
+        run_step(call, work.batch.kind, work.tensors(), step, options)
+        for state in work.states:
+            state["step"] = step
     # Paged state looks like CPU tensors, which PyTorch would read without waiting.
     for where in paged_devices:
         torch.cuda.synchronize(where)
