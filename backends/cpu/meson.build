@@ -5,7 +5,7 @@ cpu_args = [
   # Lets the compiler vectorise conditional arithmetic; no result changes.
   '-fno-trapping-math',
 ]
-cpu_deps = [common_dep, dependency('openmp'), threads]
+cpu_deps = [common_dep, dependency('openmp'), dependency('dl'), threads]
 
 # Each part is built with its own instruction set, and only entered where that runs.
 cpu_parts = {'portable': {'sources': files('loops.c', 'portable.c'), 'args': []}}

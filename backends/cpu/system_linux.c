@@ -1,5 +1,6 @@
 #include "backends/cpu/system.h"
 
+#include <dlfcn.h>
 #include <omp.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -148,13 +149,19 @@ bool system_enable_amx(void) {
 #endif
 }
 
+/* Looked up, since the runtime that older PyTorch loads lacks it, and the plugin must load there.
+ */
+static int (*pause_resources)(omp_pause_resource_t);
+
 /* A child would wait for ever for the pool's threads, which it does not inherit. */
 static void release_thread_pool(void) {
-    omp_pause_resource_all(omp_pause_soft);
+    pause_resources(omp_pause_soft);
 }
 
 static void register_fork_handler(void) {
-    pthread_atfork(release_thread_pool, NULL, NULL);
+    *(void **)&pause_resources = dlsym(RTLD_DEFAULT, "omp_pause_resource_all");
+    if (pause_resources)
+        pthread_atfork(release_thread_pool, NULL, NULL);
 }
 
 void system_guard_fork(void) {
