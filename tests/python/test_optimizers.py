@@ -11,7 +11,6 @@ from bitsandbytes import optim
 from helpers import Hollow, error
 from kbit import _native
 
-pytestmark = pytest.mark.filterwarnings("ignore:Paged optimizers are not supported on CPU")
 SIZES = (8292, 100, 0, 131072)
 
 
@@ -68,8 +67,12 @@ KINDS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:Paged optimizers are not supported on CPU")
 @pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 def test_one_step_for_all_equals_an_operator_for_each(device, kind):
+    if device == "cpu" and bnb.__version__.startswith("0.49"):
+        pytest.skip("0.49 calls these operators only on a GPU")
+
     def one_by_one(optimizer):
         group = optimizer.param_groups[0]
         for index, param in enumerate(group["params"]):
@@ -116,6 +119,7 @@ def test_moved_parameters_late_gradients_and_overrides(device):
         optimizer = kind([{"params": params[:2]}, {"params": [other], **override}], lr=0.1)
         if not override:
             optimizer.mng.override_config(other, "lr", 0.5)
+            optimizer.mng.register_parameters(optimizer.param_groups)
         for step in range(4):
             for param in (early, other, late)[: 3 if step else 2]:
                 param.grad = (param.detach() + step).T.contiguous().T

@@ -33,6 +33,11 @@ def test_the_wheel_requires_nothing():
     assert not metadata.requires("kbit") and metadata.version("kbit") == kbit.__version__
 
 
+def test_the_cpu_plugin_loads_on_the_openmp_of_older_pytorch():
+    (plugin,) = (file for file in metadata.files("kbit") if file.name == "kbit-cpu.so")
+    assert set(re.findall(rb"\0G?OMP_(\d)\.\d", plugin.read_binary())) <= {b"1", b"2", b"3", b"4"}
+
+
 def test_start_up_imports_nothing(python):
     loaded = python("-c", "import sys; print(*sys.modules)").stdout.split()
     assert [name for name in loaded if "kbit" in name] == ["_kbit_startup"]

@@ -92,8 +92,7 @@ def _has_stock_update(optimizer: Any) -> bool:
 
 def is_stepped_by_kbit(optimizer: Any) -> bool:
     return (
-        "optimizer_step" in status.patches
-        and isinstance(optimizer, Optimizer8bit)
+        isinstance(optimizer, Optimizer8bit)
         and _has_stock_update(optimizer)
         and all(
             param.device.type in status.devices
@@ -133,18 +132,28 @@ def _options(rule: str, config: Config, group: Config, step: int, batch_number: 
     )
 
 
-def _repair_state(optimizer: Any, param: Tensor, state: State) -> None:
+def _create_state(optimizer: Any, group: Config, group_index: int, index: int) -> None:
+    param, paged = group["params"][index], optimizer.is_paged
+    # Host memory is paged already, but some classes would still ask a GPU library for it.
+    optimizer.is_paged = paged and not param.is_cpu
+    try:
+        optimizer.init_state(group, param, group_index, index)
+        state = optimizer.state[param]
+        if optimizer.optimizer_name == "ademamix" and state["state1"].shape == param.shape:
+            # AdEMAMix32bit allocates one of the rule's two averages.
+            both = param.new_empty(()).expand(2, *param.shape)
+            state["state1"] = optimizer.get_state_buffer(both, dtype=state["state1"].dtype)
+    finally:
+        optimizer.is_paged = paged
+
+
+def _flatten_strides(state: State) -> None:
     for key in ("state1", "state2"):
         held = state.get(key)
         if held is not None and not held.is_contiguous():
             # bitsandbytes' GPU kernels ignore the strides that zeros_like gave the state.
             flat = held.reshape(-1) if held.is_cpu else held.as_strided((held.numel(),), (1,))
             state[key] = flat.view(held.shape)
-    first = state["state1"]
-    if optimizer.optimizer_name == "ademamix" and first.shape == param.shape and not state["step"]:
-        # AdEMAMix32bit allocates one of the rule's two averages.
-        both = param.new_empty(()).expand(2, *param.shape)
-        state["state1"] = optimizer.get_state_buffer(both, dtype=first.dtype).contiguous()
 
 
 def _check(optimizer: Any, param: Tensor, label: str) -> tuple[TorchCall, Kind, tuple[int, ...]]:
@@ -155,19 +164,19 @@ def _check(optimizer: Any, param: Tensor, label: str) -> tuple[TorchCall, Kind, 
         param.data = param.data.contiguous()
     if not param.grad.is_contiguous():
         param.grad = param.grad.contiguous()
-    _repair_state(optimizer, param, state)
+    _flatten_strides(state)
     first, second = map(state.get, _CODEBOOK_KEYS)
     options = StepOptions(rule=optimizer.optimizer_name, codebook1=first, codebook2=second)
     arrays = OptimizerState(*map(state.get, _STATE_KEYS))
     return call, *describe_tensor(call, label, param, param.grad, arrays, options)
 
 
-def _is_for_bitsandbytes(param: Tensor, config: Config) -> bool:
+def _is_for_bitsandbytes(param: Tensor, state: State, config: Config) -> bool:
     """0.49 has two options that no operator covers."""
     return (
         param.device.type not in status.devices
         or config.get("percentile_clipping", 100) < 100
-        or not config.get("block_wise", True)
+        or (not config.get("block_wise", True) and state["state1"].dtype == torch.uint8)
     )
 
 
@@ -181,8 +190,8 @@ def _sort_into_batches(optimizer: Any, group_index: int, group: Config) -> list[
             continue
         state = optimizer.state[param]
         if not state:
-            optimizer.init_state(group, param, group_index, index)
-        if _is_for_bitsandbytes(param, optimizer.get_config(group_index, index, group)):
+            _create_state(optimizer, group, group_index, index)
+        if _is_for_bitsandbytes(param, state, optimizer.get_config(group_index, index, group)):
             optimizer.prefetch_state(param)
             optimizer.update_step(group, param, group_index, index)
             continue

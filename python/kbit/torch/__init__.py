@@ -3,9 +3,19 @@
 import torch
 
 from kbit._errors import UnsupportedError
+from kbit.bnb import status
 from kbit.torch._experts import ExpertWeight4, quantize_experts
 
 __all__ = ["ExpertWeight4", "quantize_experts", "use_stochastic_rounding"]
+
+
+def _is_stepped_by_kbit(optimizer: torch.optim.Optimizer) -> bool:
+    if "optimizer_step" not in status.patches:
+        return False
+    # It imports bitsandbytes, which has to be the one to import it first.
+    from kbit.bnb.optimizers import is_stepped_by_kbit
+
+    return is_stepped_by_kbit(optimizer)
 
 
 def use_stochastic_rounding(optimizer: torch.optim.Optimizer, seed: int = 0) -> None:
@@ -14,9 +24,7 @@ def use_stochastic_rounding(optimizer: torch.optim.Optimizer, seed: int = 0) -> 
     It sets "stochastic_rounding" and "rounding_seed" in every parameter group. Replicas of a model
     must use the same seed, or they drift apart.
     """
-    from kbit.bnb.optimizers import is_stepped_by_kbit
-
-    if not is_stepped_by_kbit(optimizer):
+    if not _is_stepped_by_kbit(optimizer):
         raise UnsupportedError(
             f"kbit does not step this {type(optimizer).__name__}; use a bitsandbytes optimizer "
             "on a device that kbit serves (see python -m kbit)"
