@@ -159,7 +159,7 @@ static cl_program build(ze_device_handle_t device, const ze_module_desc_t *sourc
     start_opencl();
     const bool exact = strstr(source->pBuildFlags, "-ze-fp32-correctly-rounded-divide-sqrt");
     char options[LOG_SIZE];
-    snprintf(options, sizeof options, "-cl-std=CL2.0 -DLANES=%" PRIu32 " -DWRONG=%d %s",
+    snprintf(options, sizeof options, "-cl-std=CL3.0 -DLANES=%" PRIu32 " -DWRONG=%d %s",
              xmx ? device->smallest_sub_group : 0, xmx && has_fault("xmx-wrong"),
              exact ? "-cl-fp32-correctly-rounded-divide-sqrt" : "-cl-fast-relaxed-math");
     size_t emulation_bytes = 0;
