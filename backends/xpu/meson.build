@@ -34,6 +34,8 @@ xpu_compile = [
   ['-MMD', '-MF', '@DEPFILE@', '-c', '@INPUT@', '-o', '@OUTPUT@'],
 ]
 xpu_sources = {
+  # With narrow registers, 16 lanes of the 8-bit step do not fit even the large file.
+  'optimizer8': [gpu_kernel_sources['optimizer'], '-DKB_SUB_GROUP=8'],
   'xmx8': [files('xmx.cl'), '-DKB_SUB_GROUP=8'],
   'xmx16': [files('xmx.cl'), '-DKB_SUB_GROUP=16'],
 }
@@ -41,7 +43,6 @@ foreach family, source : gpu_kernel_sources
   xpu_sources += {family: [source, '-DKB_SUB_GROUP=16']}
 endforeach
 
-xpu_spirv = {}
 xpu_includes = []
 xpu_definitions = []
 foreach name, source : xpu_sources
@@ -55,7 +56,6 @@ foreach name, source : xpu_sources
     output: [name + '.spv', name + '.inc'],
     command: [find_program('finish_spirv.py'), '@INPUT@', '@OUTPUT@'],
   )
-  xpu_spirv += {name: finished[0]}
   xpu_includes += finished[1]
   xpu_definitions += 'static const uint32_t @0@_words[] = {\n#include "@0@.inc"\n};'.format(name)
 endforeach
@@ -67,7 +67,7 @@ xpu_forms = {
     'codec': ['codec', false],
     'int8': ['int8', true],
     'matmul': ['matmul', true],
-    'optimizer': ['optimizer', true],
+    'optimizer': ['optimizer8', true],
     'xmx': ['xmx8', false],
   },
   'wide': {
@@ -78,20 +78,16 @@ xpu_forms = {
     'xmx': ['xmx16', false],
   },
 }
-xpu_builds = {}
 foreach form, modules : xpu_forms
-  builds = []
   foreach module, choice : modules
     options = '-ze-fp32-correctly-rounded-divide-sqrt -ze-opt-greater-than-4GB-buffer-required'
     options += choice[1] ? ' -ze-opt-large-register-file' : ''
-    builds += [xpu_spirv[choice[0]], options]
     xpu_definitions += '#define @0@ {@1@_words, sizeof @1@_words, "@2@"}'.format(
       (module + '_' + form).to_upper(),
       choice[0],
       options,
     )
   endforeach
-  xpu_builds += {form: builds}
 endforeach
 configure_file(
   input: 'module_images.h.in',

@@ -123,12 +123,12 @@ KB_FN float state_value(const state_run *run, KB_LOCAL const float *values, int 
 
 KB_FN void store_state_run(const state_run *run, const codebook_params *codebook, int search,
                            KB_LOCAL const uint32_t *table, bool keeps_sign, int valid,
-                           const float *values) {
+                           const float *values, KB_LOCAL uint32_t *scratch) {
     float largest = 0.0F;
     KB_UNROLL
     for (int i = 0; i < GPU_RUN; i++)
         largest = __builtin_fmaxf(largest, __builtin_fabsf(values[i]));
-    const float absmax = f32_from_bits(reduce_in_team(REDUCE_MAX, f32_bits(largest), GPU_TEAM));
+    const float absmax = f32_from_bits(reduce(REDUCE_MAX, f32_bits(largest), GPU_TEAM, scratch));
     if (valid && thread_id() % GPU_TEAM == 0)
         *run->absmax = absmax;
     uint32_t codes[GPU_RUN];
@@ -142,7 +142,8 @@ KB_FN void store_state_run(const state_run *run, const codebook_params *codebook
 }
 
 KB_FN void step_tile8(const step_params *p, stepper *s, const step_tensor_params *tensor,
-                      int64_t tile, KB_LOCAL const state_tables *tables) {
+                      int64_t tile, KB_LOCAL const state_tables *tables,
+                      KB_LOCAL uint32_t *scratch) {
     const int64_t index = tile + GPU_RUN * thread_id();
     const int64_t block = (int64_t)((uint64_t)index / STATE_BLOCK);
     const int valid = valid_part(tensor->count - index, GPU_RUN);
@@ -184,11 +185,12 @@ KB_FN void step_tile8(const step_params *p, stepper *s, const step_tensor_params
         return;
     const int search1 = s->plain ? SEARCH_SIGNED : SEARCH_ANY;
     const int search2 = s->plain ? SEARCH_POSITIVE : SEARCH_ANY;
-    store_state_run(&run_m, &p->codebook1, search1, tables->search1, true, valid, m);
+    store_state_run(&run_m, &p->codebook1, search1, tables->search1, true, valid, m, scratch);
     if (has_v)
-        store_state_run(&run_v, &p->codebook2, search2, tables->search2, false, valid, v);
+        store_state_run(&run_v, &p->codebook2, search2, tables->search2, false, valid, v, scratch);
     if (has_slow)
-        store_state_run(&run_slow, &p->codebook1, search1, tables->search1, true, valid, slow);
+        store_state_run(&run_slow, &p->codebook1, search1, tables->search1, true, valid, slow,
+                        scratch);
 }
 
 KB_FN uint32_t find_tensor(const step_params *p, uint32_t segment) {
@@ -244,7 +246,7 @@ KB_FN void step_segment(const step_params *p, stepper *s, int kind, uint32_t pos
             if (kind == STEP_STATE32)
                 step_tile32(p, s, tensor, tile);
             else
-                step_tile8(p, s, tensor, tile, tables);
+                step_tile8(p, s, tensor, tile, tables, scratch);
         }
         if (s->measuring)
             finish_norms(p, s, segment, scratch);
@@ -290,15 +292,16 @@ KB_FN void step_tensors(const step_params *p, int kind, int dtype, KB_LOCAL stat
 }
 
 KB_KERNEL_EACH_DTYPE(adam8, step_params, GPU_ADAM8_RESIDENT, KB_SHARED state_tables tables;
-                     step_tensors(&p, STEP_ADAM8, dtype, &tables, 0);)
+                     KB_SHARED uint32_t scratch[REDUCE_SCRATCH];
+                     step_tensors(&p, STEP_ADAM8, dtype, &tables, scratch);)
 
 KB_KERNEL(step8, step_params, GPU_STEP_RESIDENT) {
     KB_SHARED state_tables tables;
-    KB_SHARED uint32_t scratch[GPU_TEAMS];
+    KB_SHARED uint32_t scratch[REDUCE_SCRATCH];
     step_tensors(&p, STEP_STATE8, p.dtype, &tables, scratch);
 }
 
 KB_KERNEL(step32, step_params, GPU_STEP_RESIDENT) {
-    KB_SHARED uint32_t scratch[GPU_TEAMS];
+    KB_SHARED uint32_t scratch[REDUCE_SCRATCH];
     step_tensors(&p, STEP_STATE32, p.dtype, 0, scratch);
 }

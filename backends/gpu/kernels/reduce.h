@@ -7,6 +7,14 @@
 
 #define GPU_TEAMS (GPU_GROUP / GPU_TEAM) /* the size of `scratch` */
 
+/* A kernel that shuffles only through `reduce` may be built for waves smaller than a team. */
+#if defined(KB_SUB_GROUP) && KB_SUB_GROUP < GPU_TEAM
+#define REDUCE_LANES KB_SUB_GROUP
+#else
+#define REDUCE_LANES GPU_TEAM
+#endif
+#define REDUCE_SCRATCH (GPU_GROUP / REDUCE_LANES) /* the size of such a kernel's `scratch` */
+
 #define REDUCE_MAX 0
 #define REDUCE_ADD_INT 1
 #define REDUCE_ADD_FLOAT 2
@@ -19,7 +27,7 @@ KB_FN uint32_t combine(int operation, uint32_t a, uint32_t b) {
 
 KB_FN uint32_t reduce_in_team(int operation, uint32_t value, uint32_t width) {
     KB_UNROLL
-    for (uint32_t mask = 1; mask < GPU_TEAM; mask *= 2)
+    for (uint32_t mask = 1; mask < REDUCE_LANES; mask *= 2)
         if (mask < width)
             value = combine(operation, value, shuffle_xor(value, mask));
     return value;
@@ -27,15 +35,22 @@ KB_FN uint32_t reduce_in_team(int operation, uint32_t value, uint32_t width) {
 
 KB_FN uint32_t reduce(int operation, uint32_t value, uint32_t width, KB_LOCAL uint32_t *scratch) {
     value = reduce_in_team(operation, value, width);
-    if (width <= GPU_TEAM)
+    if (width <= REDUCE_LANES)
         return value;
-    const uint32_t team = thread_id() / GPU_TEAM;
-    const uint32_t teams = width / GPU_TEAM;
+    const uint32_t team = thread_id() / REDUCE_LANES;
+    const uint32_t teams = width / REDUCE_LANES;
     group_barrier();
-    if (thread_id() % GPU_TEAM == 0)
+    if (thread_id() % REDUCE_LANES == 0)
         scratch[team] = value;
     group_barrier();
+#if REDUCE_LANES < GPU_TEAM
+    const uint32_t first = team & ~(teams - 1);
+    value = scratch[first + (thread_id() % REDUCE_LANES & (teams - 1))];
+    for (uint32_t i = thread_id() % REDUCE_LANES + REDUCE_LANES; i < teams; i += REDUCE_LANES)
+        value = combine(operation, value, scratch[first + i]);
+#else
     value = scratch[(team & ~(teams - 1)) + (thread_id() & (teams - 1))];
+#endif
     return reduce_in_team(operation, value, teams);
 }
 
