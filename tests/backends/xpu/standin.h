@@ -52,6 +52,7 @@ void *zeroed(size_t bytes);
 /* Makes the allocation that holds the address usable until memory_close_all. Gives its type. */
 ze_memory_type_t memory_open(ze_context_handle_t context, const void *pointer);
 void memory_close_all(void);
+void memory_fill(void *dst, uint8_t value, size_t bytes);
 
 launch *launch_capture(ze_kernel_handle_t kernel, ze_context_handle_t context, uint32_t groups);
 void launch_run(const launch *captured);

@@ -1,5 +1,6 @@
 /* Allocations are mappings with an unreadable page behind them. */
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -45,6 +46,13 @@ void memory_close_all(void) {
             block->is_open = false;
         }
     }
+}
+
+/* The harness clears gigabytes to keep a GPU busy. Dropping the pages has the same effect. */
+void memory_fill(void *dst, uint8_t value, size_t bytes) {
+    const bool is_whole_pages = ((uintptr_t)dst | bytes) % (size_t)getpagesize() == 0;
+    if (value || !is_whole_pages || madvise(dst, bytes, MADV_DONTNEED) != 0)
+        memset(dst, value, bytes);
 }
 
 static ze_result_t allocate(allocation wanted, const void *extension, void **pointer) {

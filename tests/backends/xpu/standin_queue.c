@@ -59,7 +59,7 @@ static void run(ze_context_handle_t context, const command *work) {
     if (work->kind == COPY)
         memcpy(work->dst, work->src, work->bytes);
     else if (work->kind == FILL)
-        memset(work->dst, work->value, work->bytes);
+        memory_fill(work->dst, work->value, work->bytes);
     else if (work->kind == TIMESTAMP)
         *(uint64_t *)work->dst = ticks();
     else if (work->kind == LAUNCH)
