@@ -34,6 +34,11 @@ def device(spec: str | None = None) -> Device:
     return _opened.setdefault(found.id, found)
 
 
+def adopted_device(backend: str, context: int, handle: int) -> Device:
+    """The device that another library's native handles name, working in that library's context."""
+    return device(_native.adopt_device(backend, context, handle))
+
+
 @functools.cache
 def codebook(name: str) -> tuple[float, ...]:
     """The values of "nf4", "fp4", "dynamic_signed" or "dynamic_unsigned"."""

@@ -20,6 +20,12 @@ def pack_weight4(**fields: float | None) -> bytes:
 def open_device(spec: str | None, /) -> tuple[str, str, int, str, str, int, int]:
     """The members of kbit.Device."""
 
+def adopt_device(backend: str, context: int, device: int, /) -> str:
+    """The id of the device that now works in that native context."""
+
+def adopt_list(device: int, command_list: int, /) -> int:
+    """A stream on a native command list."""
+
 def codebook_values(id: int, /) -> bytes: ...
 def codebook_standard(device: int, id: int, /) -> int: ...
 def codebook_create(device: int, values: bytes, /) -> int: ...

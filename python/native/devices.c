@@ -6,11 +6,15 @@ enum { LARGEST_CODEBOOK = 256 };
 /* Never destroyed: tensors may point into its memory until the process ends. */
 static kbit_context *context;
 
+static kbit_status create_context(void) {
+    return context ? KBIT_OK : kbit_context_create(NULL, &context);
+}
+
 static PyObject *open_device(PyObject *Py_UNUSED(module), PyObject *args) {
     const char *spec;
     if (!PyArg_ParseTuple(args, "z", &spec))
         return NULL;
-    kbit_status status = context ? KBIT_OK : kbit_context_create(NULL, &context);
+    kbit_status status = create_context();
     kbit_device *device = NULL;
     kbit_device_info info = {.struct_size = sizeof info};
     if (status == KBIT_OK)
@@ -25,6 +29,30 @@ static PyObject *open_device(PyObject *Py_UNUSED(module), PyObject *args) {
 
 static PyObject *address_or_raise(kbit_status status, const void *address) {
     return status == KBIT_OK ? PyLong_FromVoidPtr((void *)address) : raise_status(status);
+}
+
+static PyObject *adopt_device(PyObject *Py_UNUSED(module), PyObject *args) {
+    const char *backend;
+    kbit_native_device native = {.struct_size = sizeof native};
+    if (!PyArg_ParseTuple(args, "sO&O&", &backend, to_address, &native.context, to_address,
+                          &native.device))
+        return NULL;
+    kbit_status status = create_context();
+    kbit_device *device = NULL;
+    if (status == KBIT_OK)
+        WITHOUT_GIL(status = kbit_device_adopt(context, backend, &native, &device));
+    return status == KBIT_OK ? PyUnicode_FromString(kbit_device_id(device)) : raise_status(status);
+}
+
+static PyObject *adopt_list(PyObject *Py_UNUSED(module), PyObject *args) {
+    kbit_device *device;
+    kbit_native_stream native = {.struct_size = sizeof native};
+    if (!PyArg_ParseTuple(args, "O&O&", to_address, &device, to_address, &native.list))
+        return NULL;
+    kbit_stream stream;
+    kbit_status status;
+    WITHOUT_GIL(status = kbit_stream_adopt(device, &native, &stream));
+    return address_or_raise(status, stream);
 }
 
 static PyObject *codebook_values(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -124,6 +152,8 @@ static PyObject *download(PyObject *Py_UNUSED(module), PyObject *args) {
 
 PyMethodDef device_methods[] = {
     METHOD(open_device),
+    METHOD(adopt_device),
+    METHOD(adopt_list),
     METHOD(codebook_values),
     METHOD(codebook_standard),
     METHOD(codebook_create),

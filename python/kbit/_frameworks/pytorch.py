@@ -12,6 +12,7 @@ import torch
 
 from kbit._devices import Device, device
 from kbit._errors import ArgumentError, DeviceError, UnsupportedError
+from kbit._frameworks import sycl
 from kbit._frameworks.call import Call, Operand
 from kbit._types import ITEM_SIZES, ArrayLike, Shape
 
@@ -42,6 +43,8 @@ class Place:
     def __init__(self, where: torch.device) -> None:
         self.where = where
         self.stream: Callable[[], int] = int
+        self.stream_of: Callable[[int], int] = int
+        """From the address of one of PyTorch's streams to the kbit_stream."""
         self.threads: Callable[[], int] = int
         self.is_capturing: Callable[[], bool] = bool
         self.device: Device
@@ -53,8 +56,26 @@ class Place:
             self.device = device(f"{gpu_backend()}:{where.index}")
             self.stream = functools.partial(torch._C._cuda_getCurrentRawStream, where.index)
             self.is_capturing = torch.cuda.is_current_stream_capturing
+        elif where.type == "xpu":
+            self._share_xpu_context()
         else:
             raise DeviceError(f"kbit does not run on PyTorch's {where.type} device")
+
+    def _share_xpu_context(self) -> None:
+        runtime = sycl.Runtime(loaded_libraries())
+        sycl.check_adapter(torch.xpu.get_device_properties(self.where.index).platform_name)
+        queue = functools.partial(torch._C._xpu_getCurrentRawStream, self.where.index)
+        self.device = runtime.device(queue())
+        self.stream_of = functools.partial(sycl.stream_for, runtime, self.device)
+        self.is_capturing = getattr(torch.xpu, "is_current_stream_capturing", bool)
+        self.stream_of(queue())
+
+        def stream() -> int:
+            if self.is_capturing():
+                raise UnsupportedError("an XPU graph cannot record kbit's ops; set KBIT_BNB=0")
+            return self.stream_of(queue())
+
+        self.stream = stream
 
     def workspace(self, size: int) -> tuple[torch.Tensor, int]:
         memory = torch.empty(size, dtype=torch.uint8, device=self.where)

@@ -21,6 +21,11 @@ class Status:
     patches: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
+    @property
+    def gpu(self) -> str | None:
+        """The type of GPU that kbit serves. A build of PyTorch has at most one."""
+        return next(iter(self.devices - {"cpu"}), None)
+
 
 status = Status()
 

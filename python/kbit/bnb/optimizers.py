@@ -258,7 +258,7 @@ def _step_all(optimizer: Any) -> None:
             state["step"] = step
     # Paged state looks like CPU tensors, which PyTorch would read without waiting.
     for where in paged_devices:
-        torch.cuda.synchronize(where)
+        torch.get_device_module(where).synchronize(where)
 
 
 def wrap_step(original: Callable[..., Any]) -> Callable[..., Any]:

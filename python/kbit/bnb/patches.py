@@ -68,7 +68,7 @@ def optimizer_step() -> None:
 
 def native_symbols() -> None:
     """Paged memory, and the kernels that unsloth calls by address."""
-    if cextension.BNB_BACKEND != "CPU" and "cuda" not in status.devices:
+    if cextension.BNB_BACKEND != "CPU" and not status.gpu:
         return
     library = symbols.Library(functional.lib)
     _wrap(symbols.wrap_get_ptr, "get_ptr", "A", functional)

@@ -40,8 +40,8 @@ def _token(where: torch.device) -> torch.Tensor:
 
 
 def _on_gpu(index: int | None = None) -> TorchCall:
-    where = torch.device("cuda", torch.cuda.current_device() if index is None else index)
-    return TorchCall("the current device", _token(where))
+    index = torch.get_device_module(status.gpu).current_device() if index is None else index
+    return TorchCall("the current device", _token(torch.device(status.gpu, index)))
 
 
 def _begin(pointer: Any, stream: Any) -> TorchCall:
@@ -49,11 +49,9 @@ def _begin(pointer: Any, stream: Any) -> TorchCall:
     if hasattr(pointer, "tensor"):
         call = TorchCall("A", pointer.tensor)
     else:
-        call = (
-            _on_gpu() if "cuda" in status.devices else TorchCall("A", _token(torch.device("cpu")))
-        )
+        call = _on_gpu() if status.gpu else TorchCall("A", _token(torch.device("cpu")))
     if call.device.backend != "cpu":
-        call.stream = _value(stream)
+        call.stream = call.place.stream_of(_value(stream))
     return call
 
 
@@ -149,8 +147,9 @@ class Library:
             for type4 in TYPES4:
                 symbols[f"{name}_{type4}"] = functools.partial(_dequantize, dtype, type4)
             symbols[f"cgemm_4bit_inference_naive_{suffix}"] = functools.partial(_gemv, dtype)
-        if "cuda" in status.devices:
+        if status.gpu == "cuda":
             symbols["compiled_with_cuda"] = True
+        if status.gpu:
             symbols["cget_managed_ptr"] = functools.partial(_allocate_paged)
             symbols["cprefetch"] = functools.partial(_prefetch)
             symbols["cfill_fp32"] = functools.partial(_fill, ctypes.c_float)

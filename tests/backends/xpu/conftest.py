@@ -29,3 +29,16 @@ def standin(build_dir, need):
         "ZE_ENABLE_VALIDATION_LAYER": 1,
         "ZE_ENABLE_PARAMETER_VALIDATION": 1,
     }
+
+
+@pytest.fixture(scope="session")
+def executing(standin, need):
+    """The same, with an OpenCL runtime to execute the kernels on."""
+    prefix = Path(os.environ.get("KBIT_TEST_OPENCL", "/nonexistent"))
+    vendors = prefix / "etc" / "OpenCL" / "vendors"
+    need(vendors.is_dir(), "KBIT_TEST_OPENCL to name a conda prefix that has intel-opencl-rt")
+    cache = prefix / "standin-cache"
+    cache.mkdir(exist_ok=True)
+    # That runtime needs the newer libstdc++ beside it.
+    runtime = {"OCL_ICD_VENDORS": vendors, "LD_LIBRARY_PATH": prefix / "lib"}
+    return standin | runtime | {"STANDIN_CACHE": cache, "OMP_WAIT_POLICY": "passive"}

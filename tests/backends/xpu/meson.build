@@ -27,6 +27,13 @@ xpu_caller = shared_library(
   include_directories: includes,
   dependencies: ze_loader,
 )
+shared_module(
+  'sycl',
+  'fake_sycl.c',
+  c_args: xpu_test_args,
+  include_directories: includes,
+  link_with: xpu_caller,
+)
 
 xpu_programs = {}
 foreach name : ['kernels', 'runtime']

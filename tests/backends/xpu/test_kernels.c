@@ -1,5 +1,5 @@
-/* What `kbit check` does not try: threads, and the CPU plugin's own bytes. test_kernels.py runs it.
- */
+/* What `kbit check` does not try: threads, and the CPU plugin's own bytes. 
+ * test_xpu_kernels.py runs it. */
 #include <pthread.h>
 #include <stdbool.h>
 #include <string.h>
