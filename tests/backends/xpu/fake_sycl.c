@@ -35,6 +35,6 @@ MEMBER(void *, native_device, "6device9getNativeEv", const object *device) {
 }
 
 MEMBER(void *, native_queue, "5queue9getNativeERi", const caller *queue, int *is_immediate) {
-    *is_immediate = caller_stream(queue)->list != NULL;
-    return *is_immediate ? caller_stream(queue)->list : caller_stream(queue)->queue;
+    *is_immediate = !getenv("FAKE_SYCL_BATCHES");
+    return caller_stream(queue)->list;
 }
