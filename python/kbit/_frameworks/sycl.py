@@ -58,10 +58,15 @@ class Runtime:
         return self._call(kind + "9getNativeEv", ctypes.c_size_t, ctypes.byref(owner))
 
     def device(self, queue: int) -> Device:
-        if self._call("5queue11get_backendEv", ctypes.c_byte, ctypes.c_void_p(queue)) != _LEVEL_ZERO:
+        if (
+            self._call("5queue11get_backendEv", ctypes.c_byte, ctypes.c_void_p(queue))
+            != _LEVEL_ZERO
+        ):
             raise DeviceError("its streams do not run on Level Zero; unset ONEAPI_DEVICE_SELECTOR")
         context = self._native(queue, "5queue11get_contextEv", "7context")
-        return adopted_device("xpu", context, self._native(queue, "5queue10get_deviceEv", "6device"))
+        return adopted_device(
+            "xpu", context, self._native(queue, "5queue10get_deviceEv", "6device")
+        )
 
     def command_list(self, queue: int) -> int:
         is_immediate = ctypes.c_int32()

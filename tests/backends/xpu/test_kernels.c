@@ -1,4 +1,4 @@
-/* What `kbit check` does not try: threads, and the CPU plugin's own bytes. 
+/* What `kbit check` does not try: threads, and the CPU plugin's own bytes.
  * test_xpu_kernels.py runs it. */
 #include <pthread.h>
 #include <stdbool.h>

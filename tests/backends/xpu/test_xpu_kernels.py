@@ -75,12 +75,17 @@ def test_check_passes_with_no_fallback(runs, name):
     ("fault", "messages"),
     [
         ("xmx-build", ["the XMX module did not build and is switched off"]),
-        ("xmx-wrong", [f"the {kind} XMX kernels failed their self-test" for kind in ("4-bit", "int8")]),
+        (
+            "xmx-wrong",
+            [f"the {kind} XMX kernels failed their self-test" for kind in ("4-bit", "int8")],
+        ),
     ],
 )
 def test_a_faulty_xmx_kernel_is_switched_off(check, fault, messages):
     options = ["--tier", "xmx", "--quick"]
-    _, kernels, warnings = check("pvc", "matmul4_backward,int8_matmul", options, STANDIN_FAULT=fault)
+    _, kernels, warnings = check(
+        "pvc", "matmul4_backward,int8_matmul", options, STANDIN_FAULT=fault
+    )
     assert kernels == {"matmul_tile", "int8_tile", "none"}
     assert len(warnings.splitlines()) == len(messages)
     assert all(message in warnings for message in messages)

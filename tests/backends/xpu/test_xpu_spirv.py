@@ -47,7 +47,10 @@ def compiled(images, need, tmp_path_factory):
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         return {
             (module, chip): pool.submit(
-                machine_code, *images[module, FORM_OF_CHIP[chip]], chip, tmp_path_factory.mktemp(chip)
+                machine_code,
+                *images[module, FORM_OF_CHIP[chip]],
+                chip,
+                tmp_path_factory.mktemp(chip),
             )
             for module in MODULES
             for chip in CHIPS

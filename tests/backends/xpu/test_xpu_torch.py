@@ -1,4 +1,4 @@
-"""The adaptor on PyTorch's XPU stream, with stand-ins for PyTorch's side, libsycl and the driver."""
+"""The adaptor on PyTorch's XPU stream, with stand-ins for PyTorch, libsycl and the driver."""
 
 import importlib.util
 import json
