@@ -53,20 +53,20 @@ xpu_name xpu_result_name(ze_result_t result) {
     return name;
 }
 
-static bool bind(void *library, const char *name, void *slot) {
+static bool resolve(void *library, const char *name, void *slot) {
     void *function = xpu_find_symbol(library, name);
     memcpy(slot, &function, sizeof function);
     return function != NULL;
 }
 
 /* The name of a function that is missing, or NULL. */
-static const char *bind_all(void *library, xpu_loader *ze) {
-    bind(library, "zeInitDrivers", &ze->InitDrivers);
-    bind(library, "zeDevicePciGetPropertiesExt", &ze->DevicePciGetPropertiesExt);
-#define BIND(name)                                                                                 \
-    if (!bind(library, "ze" #name, &ze->name))                                                     \
+static const char *resolve_all(void *library, xpu_loader *ze) {
+    resolve(library, "zeInitDrivers", &ze->InitDrivers);
+    resolve(library, "zeDevicePciGetPropertiesExt", &ze->DevicePciGetPropertiesExt);
+#define RESOLVE(name)                                                                              \
+    if (!resolve(library, "ze" #name, &ze->name))                                                  \
         return "ze" #name;
-    XPU_FUNCTIONS(BIND)
+    XPU_FUNCTIONS(RESOLVE)
     return NULL;
 }
 
@@ -97,7 +97,7 @@ kbit_status xpu_open_loader(const kbit_host *host, xpu_loader *ze,
                             ze_driver_handle_t drivers[XPU_MOST_DRIVERS], uint32_t *count) {
     const char *problem = NULL;
     void *library = xpu_open_library(XPU_LOADER_FILE, &problem);
-    const char *missing = library ? bind_all(library, ze) : NULL;
+    const char *missing = library ? resolve_all(library, ze) : NULL;
     if (!library || missing)
         host->set_remedy(host, "with an Intel GPU, install the Level Zero loader (libze1 on Debian "
                                "and Ubuntu, oneapi-level-zero on Fedora)");

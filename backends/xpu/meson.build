@@ -73,9 +73,9 @@ xpu_forms = {
   'wide': {
     'codec': ['codec', false],
     'int8': ['int8', false],
-    'matmul': ['matmul', false],
+    'matmul': ['matmul', true],
     'optimizer': ['optimizer', true],
-    'xmx': ['xmx16', false],
+    'xmx': ['xmx16', true],
   },
 }
 foreach form, modules : xpu_forms

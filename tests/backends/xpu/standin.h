@@ -46,7 +46,8 @@ void standin_unlock(const int *held);
 #define LOCKED const int held __attribute__((cleanup(standin_unlock), unused)) = standin_lock()
 
 bool has_fault(const char *name);
-void require(bool condition, const char *rule);
+_Noreturn void broken(const char *rule);
+#define require(condition, rule) ((condition) ? (void)0 : broken(rule))
 void *zeroed(size_t bytes);
 
 /* Makes the allocation that holds the address usable until memory_close_all. Gives its type. */

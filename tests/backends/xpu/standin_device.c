@@ -28,9 +28,7 @@ bool has_fault(const char *name) {
     return fault && strcmp(fault, name) == 0;
 }
 
-void require(bool condition, const char *rule) {
-    if (condition)
-        return;
+void broken(const char *rule) {
     fprintf(stderr, "stand-in: %s\n", rule);
     abort();
 }

@@ -54,7 +54,7 @@ static void run_until(ze_event_handle_t event);
 static void run(ze_context_handle_t context, const command *work) {
     const ze_memory_type_t target = memory_open(context, work->dst);
     memory_open(context, work->src);
-    require(target != ZE_MEMORY_TYPE_UNKNOWN || !work->dst || work->kind == COPY,
+    require(target != ZE_MEMORY_TYPE_UNKNOWN || (work->kind != FILL && work->kind != TIMESTAMP),
             "memory outlives the commands that write it");
     if (work->kind == COPY)
         memcpy(work->dst, work->src, work->bytes);
