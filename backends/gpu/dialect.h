@@ -26,6 +26,11 @@
 #define KB_PARAM_AT(type, array, index) (array)[index]
 #endif
 
+/* A hint to bring that address into the cache. */
+#ifndef KB_PREFETCH
+#define KB_PREFETCH(address) ((void)(address))
+#endif
+
 #ifndef KB_UNROLL
 #define KB_UNROLL _Pragma("unroll")
 #define KB_UNROLL_4 _Pragma("unroll 4")

@@ -14,6 +14,8 @@
     extern "C" __global__ void __launch_bounds__(GPU_GROUP, resident)                              \
         kbit_##name(const __grid_constant__ params_type p)
 
+#define KB_PREFETCH(address) asm volatile("prefetch.global.L2 [%0];" ::"l"(address))
+
 typedef uint4 u32x4;
 
 KB_FN uint32_t thread_id(void) {

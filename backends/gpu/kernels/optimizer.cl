@@ -158,6 +158,14 @@ KB_FN void step_tile8(const step_params *p, stepper *s, const step_tensor_params
     const state_run run_slow =
         load_state_run(tensor->state1, tensor->absmax1, tensor->count + index,
                        divide_up(tensor->count, STATE_BLOCK) + block, has_slow, valid);
+    /* This group takes the next tile too, and has no registers to load it into yet. */
+    if (s->plain && index + GPU_TILE < tensor->count) {
+        const int64_t next = (index + GPU_TILE) * dtype_bytes(s->dtype);
+        KB_PREFETCH((KB_GLOBAL const uint8_t *)tensor->param + next);
+        KB_PREFETCH((KB_GLOBAL const uint8_t *)tensor->grad + next);
+        KB_PREFETCH(run_m.codes + GPU_TILE);
+        KB_PREFETCH(run_v.codes + GPU_TILE);
+    }
     float m[GPU_RUN], v[GPU_RUN], slow[GPU_RUN];
     KB_UNROLL
     for (int part = 0; part < 2; part++) {
