@@ -85,7 +85,7 @@ def forward(device: Device, options: argparse.Namespace) -> None:
         for m in options.rows:
             x = normal(m, k, dtype=options.dtype)
             ours, bnb_calls = forward_calls(device, x, weights)
-            contenders = {
+            contenders: dict[str, Sequence[Call]] = {
                 "kbit": ours,
                 "kbit, constant weights": forward_calls(device, x, weights, CONSTANT_WEIGHTS)[0],
                 "dense cuBLAS": [partial(torch.mm, x, w.t()) for w in dense],
