@@ -103,7 +103,7 @@ plugins += shared_module(
   'plan_tuned.c',
   'plugin.c',
   'runtime.c',
-  'system_linux.c',
+  host_machine.system() == 'windows' ? 'system_windows.c' : 'system_linux.c',
   gpu_planner_sources,
   gpu_self_test_sources,
   name_prefix: '',

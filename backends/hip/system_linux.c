@@ -132,6 +132,8 @@ kbit_status system_open_runtime(const kbit_host *host, void **library, char path
         if (!try_installs(&s))
             return explain_missing_runtime(&s, has_driver);
     }
+    if (s.failure[0])
+        host->log(host, KBIT_LOG_WARN, "using another HIP runtime, since %s", s.failure);
     struct link_map *map = NULL;
     snprintf(path, HIP_PATH_SIZE, "%s",
              dlinfo(s.library, RTLD_DI_LINKMAP, &map) == 0 ? map->l_name : LIBRARY);

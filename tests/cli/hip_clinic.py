@@ -32,7 +32,7 @@ class HipClinic(Clinic):
     def needs(self, *targets):
         """A build with fewer targets, such as the sanitizer's, leaves those tests out."""
         if missing := set(targets) - set(self.plugin()["targets"]):
-            pytest.skip(f"this build has no code for {sorted(missing)}")
+            pytest.skip(f"this build has no code for the GPU {min(missing)}")
 
     def stand_in(self, name):
         return self.stand_ins / f"libamdhip64-stand-in-{name}.so"

@@ -65,7 +65,9 @@ def test_without_a_gpu_the_runtime_is_not_loaded(hip):
     assert "libamdhip64" not in hip.run("devices", LD_DEBUG="libs").stderr
 
 
-@pytest.mark.skipif(bool(list(Path("/opt").glob("rocm*"))), reason="this machine has ROCm")
+@pytest.mark.skipif(
+    bool(list(Path("/opt").glob("rocm*"))), reason="this machine has a GPU runtime in /opt"
+)
 def test_missing_and_broken_runtime(hip):
     nowhere = {"VIRTUAL_ENV": "", "CONDA_PREFIX": "", "HIP_PATH": "x" * 5000}
     reason, remedy = hip.refusal(ROCM_PATH="/nowhere", **nowhere)
@@ -79,6 +81,8 @@ def test_missing_and_broken_runtime(hip):
     reason, _ = hip.refusal(**nowhere)
     assert reason.startswith(f"runtime broken: {library}")
     assert "invalid ELF header" in reason
+    warning = hip.run("devices", HIP_PATH=hip.install_runtime("next", "6")).stderr
+    assert f"using another HIP runtime, since {library} cannot be loaded" in warning
 
 
 def test_runtime_lacks_a_function(hip):
@@ -181,9 +185,13 @@ def test_real_runtime_without_a_gpu(hip, major):
         )
     if not libraries:
         cannot_run("needs libamdhip64-5, and a ROCm 6 install in KBIT_TEST_ROCM_6")
-    # The runtimes never free their own state.
+    # The runtimes never free their own state, and a sanitizer would bring an older C++ library.
+    folder = libraries[0].parent
     reason, _ = hip.refusal(
-        ROCM_PATH=libraries[0].parent, LD_AUDIT="", ASAN_OPTIONS="detect_leaks=0"
+        ROCM_PATH=folder,
+        LD_AUDIT="",
+        LD_PRELOAD=next(folder.glob("libstdc++.so.6"), ""),
+        ASAN_OPTIONS="detect_leaks=0:verify_asan_link_order=0",
     )
     assert f"libamdhip64.so.{major}" in reason
     assert "reports no device (hipError" in reason

@@ -36,8 +36,9 @@ __attribute__((constructor)) static void read_gpus(void) {
     const char *list = getenv("STAND_IN_GPUS");
     for (list = list ? list : "gfx1151"; *list && gpu_count < MOST_GPUS; gpu_count++) {
         fake_gpu *gpu = &gpus[gpu_count];
-        snprintf(gpu->name, sizeof gpu->name, "%.*s", (int)strcspn(list, ","), list);
-        snprintf(gpu->chip, sizeof gpu->chip, "%.*s", (int)strcspn(list, ":,"), list);
+        for (size_t i = 0; list[i] && list[i] != ',' && i + 1 < sizeof gpu->name; i++)
+            gpu->name[i] = list[i];
+        memcpy(gpu->chip, gpu->name, strcspn(gpu->name, ":"));
         gpu->wave_size = strncmp(list, "gfx9", 4) == 0 || has_fault("wave64") ? 64 : 32;
         gpu->is_apu = strncmp(list, "gfx115", 6) == 0;
         gpu->memory_bytes = gpu->is_apu ? APU_CARVE_OUT : CARD_MEMORY;
@@ -70,6 +71,7 @@ void misuse(const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
     fputs("stand-in: ", stderr);
+    /* NOLINTNEXTLINE(clang-analyzer-valist.Uninitialized): misread in a file built twice. */
     vfprintf(stderr, format, arguments);
     fputs("\n", stderr);
     va_end(arguments);

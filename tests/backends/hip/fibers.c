@@ -12,6 +12,13 @@ enum {
     LAUNCHER = FIBERS_PER_GROUP,
 };
 
+/* Other fibers run inside these functions, so a caller may assume nothing of what they change. */
+#if __has_attribute(noipa)
+#define OPAQUE __attribute__((noipa))
+#else
+#define OPAQUE __attribute__((noinline))
+#endif
+
 typedef enum { STOP_EXCHANGE, STOP_BARRIER, STOP_END } stop;
 
 fiber_state fiber;
@@ -23,12 +30,12 @@ static kernel_function *current_kernel;
 static const void *current_params;
 
 /* swapcontext makes a system call, so it serves only to start the fibers. */
-__attribute__((noinline)) static void jump_to(uint32_t thread) {
+OPAQUE static void jump_to(uint32_t thread) {
     fiber.thread = thread;
     __builtin_longjmp(jumps[thread], 1);
 }
 
-__attribute__((noinline)) static void switch_to(uint32_t thread) {
+OPAQUE static void switch_to(uint32_t thread) {
     if (!__builtin_setjmp(jumps[fiber.thread]))
         jump_to(thread);
 }
@@ -74,7 +81,7 @@ static void fiber_main(void) {
     }
 }
 
-__attribute__((noinline)) static void start_fiber(uint32_t thread) {
+OPAQUE static void start_fiber(uint32_t thread) {
     _Alignas(64) static char stacks[FIBERS_PER_GROUP][STACK_BYTES];
     ucontext_t context;
     getcontext(&context);

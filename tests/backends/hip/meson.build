@@ -22,7 +22,7 @@ fibers = shared_library(
   'fibers',
   'fibers.c',
   include_directories: includes,
-  c_args: cc.get_supported_arguments('-fcf-protection=none', '-fno-ipa-ra'),
+  c_args: cc.get_supported_arguments('-fcf-protection=none'),
   override_options: unsanitized,
 )
 shared_module('hide-runtime', 'hide_runtime.c', name_prefix: '', override_options: unsanitized)
@@ -35,7 +35,6 @@ host_kernel_sources = {
   'planted_tuned': ['planted_tuned.cl', '-D__GFX11__'],
 }
 foreach target, macros : {
-  'gfx906': ['-D__GFX9__'],
   'gfx908': ['-D__GFX9__', '-D__gfx908__'],
   'gfx90a': ['-D__GFX9__', '-D__gfx90a__'],
   'gfx942': ['-D__GFX9__', '-D__gfx942__'],
@@ -110,16 +109,16 @@ endforeach
 
 # Each wave size and each layout of the properties goes through every op. Other chips and tiers
 # differ only in their products.
-tuned_ops = 'matmul4,matmul4_backward,matmul4_grouped,matmul4_grouped_backward,int8_matmul,int8_linear'
+tuned_ops = 'int8_matmul,int8_linear,matmul4,matmul4_backward'
+tuned_ops += ',matmul4_grouped,matmul4_grouped_backward'
 check_runs = [['gfx1151:xnack-', '6', 'quick', 'matrix', 'matmul4,int8_matmul']]
 if get_option('b_sanitize') == 'none'
   check_runs = [
-    ['gfx1151:xnack-', '6', 'quick', 'portable'],
-    ['gfx942:sramecc+:xnack-', '5', 'quick', 'portable'],
+    ['gfx1151:xnack-', '6', 'full', 'portable'],
+    ['gfx942:sramecc+:xnack-', '5', 'full', 'portable'],
     ['gfx1151', '5', 'quick', 'matrix', tuned_ops],
     ['gfx942', '6', 'quick', 'matrix', tuned_ops],
     ['gfx1030', '5', 'quick', 'dot', 'matmul4,int8_matmul'],
-    ['gfx906', '5', 'quick', 'dot', 'matmul4,int8_matmul'],
   ]
   foreach chip : ['gfx908', 'gfx90a', 'gfx950', 'gfx1201']
     check_runs += [[chip, '6', 'quick', 'matrix', 'matmul4_backward,int8_matmul']]

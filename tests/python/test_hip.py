@@ -1,0 +1,70 @@
+"""The binding and the adaptor on the hip plugin of $KBIT_BUILD_DIR, with its stand-in runtime."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+BINDING = """
+import ctypes, os, numpy, kbit
+
+runtime = ctypes.CDLL(os.environ["LD_PRELOAD"])
+gpu = kbit.device()
+assert (gpu.id, gpu.arch) == ("hip:0", "gfx1151"), gpu
+
+def copy(target, source, size):
+    pointer, by_address = ctypes.c_void_p, 4
+    arguments = pointer(target), pointer(source), ctypes.c_size_t(size), by_address, None
+    assert not runtime.hipMemcpyAsync(*arguments) and not runtime.hipStreamSynchronize(None)
+
+def upload(host):
+    array = kbit.Array(host.shape, host.dtype.name, gpu)
+    copy(array.address, host.ctypes.data, host.nbytes)
+    return array
+
+def download(array):
+    host = numpy.empty(array.shape, array.dtype)
+    copy(host.ctypes.data, array.address, host.nbytes)
+    return host
+
+random = numpy.random.default_rng(0)
+w, x = (random.standard_normal((rows, 256)).astype("float16") for rows in (96, 20))
+on_cpu, on_gpu = kbit.quantize4(w, nested=True), kbit.quantize4(upload(w), nested=True)
+assert (download(on_gpu.codes) == on_cpu.codes).all()
+want = x.astype("float64") @ kbit.dequantize4(on_cpu).astype("float64").T
+error = download(kbit.matmul4(upload(x), on_gpu)) - want
+assert numpy.linalg.norm(error) < 6e-4 * numpy.linalg.norm(want)
+"""
+
+# A ROCm build of PyTorch has loaded the HIP runtime but not libc10_cuda, and may name no version.
+ADAPTOR = """
+import torch, kbit.bnb
+from kbit._frameworks import pytorch
+
+torch.version.hip = None
+torch._C._cuda_getCurrentRawStream = lambda index: 0
+libraries = pytorch.loaded_libraries().replace("libc10_cuda", "libc10_hip")
+pytorch.loaded_libraries = lambda: libraries
+assert kbit.bnb._refusal("cuda", 1) is None
+assert pytorch.place_of(torch.device("cuda", 0)).device.id == "hip:0"
+assert "hip:1" in kbit.bnb._refusal("cuda", 2)
+"""
+
+
+@pytest.fixture
+def stand_in():
+    build = Path(os.environ.get("KBIT_BUILD_DIR", "/nonexistent"))
+    runtime = build / "tests/backends/hip/libamdhip64-stand-in-6.so"
+    if not runtime.exists():
+        required = os.environ.get("CI") == "true" and build.exists()
+        (pytest.fail if required else pytest.skip)("needs the stand-in GPU of KBIT_BUILD_DIR")
+    return {"LD_PRELOAD": str(runtime), "KBIT_PLUGIN_PATH": str(build / "backends/hip")}
+
+
+def test_the_binding_runs_on_hip(python, stand_in):
+    trace = python("-c", BINDING, KBIT_BACKEND="rocm", KBIT_LOG="trace", **stand_in).stderr
+    assert "op=matmul4 device=hip:0 kernel=matrix_short" in trace
+
+
+def test_the_adaptor_chooses_hip(python, stand_in):
+    python("-c", ADAPTOR, **stand_in)
