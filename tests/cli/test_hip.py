@@ -152,9 +152,9 @@ def test_unified_memory_is_the_larger_pool(hip, gpu, usable):
 
 
 def test_discrete_gpu_is_the_default(hip):
-    hip.needs("gfx1100")
-    rebuild(hip, STRIX_HALO, RX_7900_XTX.but(address="0000:c6:00.0"))
-    assert hip.doctor(STAND_IN_GPUS="gfx1151,gfx1100")["selected"] == "hip:1"
+    hip.needs("gfx1201")
+    rebuild(hip, STRIX_HALO, RX_7900_XTX.but(address="0000:c6:00.0", target=120001, core=""))
+    assert hip.doctor(STAND_IN_GPUS="gfx1151,gfx1201")["selected"] == "hip:1"
 
 
 def test_planted_wave_size_fault_shows_only_on_wave32(hip):
