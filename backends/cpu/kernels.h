@@ -179,6 +179,20 @@ typedef struct {
     bool quantized; /* the state must stay finite */
 } cpu_step_span;
 
+typedef struct {
+    uint8_t *codes;
+    float *absmax;
+    const code_table *table;
+} cpu_state8;
+
+/* One whole block of an Adam step on 8-bit state. */
+typedef struct {
+    cpu_state8 m, v;
+    float *p;
+    const float *grad;
+    float rate; /* lr * clip */
+} cpu_adam8_block;
+
 /* A run of values to be coded as int8. Magnitudes from `limit` to infinity are outliers. */
 typedef struct {
     const float *x;
@@ -207,6 +221,9 @@ typedef struct {
                        const code_table *table, uint32_t last_negative);
     void (*decode8)(void *dst, kbit_dtype dtype, const uint8_t *codes, int64_t count,
                     const float *values, float scale);
+    /* Optional: decode8, step and quantize8 in one, without skip_zeros. It also prefetches. For
+     * unusual values or codebooks it writes nothing and returns false. */
+    bool (*adam8)(const step_constants *constants, const cpu_adam8_block *block);
 
     cpu_tile_kernel tile_f32, tile_bf16, tile_int8;
     cpu_dot4_kernel dot4_f32, dot4_bf16;

@@ -85,6 +85,16 @@ static float *open_state(const step_job *job, float *buffer, const state_part *p
     return buffer;
 }
 
+static void close_param(const step_job *job, const tensor_view *view, float *p, int64_t first,
+                        int64_t count) {
+    const kbit_dtype dtype = job->args->dtype;
+    if (dtype == KBIT_F32)
+        return;
+    if (job->args->flags & KBIT_STEP_STOCHASTIC_ROUNDING)
+        job->kernels->round_randomly(p, count, dtype, view->rounding_key, first);
+    job->kernels->narrow(output_at(view->tensor->param, dtype, first), dtype, p, count);
+}
+
 static void step_block(const step_job *job, const tensor_view *view, int64_t first, squares *norm) {
     const cpu_kernels *kernels = job->kernels;
     const kbit_optimizer_tensor *tensor = view->tensor;
@@ -107,11 +117,7 @@ static void step_block(const step_job *job, const tensor_view *view, int64_t fir
         return;
     }
     kernels->step(&job->constants, &span);
-    if (dtype != KBIT_F32) {
-        if (job->args->flags & KBIT_STEP_STOCHASTIC_ROUNDING)
-            kernels->round_randomly(p, count, dtype, view->rounding_key, first);
-        kernels->narrow(output_at(tensor->param, dtype, first), dtype, p, count);
-    }
+    close_param(job, view, p, first, count);
     for (int i = 0; i < STATE_PARTS; i++) {
         const state_part *part = &view->parts[i];
         if (part->table)
@@ -119,6 +125,34 @@ static void step_block(const step_job *job, const tensor_view *view, int64_t fir
                 kernels->quantize8((uint8_t *)part->values + first, state[i], KBIT_F32, count,
                                    part->table, part->last_negative);
     }
+}
+
+static cpu_state8 state8_at(const state_part *part, int64_t first) {
+    return (cpu_state8){(uint8_t *)part->values + first, part->absmax + first / KBIT_STATE_BLOCK,
+                        part->table};
+}
+
+/* False if the block is left to step_block. */
+static bool step_adam8_block(const step_job *job, const tensor_view *view, int64_t first) {
+    const kbit_optimizer_tensor *tensor = view->tensor;
+    if (!job->kernels->adam8 || job->constants.rule != RULE_ADAM || job->constants.skip_zeros ||
+        job->args->state_bits != 8 || job->measuring || tensor->count - first < KBIT_STATE_BLOCK)
+        return false;
+    const kbit_dtype dtype = job->args->dtype;
+    _Alignas(CACHE_LINE) float p[KBIT_STATE_BLOCK], grad[KBIT_STATE_BLOCK];
+    if (dtype != KBIT_F32)
+        prefetch_block(tensor->grad, dtype_bytes(dtype), first);
+    const cpu_adam8_block block = {
+        .m = state8_at(&view->parts[0], first),
+        .v = state8_at(&view->parts[1], first),
+        .p = dtype == KBIT_F32 ? (float *)tensor->param + first
+                               : open_floats(job, p, tensor->param, dtype, first, KBIT_STATE_BLOCK),
+        .grad = as_f32(job->kernels, grad, tensor->grad, dtype, first, KBIT_STATE_BLOCK),
+        .rate = view->rate};
+    if (!job->kernels->adam8(&job->constants, &block))
+        return false;
+    close_param(job, view, p, first, KBIT_STATE_BLOCK);
+    return true;
 }
 
 static int64_t tensor_of_chunk(const step_job *job, int64_t chunk) {
@@ -143,7 +177,8 @@ static void step_chunks(const void *context, int64_t first, int64_t end, int thr
         const int64_t stop = min64(start + CHUNK_VALUES, view.tensor->count);
         squares norm = {0.0, 0.0};
         for (int64_t at = start; at < stop; at += KBIT_STATE_BLOCK)
-            step_block(job, &view, at, &norm);
+            if (!step_adam8_block(job, &view, at))
+                step_block(job, &view, at, &norm);
         if (job->measuring)
             job->norms[chunk] = norm;
     }

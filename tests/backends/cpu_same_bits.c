@@ -23,7 +23,7 @@ typedef struct {
     kbit_device *device;
     kbit_exec exec;
     kbit_dtype dtype;
-    const void *x, *grad;
+    const void *x, *grad, *odd_grad;
     char *bytes;
     size_t used;
 } results;
@@ -41,6 +41,12 @@ static void *real_output(results *out, size_t count) {
     return output(out, count, kbit_dtype_size(out->dtype));
 }
 
+static void *converted_to(kbit_dtype dtype, const float *values) {
+    void *converted = malloc(COUNT * sizeof *values);
+    assert_ok(kbit_convert(converted, dtype, values, KBIT_F32, COUNT));
+    return converted;
+}
+
 /* Of magnitudes over several binades, with a stretch of zeros and one of subnormals. */
 static void *random_values(kbit_dtype dtype, uint64_t seed) {
     static float values[COUNT];
@@ -48,9 +54,19 @@ static void *random_values(kbit_dtype dtype, uint64_t seed) {
         const int exponent = i / K == 1 ? -160 : -29 - (int)(test_random(&seed) % 8);
         values[i] = i / K == 2 ? 0.0F : ldexpf((float)(int32_t)test_random(&seed), exponent);
     }
-    void *converted = malloc(sizeof values);
-    assert_ok(kbit_convert(converted, dtype, values, KBIT_F32, COUNT));
-    return converted;
+    return converted_to(dtype, values);
+}
+
+/* Negative values too small for a code beside zeros of both signs, then blocks that overflow. */
+static void *odd_values(kbit_dtype dtype) {
+    static const float usual[] = {1.0F, -0.0F, -1e-7F, 0.0F, -0x1p-140F, -3e4F, 1e-7F};
+    static const float overflowing[] = {NAN, INFINITY, -INFINITY, 1e30F};
+    static float values[COUNT];
+    for (size_t i = 0; i < COUNT; i++)
+        values[i] = usual[i % (sizeof usual / sizeof *usual)];
+    for (size_t i = 0; i < sizeof overflowing / sizeof *overflowing; i++)
+        values[(i + 1) * K] = overflowing[i];
+    return converted_to(dtype, values);
 }
 
 #define RUN(op, ...)                                                                               \
@@ -101,12 +117,12 @@ static void run_int8(results *out) {
             .y = real_output(out, m * N));
 }
 
-static void run_optimizer(results *out, kbit_rule rule, int32_t state_bits) {
+static void run_optimizer(results *out, kbit_rule rule, int32_t state_bits, const void *grad) {
     enum { BLOCKS = COUNT / KBIT_STATE_BLOCK + 1 };
     const kbit_optimizer_tensor tensor = {
         .count = COUNT,
         .param = memcpy(real_output(out, COUNT), out->x, COUNT * kbit_dtype_size(out->dtype)),
-        .grad = out->grad,
+        .grad = grad,
         .state1 = output(out, 2 * (size_t)COUNT, state_bits / 8),
         .state2 = output(out, COUNT, state_bits / 8),
         .absmax1 = output(out, 2 * (size_t)BLOCKS, sizeof(float)),
@@ -123,8 +139,10 @@ static void run_optimizer(results *out, kbit_rule rule, int32_t state_bits) {
 static void run_exact_ops(results *out) {
     run_codecs(out);
     run_int8(out);
-    run_optimizer(out, KBIT_ADEMAMIX, 8);
-    run_optimizer(out, KBIT_LAMB, 32);
+    run_optimizer(out, KBIT_ADAM, 8, out->grad);
+    run_optimizer(out, KBIT_ADAM, 8, out->odd_grad);
+    run_optimizer(out, KBIT_ADEMAMIX, 8, out->grad);
+    run_optimizer(out, KBIT_LAMB, 32, out->grad);
 }
 
 static void run_products(results *out) {
@@ -151,6 +169,8 @@ static results results_of(workload work, kbit_device *device, int32_t threads, i
     for (out.dtype = KBIT_F32; out.dtype <= KBIT_BF16; out.dtype++) {
         void *x = random_values(out.dtype, 1);
         void *grad = random_values(out.dtype, 2);
+        void *odd_grad = odd_values(out.dtype);
+        out.odd_grad = odd_grad;
         out.x = x;
         out.grad = grad;
         fesetround(rounding);
@@ -159,6 +179,7 @@ static results results_of(workload work, kbit_device *device, int32_t threads, i
         fesetround(FE_TONEAREST);
         free(x);
         free(grad);
+        free(odd_grad);
     }
     return out;
 }

@@ -90,14 +90,18 @@ CPU_INLINE vf v_permute4(vf table, vu indices) {
     return _mm256_permutevar_ps(table, (__m256i)indices);
 }
 
-/* Broadcasts and blends beat the gather instruction on Zen, and on Intel with recent microcode. */
+CPU_INLINE __m128i gather_half(const float *table, const uint32_t indices[LANES / 2]) {
+    const int32_t *words = (const int32_t *)table;
+    __m128i found = _mm_cvtsi32_si128(words[indices[0]]);
+    found = _mm_insert_epi32(found, words[indices[1]], 1);
+    found = _mm_insert_epi32(found, words[indices[2]], 2);
+    return _mm_insert_epi32(found, words[indices[3]], 3);
+}
+
+/* The gather instruction is slow on Zen, and on Intel with recent microcode. */
 CPU_INLINE vf v_gather(const float *table, const uint32_t indices[LANES]) {
-    vf pairs[LANES / 2];
-    UNROLLED_FOR (int64_t i = 0; i < LANES / 2; i++)
-        pairs[i] = _mm256_blend_ps(_mm256_broadcast_ss(table + indices[2 * i]),
-                                   _mm256_broadcast_ss(table + indices[2 * i + 1]), 0xaa);
-    return _mm256_blend_ps(_mm256_blend_ps(pairs[0], pairs[1], 0xcc),
-                           _mm256_blend_ps(pairs[2], pairs[3], 0xcc), 0xf0);
+    return (vf)_mm256_set_m128i(gather_half(table, indices + LANES / 2),
+                                gather_half(table, indices));
 }
 
 CPU_INLINE vf v_look_up8(const float *values, const uint8_t *codes) {

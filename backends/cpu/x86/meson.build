@@ -16,7 +16,7 @@ avx512_args = [
   '-DCPU_VECTOR_HEADER="backends/cpu/x86/avx512.h"',
 ]
 cpu_parts += {
-  'avx2': {'sources': [cpu_vector_sources, files('avx2_bf16.c')], 'args': avx2_args},
+  'avx2': {'sources': [cpu_vector_sources, files('avx2_adam.c', 'avx2_bf16.c')], 'args': avx2_args},
   'avx512': {'sources': [cpu_vector_sources, files('avx512_gather.c')], 'args': avx512_args},
   'avx512vnni': {'sources': files('avx512_vnni.c'), 'args': [avx512_args, '-mavx512vnni']},
   'avx512bf16': {'sources': files('avx512_bf16.c'), 'args': [avx512_args, '-mavx512bf16']},

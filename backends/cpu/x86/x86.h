@@ -4,6 +4,7 @@
 
 #include "backends/cpu/kernels.h"
 
+void cpu_fill_avx2_adam(cpu_kernels *kernels);
 void cpu_fill_avx2_bf16(cpu_kernels *kernels);
 void cpu_fill_avx512_gather(cpu_kernels *kernels);
 void cpu_fill_avx512_vnni(cpu_kernels *kernels);
