@@ -17,16 +17,16 @@ TIME_LIMIT_SECONDS = 1800
 
 # The default set is cut up to use every core. The first runs compile one module each. mtl has only
 # the portable tier, and the xmx tier differs from it only in XMX_OPS. Each run has a kernel that it
-# must reach.
+# must reach. Emulating dpas is far slower in 16 lanes, so they get the quick set.
 RUNS = {
     "optimizer": ("mtl", "optimizer_step", [], "adam8"),
     "int8": ("mtl", INT8, [], "int8_tile"),
     "forward": ("mtl", f"matmul,{FORWARD}", [], "gemv4_batch"),
     "codec": ("mtl", CODEC, [], "quantize4"),
-    "xmx16": ("pvc", XMX_OPS, ["--tier", "xmx"], "xmx4"),
+    "xmx8": ("dg2", XMX_OPS, ["--tier", "xmx"], "xmx4"),
     "backward": ("mtl", BACKWARD, [], "matmul_tile"),
     "optimizer16": ("pvc", "optimizer_step", ["--tier", "xmx", "--quick"], "step8"),
-    "xmx8": ("dg2", XMX_OPS, ["--tier", "xmx", "--quick"], "xmx_int8"),
+    "xmx16": ("pvc", XMX_OPS, ["--tier", "xmx", "--quick"], "xmx_int8"),
 }
 
 
