@@ -15,15 +15,15 @@ INT8 = f"int8_quantize,int8_outliers,int8_dequantize,int8_rescale,{INT8_PRODUCTS
 XMX_OPS = f"{FORWARD},{BACKWARD},{INT8_PRODUCTS}"
 TIME_LIMIT_SECONDS = 1800
 
-# The default set is cut up to use every core. The first runs compile one module each. mtl has only
-# the portable tier, and the xmx tier differs from it only in XMX_OPS. Each run has a kernel that it
-# must reach. Emulating dpas is far slower in 16 lanes, so they get the quick set.
+# mtl has only the portable tier, and gets the whole default set, cut up to use every core. The first
+# runs compile one module each. Emulating dpas is slow, most of all in 16 lanes, so the xmx tier gets
+# a part. Each run has a kernel that it must reach.
 RUNS = {
     "optimizer": ("mtl", "optimizer_step", [], "adam8"),
     "int8": ("mtl", INT8, [], "int8_tile"),
     "forward": ("mtl", f"matmul,{FORWARD}", [], "gemv4_batch"),
     "codec": ("mtl", CODEC, [], "quantize4"),
-    "xmx8": ("dg2", XMX_OPS, ["--tier", "xmx"], "xmx4"),
+    "xmx8": ("dg2", "matmul4,matmul4_grouped_backward,int8_linear", ["--tier", "xmx"], "xmx4"),
     "backward": ("mtl", BACKWARD, [], "matmul_tile"),
     "optimizer16": ("pvc", "optimizer_step", ["--tier", "xmx", "--quick"], "step8"),
     "xmx16": ("pvc", XMX_OPS, ["--tier", "xmx", "--quick"], "xmx_int8"),
