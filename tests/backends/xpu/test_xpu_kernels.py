@@ -15,9 +15,9 @@ INT8 = f"int8_quantize,int8_outliers,int8_dequantize,int8_rescale,{INT8_PRODUCTS
 XMX_OPS = f"{FORWARD},{BACKWARD},{INT8_PRODUCTS}"
 TIME_LIMIT_SECONDS = 1800
 
-# mtl has only the portable tier, and gets the whole default set, cut up to use every core. The first
-# runs compile one module each. Emulating dpas is slow, most of all in 16 lanes, so the xmx tier gets
-# a part. Each run has a kernel that it must reach.
+# mtl has only the portable tier, and gets the whole default set, cut up to use every core. The
+# first runs compile one module each. Emulating dpas is slow, most of all in 16 lanes, so the xmx
+# tier gets a part. Each run has a kernel that it must reach.
 RUNS = {
     "optimizer": ("mtl", "optimizer_step", [], "adam8"),
     "int8": ("mtl", INT8, [], "int8_tile"),
