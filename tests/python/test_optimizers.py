@@ -142,6 +142,14 @@ def test_a_state_that_was_swapped_is_checked_again(device):
         optimizer.step()
 
 
+def test_the_update_norm_is_kept(device):
+    """From g = 1, both rules first update every value by 1."""
+    for name in ("lamb", "lars"):
+        optimizer = KINDS[name]([param := ones(device)])
+        optimizer.step()
+        assert optimizer.state[param]["unorm_vec"].item() == pytest.approx(len(param), rel=1e-4)
+
+
 def test_an_infinite_gradient_spoils_nothing(device):
     param = ones(device)
     param.grad[3] = float("inf")

@@ -178,6 +178,17 @@ def int8_mixed_scaled_mm(
     return result, outliers
 
 
+def record_update_norm(
+    unorm_vec: Tensor, state: kbit.OptimizerState, step: int, options: kbit.StepOptions
+) -> None:
+    """bitsandbytes keeps the squared norm of a limited update with 32-bit state. No op gives it."""
+    update: Tensor = state.state1.to(unorm_vec.device)
+    if state.state2 is not None:
+        deviation = (state.state2.to(unorm_vec.device) / (1 - options.beta2**step)).sqrt_()
+        update = update / (1 - options.beta1**step) / deviation.add_(options.eps)
+    unorm_vec.copy_(torch.linalg.vector_norm(update).square())
+
+
 def _step(
     rule: str, g: Tensor, p: Tensor, state: kbit.OptimizerState, given: dict[str, Any]
 ) -> None:
@@ -187,6 +198,8 @@ def _step(
     )
     vars(options).update((name, given[name]) for name in vars(options).keys() & given.keys())
     kbit.optimizer_step([p], [g], [state], given["step"], options)
+    if options.max_unorm > 0 and given.get("unorm_vec") is not None:
+        record_update_norm(given["unorm_vec"], state, given["step"], options)
 
 
 @kernel
@@ -210,7 +223,7 @@ def optimizer_update_32bit(
     gnorm_scale: float,
     skip_zeros: bool = False,
 ) -> None:
-    """The kernel works out both norms itself, so it uses neither unorm_vec nor param_norm."""
+    """The kernel works out both norms itself, so it has no use for param_norm."""
     _step(optimizer_name, g, p, kbit.OptimizerState(state1, state2), locals())
 
 

@@ -21,6 +21,7 @@ from kbit._errors import UnsupportedError
 from kbit._frameworks.pytorch import TorchCall
 from kbit._optimizer import TENSOR, Kind, OptimizerState, StepOptions, describe_tensor, run_step
 from kbit.bnb import status
+from kbit.bnb.operators import record_update_norm
 
 Config = dict[str, Any]
 State = dict[str, Any]
@@ -256,6 +257,11 @@ def _step_all(optimizer: Any) -> None:
         run_step(call, work.batch.kind, work.tensors(), step, options)
         for state in work.states:
             state["step"] = step
+        if options.max_unorm > 0 and work.batch.kind.state_bits == 32:
+            for state in work.states:
+                if "unorm_vec" in state:
+                    arrays = OptimizerState(*map(state.get, _STATE_KEYS))
+                    record_update_norm(state["unorm_vec"], arrays, step, options)
     # Paged state looks like CPU tensors, which PyTorch would read without waiting.
     for where in paged_devices:
         torch.get_device_module(where).synchronize(where)
