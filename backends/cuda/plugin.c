@@ -142,7 +142,7 @@ static kbit_status refuse_architecture(const cuda_device *device) {
 static kbit_status create(const kbit_host *host, void **instance, int32_t *device_count) {
     int count = 0;
     const cudaError_t error = cudaGetDeviceCount(&count);
-    if (error != cudaSuccess || count == 0)
+    if (error != cudaSuccess || count <= 0)
         return explain_no_devices(host, error);
     cuda_driver driver;
     if (!find_driver_function("cuCtxGetCurrent", &driver.get_context) ||
