@@ -6,8 +6,9 @@ enum {
     ROWS_BEFORE_WGMMA = 16,
     F32_ROWS_BEFORE_WGMMA = 2,
     MOST_BLOCK_VALUES = 1 << 30, /* the kernel counts a block's weights in an int */
-    PREFETCH_BYTES = 32 << 10,
-    SUM_BYTES = 12 << 10,
+    SHARED_BYTES_FOR_MOST_WARPS = 160 << 10,
+    SUM_SHARE = 6, /* the partial sums get this fraction of the shared memory */
+    WARP_THREADS = 32,
     SMALLEST_SUM_SHIFT = 4,
     LARGEST_SUM_SHIFT = 7,
 };
@@ -50,19 +51,19 @@ kbit_status stream_matmul4(cuda_device *device, const matmul_params *product, kb
 
     const stream_kernel *kernel = kernel_for(product);
     const int64_t x_rows = gpu_min(product->m, kernel->x_rows);
-    const int64_t warps = device->shared_bytes > 128 << 10 ? 16 : 8;
+    const int64_t warps = device->shared_bytes >= SHARED_BYTES_FOR_MOST_WARPS
+                              ? STREAM_MOST_WARPS
+                              : STREAM_MOST_WARPS / 2;
     stream_params params = {
         .product = *product,
         .batches = (uint32_t)gpu_divide_up(product->m, x_rows),
-        .ring = STREAM_SHALLOW_RING,
         .sum_shift = LARGEST_SUM_SHIFT,
         .constant_weights = (call->flags & KBIT_EXEC_CONSTANT_WEIGHTS) != 0,
-        .prefetch_bytes = PREFETCH_BYTES,
     };
     while (params.sum_shift > SMALLEST_SUM_SHIFT &&
-           sum_bytes(warps, x_rows, params.sum_shift) > SUM_BYTES)
+           sum_bytes(warps, x_rows, params.sum_shift) > device->shared_bytes / SUM_SHARE)
         params.sum_shift--;
-    params.scales_at = (uint32_t)(STREAM_TABLE_BYTES + warps * params.ring * STREAM_PIECE_BYTES +
+    params.scales_at = (uint32_t)(STREAM_TABLE_BYTES + warps * STREAM_RING * STREAM_PIECE_BYTES +
                                   sum_bytes(warps, x_rows, params.sum_shift));
 
     /* One block per multiprocessor, unless its scales would not fit. */
@@ -82,7 +83,7 @@ kbit_status stream_matmul4(cuda_device *device, const matmul_params *product, kb
     const cuda_grid grid = {
         .function = kernel->function,
         .blocks = (uint32_t)gpu_divide_up(units, share) * params.batches,
-        .threads = (uint32_t)warps * 32,
+        .threads = (uint32_t)warps * WARP_THREADS,
         .shared_bytes = (uint32_t)(params.scales_at + scale_bytes(product, share)),
     };
     return cuda_launch(device, &grid, &params, call->stream);

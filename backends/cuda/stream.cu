@@ -12,6 +12,7 @@ namespace {
 
 #if __CUDA_ARCH__ >= 800
 constexpr int PIECE_DEPTH = 4 * LANE_DEPTH;
+constexpr int PREFETCH_BYTES = 32 << 10; /* of a block's weights, while the kernel before it ends */
 static_assert(sizeof(pair_table) == STREAM_TABLE_BYTES);
 
 /* Safe even while an earlier kernel writes the range, since all writes pass through that cache. */
@@ -61,14 +62,15 @@ struct block_share {
 /* A warp's pieces on their way, in the order of use: by pass, depth and unit. */
 template <int PASS_ROWS> struct piece_ring {
     const block_share &share;
-    uint32_t base, bytes;
+    static constexpr uint32_t BYTES = STREAM_RING * STREAM_PIECE_BYTES;
+    uint32_t base;
     int first_k;
     uint32_t head = 0;
     int pass_row = 0, unit_row = 0, k;
 
-    KB_MEMBER piece_ring(const block_share &s, uint32_t rings, uint32_t pieces, int warp)
-        : share(s), bytes(pieces * STREAM_PIECE_BYTES), first_k(warp * PIECE_DEPTH), k(first_k) {
-        base = rings + warp * bytes + lane_id() * sizeof(uint4);
+    KB_MEMBER piece_ring(const block_share &s, uint32_t rings, int warp)
+        : share(s), first_k(warp * PIECE_DEPTH), k(first_k) {
+        base = rings + warp * BYTES + lane_id() * sizeof(uint4);
     }
 
     /* Starts the next piece, into the place of the one just taken. */
@@ -80,7 +82,7 @@ template <int PASS_ROWS> struct piece_ring {
                            share.codes + share.index_of(unit_row, half, k) / 2);
         }
         asm volatile("cp.async.commit_group;" ::: "memory");
-        head = (head + STREAM_PIECE_BYTES) & (bytes - 1);
+        head = (head + STREAM_PIECE_BYTES) & (BYTES - 1);
         unit_row += STREAM_UNIT;
         if (unit_row < min(pass_row + PASS_ROWS, share.rows))
             return;
@@ -93,10 +95,7 @@ template <int PASS_ROWS> struct piece_ring {
     }
 
     KB_MEMBER void take(uint4 *halves) const {
-        if (bytes == STREAM_DEEP_RING * STREAM_PIECE_BYTES)
-            asm volatile("cp.async.wait_group %0;" ::"n"(STREAM_DEEP_RING - 1) : "memory");
-        else
-            asm volatile("cp.async.wait_group %0;" ::"n"(STREAM_SHALLOW_RING - 1) : "memory");
+        asm volatile("cp.async.wait_group %0;" ::"n"(STREAM_RING - 1) : "memory");
         KB_UNROLL
         for (int half = 0; half < 2; half++)
             halves[half] = *(const uint4 *)__cvta_shared_to_generic(base + head +
@@ -181,7 +180,7 @@ template <class Math> KB_FN void stream(const stream_params &params) {
     const int warps = blockDim.x / WARP;
     pair_table &table = *(pair_table *)shared;
     uint8_t *rings = shared + sizeof table;
-    float *partial = (float *)(rings + warps * params.ring * STREAM_PIECE_BYTES);
+    float *partial = (float *)(rings + warps * STREAM_RING * STREAM_PIECE_BYTES);
     scale_type *scales = (scale_type *)(shared + params.scales_at);
 
     const matmul_params &p = params.product;
@@ -191,15 +190,15 @@ template <class Math> KB_FN void stream(const stream_params &params) {
         prefetch_to_l2(weight.absmax + share.first_scale, share.scale_count * sizeof(float));
     else
         prefetch_to_l2(weight.scale_codes + share.first_scale, share.scale_count);
-    prefetch_to_l2(share.codes, min(share.rows * share.depth / 2, params.prefetch_bytes));
+    prefetch_to_l2(share.codes, min(share.rows * share.depth / 2, PREFETCH_BYTES));
     table.build<Math::DTYPE>(weight);
     __syncthreads();
 
     if (!params.constant_weights)
         wait_for_inputs();
-    piece_ring<PASS_ROWS> ring(share, shared_address(rings), params.ring, warp_id());
+    piece_ring<PASS_ROWS> ring(share, shared_address(rings), warp_id());
     KB_NO_UNROLL
-    for (int i = 0; i < params.ring; i++)
+    for (int i = 0; i < STREAM_RING; i++)
         ring.refill();
     share_scales<Math::DTYPE>(weight, table, share, scales);
     if (params.constant_weights)

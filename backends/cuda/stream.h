@@ -8,8 +8,7 @@ enum {
     STREAM_UNIT = 16,          /* weight rows of one mma */
     STREAM_PIECE_BYTES = 1024, /* a unit by 128 values: what a warp takes at once */
     STREAM_MOST_WARPS = 16,
-    STREAM_SHALLOW_RING = 4, /* pieces that a warp has on their way */
-    STREAM_DEEP_RING = 8,
+    STREAM_RING = 4, /* pieces that a warp has on their way; more would only delay its loads of x */
     STREAM_SUM_PADDING = 4,        /* keeps the partial sums of two rows of x in different banks */
     STREAM_TABLE_BYTES = 33 << 10, /* a pair_table */
     STREAM_SCALE_RUN = 16,         /* scales that a thread decodes at once */
@@ -22,11 +21,9 @@ typedef struct {
     matmul_params product;
     uint32_t units_per_block;
     uint32_t batches;   /* blocks that share the same weights, each for other rows of x */
-    uint32_t ring;      /* STREAM_SHALLOW_RING or STREAM_DEEP_RING */
     uint32_t sum_shift; /* the warps' sums are added up 2^sum_shift weight rows at a time */
     uint32_t scales_at; /* in shared memory, after the table, the rings and the partial sums */
     uint32_t constant_weights;
-    uint32_t prefetch_bytes;
 } stream_params;
 
 typedef struct {

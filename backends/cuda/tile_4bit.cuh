@@ -34,17 +34,29 @@ template <class Shape, int DTYPE, bool BACKWARD> struct tile_4bit : Shape {
     static constexpr int W_BOX_ROWS = BACKWARD ? STAGE_DEPTH : TILE_WIDTH;
     static constexpr int W_BOX_BYTES = (BACKWARD ? TILE_WIDTH : STAGE_DEPTH) / 2;
 
+    static constexpr bool JOINS_COLUMNS = BACKWARD && !F32 && HEIGHT >= 192;
+
     struct shared {
         pair_table pairs;
         scales ring;
+        uint4 exchange[JOINS_COLUMNS ? CONSUMERS : 1];
     };
 
     pair_lookup<DTYPE> lookup;
     typename scales::reader reader;
     int warp;
+    /* Of this lane's first load from a box of weights, and of its byte in a word. */
+    uint32_t box_offset, selector;
 
     KB_MEMBER tile_4bit(const tile_params &, const shared &memory)
-        : lookup(memory.pairs), warp(warp_id()) {}
+        : lookup(memory.pairs), warp(warp_id()) {
+        box_offset = swizzled<W_BOX_BYTES>(BACKWARD ? lane_id() * W_BOX_BYTES + warp / 2 * 16
+                                                    : own_column() * W_BOX_BYTES);
+        selector = byte_selector(BACKWARD ? warp % 2 : lane_in_quad());
+        /* The assembler would work these out again in every step, but not across a shuffle. */
+        box_offset = __shfl_sync(0xffffffffU, box_offset, lane_id());
+        selector = __shfl_sync(0xffffffffU, selector, lane_id());
+    }
 
     static KB_MEMBER void start(const tile_params &p, shared &memory) {
         memory.ring.start();
@@ -93,12 +105,12 @@ template <class Shape, int DTYPE, bool BACKWARD> struct tile_4bit : Shape {
                 *(const pair *)(slice + half * p.fine_scales * scales::SLICE + own_column());
             KB_UNROLL
             for (int row = 0; row < 2; row++) {
-                const int at = (own_column() + row) * W_BOX_BYTES + step * 32 + half * 16;
-                const uint4 words = *(const uint4 *)(w + swizzled<W_BOX_BYTES>(at));
+                /* Both rows lie in one line of the swizzle. */
+                const uint32_t at = box_offset ^ (row * W_BOX_BYTES + step * 32 + half * 16);
+                const uint4 words = *(const uint4 *)(w + at);
                 KB_UNROLL
                 for (int i = 0; i < 4; i++) {
-                    values[8 * half + 2 * i + row] =
-                        lookup(chunk_word(words, i), byte_selector(lane_in_quad()));
+                    values[8 * half + 2 * i + row] = lookup(chunk_word(words, i), selector);
                     factors[8 * half + 2 * i + row] = join(both, both, row);
                 }
             }
@@ -115,13 +127,13 @@ template <class Shape, int DTYPE, bool BACKWARD> struct tile_4bit : Shape {
             ((const row_scales *)(slice + place * scales::SLICE))[lane_in_quad()];
         KB_UNROLL
         for (int half = 0; half < 2; half++) {
-            const int row = step * TILE_STEP_DEPTH + half * WARP + lane_id();
-            const uint4 words = load_matrices<true>(
-                shared_address(w) + swizzled<W_BOX_BYTES>(row * W_BOX_BYTES + warp / 2 * 16));
+            const int row = step * TILE_STEP_DEPTH + half * WARP;
+            const uint4 words =
+                load_matrices<true>(shared_address(w) + box_offset + row * W_BOX_BYTES);
             KB_UNROLL
             for (int i = 0; i < 4; i++) {
-                const pair even = lookup(chunk_word(words, i), byte_selector(warp % 2));
-                const pair odd = lookup(chunk_word(words, i), byte_selector(warp % 2 + 2));
+                const pair even = lookup(chunk_word(words, i), selector);
+                const pair odd = lookup(chunk_word(words, i), selector << 16);
                 KB_UNROLL
                 for (int column = 0; column < 2; column++) {
                     values[8 * half + 2 * i + column] = join(even, odd, column);
@@ -189,10 +201,52 @@ template <class Shape, int DTYPE, bool BACKWARD> struct tile_4bit : Shape {
         }
     }
 
+    /* Backward, two warps hold alternate pairs of columns, and each would write half sectors. They
+     * swap, so that each has all four columns of one of its two rows. */
+    KB_MEMBER void store_joined(const tile_params &p, const tile &t, shared &memory,
+                                const float (&sums)[HEIGHT / 2], uint32_t owned) const {
+        const int side = warp % 2;
+        const int column = t.column + own_column() - 2 * side;
+        const int row = 2 * lane_in_quad() + side;
+        const int rows = column < p.width ? t.rows - row : 0;
+        uint16_t *at = (uint16_t *)p.product.y + (t.row + row) * p.product.ld_y + column;
+        /* A thread writes where it has just read, so one barrier a round is enough. */
+        int place = threadIdx.x;
+        KB_UNROLL
+        for (int first = 0; first < HEIGHT / 8; first += 4) {
+            uint32_t kept[4], sent[4];
+            KB_UNROLL
+            for (int i = 0; i < 4; i++) {
+                const float *s = &sums[4 * (first + i)];
+                const uint32_t upper = narrow_pair(DTYPE, s[0], s[2]);
+                const uint32_t lower = narrow_pair(DTYPE, s[1], s[3]);
+                kept[i] = side ? lower : upper;
+                sent[i] = side ? upper : lower;
+            }
+            memory.exchange[place] = make_uint4(sent[0], sent[1], sent[2], sent[3]);
+            warp_pair_barrier(warp);
+            place ^= WARP;
+            const uint4 received = memory.exchange[place];
+            KB_UNROLL
+            for (int i = 0; i < 4; i++, at += 8 * p.product.ld_y) {
+                const uint32_t other = chunk_word(received, i);
+                if ((owned >> (first + i) & 1) && 8 * (first + i) < rows)
+                    *(uint2 *)at = side ? make_uint2(other, kept[i]) : make_uint2(kept[i], other);
+            }
+        }
+        static_assert(!JOINS_COLUMNS || HEIGHT / 32 % 2 == 0, "each thread ends at its own place");
+    }
+
     KB_MEMBER void store(const tile_params &p, const tile &t, shared &memory,
                          float (&sums)[HEIGHT / 2], uint32_t owned) {
         reader.release(memory.ring);
         const matmul_params &product = p.product;
+        if constexpr (JOINS_COLUMNS) {
+            if (is_aligned(product.y, 8) && product.ld_y % 4 == 0) {
+                store_joined(p, t, memory, sums, owned);
+                return;
+            }
+        }
         const int column = t.column + own_column();
         float bias[2] = {0.0F, 0.0F};
         KB_UNROLL

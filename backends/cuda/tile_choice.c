@@ -7,6 +7,8 @@ enum {
 
 /* Cycles of a multiprocessor, fitted on an H100. */
 static const double LAUNCH_CYCLES = 6000;
+/* The next kernel starts early and takes some of the places that two blocks can share. */
+static const double CLUSTER_LOAD = 0.85;
 
 const tile_kernel *tile_kernels_of(int tier) {
 #ifdef CUDA_HAS_WGMMA
@@ -34,13 +36,13 @@ static int64_t most_row_tiles(const tile_problem *problem, int height) {
 }
 
 /* A step is bound by the tensor cores in a high tile, and by decoding or reading the weights in a
- * low one. */
-static double step_cycles(tile_op op, double height) {
+ * low one. Two blocks on one multiprocessor hide some of each other's latency. */
+static double step_cycles(tile_op op, double height, bool paired) {
     if (op == TILE_INT8)
         return fmax(700 + 2 * height, 4.4 * height);
     if (op == TILE_FORWARD_F32 || op == TILE_BACKWARD_F32)
         return 500 + 24 * height;
-    return fmax(290 + 2.7 * height, 4.2 * height);
+    return paired ? 310 + 3.3 * height : 380 + 2.6 * height;
 }
 
 static double estimate(const cuda_device *device, const tile_problem *problem,
@@ -48,10 +50,14 @@ static double estimate(const cuda_device *device, const tile_problem *problem,
     const double height = kernel->height;
     const int64_t step_depth = problem->op == TILE_INT8 ? TILE_ROW_BYTES : TILE_STEP_DEPTH;
     const double steps = (double)gpu_divide_up(problem->depth, step_depth * splits);
-    const double ending = 600 + 12 * height + (splits > 1 ? 3000 + 16 * height : 0);
-    const double blocks = (double)gpu_divide_up(tiles * splits, device->gpu.compute_units);
-    /* A block built to share its multiprocessor cannot keep it busy alone. */
-    return fmax(blocks, kernel->resident > 1 ? 1.3 : 1) * steps * step_cycles(problem->op, height) +
+    const double ending = 600 + 8 * height + (splits > 1 ? 2000 + 300 * splits + 25 * height : 0);
+    const int64_t units = device->gpu.compute_units;
+    double blocks = (double)gpu_divide_up(tiles * splits, units);
+    /* Clusters are packed rather than spread, so some of their blocks share a multiprocessor. */
+    if (kernel->resident > 1 && splits > 1 && 2 * tiles * splits > units)
+        blocks = fmax(blocks, splits > 2 ? 2 : 1.1);
+    const bool paired = kernel->resident > 1 && blocks >= 2;
+    return blocks * steps * step_cycles(problem->op, height, paired) +
            ceil(blocks / kernel->resident) * ending + LAUNCH_CYCLES;
 }
 
@@ -72,7 +78,8 @@ static tile_launch best_with(const cuda_device *device, const tile_problem *prob
     const int *clusters = device->resident_clusters[kernel->resident - 1];
     for (int splits = 1; splits <= (tier >= CUDA_TIER_WGMMA ? TILE_MOST_SPLITS : 1); splits++) {
         /* A split block takes one tile, so all the clusters must run at once. */
-        if (splits > 1 && (most_tiles > clusters[splits] ||
+        if (splits > 1 && ((double)most_tiles > (double)clusters[splits] *
+                                                    (kernel->resident > 1 ? CLUSTER_LOAD : 1) ||
                            (int64_t)splits * kernel->stage_depth > problem->depth))
             break;
         const tile_launch launch = {

@@ -18,27 +18,89 @@ template <class Shape> struct tile_int8 : Shape {
     static constexpr int W_BOX_ROWS = TILE_WIDTH;
     static constexpr int W_BOX_BYTES = TILE_ROW_BYTES;
     static constexpr int X_BOXES = 1;
-    static constexpr int COPY_WARPS =
-        Shape::STAGES < PRODUCER_WARPS ? Shape::STAGES : PRODUCER_WARPS;
+    static constexpr int COPY_WARPS = 2;
+    static constexpr int ASSISTANTS = (PRODUCER_WARPS - COPY_WARPS) * WARP;
     static constexpr int OUTLIER_BATCH = 16;
 
-    /* A batch of outlier columns of both operands. */
+    /* What the end of a tile needs, with one batch of outlier columns of both operands. The
+     * assistants fetch it, and the first batch, while the tile is multiplied. */
     struct shared {
-        float x[OUTLIER_BATCH][HEIGHT];
+        alignas(8) float x[OUTLIER_BATCH][HEIGHT];
         float w[OUTLIER_BATCH][TILE_WIDTH];
+        float x_absmax[HEIGHT];
+        int8_column columns[TILE_WIDTH];
+        int outliers;
+        uint64_t full, empty;
     };
 
     int warp;
+    uint32_t parity = 0;
 
     KB_MEMBER tile_int8(const tile_params &, const shared &) : warp(warp_id()) {}
 
-    static KB_MEMBER void start(const tile_params &, shared &) {}
+    static KB_MEMBER void start(const tile_params &, shared &memory) {
+        if (threadIdx.x == 0) {
+            barrier_init(&memory.full, ASSISTANTS / WARP);
+            barrier_init(&memory.empty, CONSUMER_WARPS);
+        }
+    }
 
     static KB_MEMBER int2 weight_box(const tile_params &, const tile &t, int stage) {
         return make_int2(stage * STAGE_DEPTH, t.column);
     }
 
-    static KB_MEMBER void assist(const tile_params &, const schedule<HEIGHT> &, shared &) {}
+    /* Sixteen threads share a column, and their loads do not wait for each other. */
+    template <int THREADS>
+    static KB_MEMBER void gather_outliers(const int8_product_params &p, const tile &t, int thread,
+                                          int first, int outliers, shared &memory) {
+        constexpr int TEAM = 16;
+        const int lane = thread % TEAM;
+        KB_NO_UNROLL
+        for (int i = thread / TEAM; i < min(outliers - first, OUTLIER_BATCH); i += THREADS / TEAM) {
+            const int64_t k = p.indices[first + i];
+            KB_UNROLL
+            for (int row = 0; row < TILE_WIDTH; row += TEAM)
+                memory.w[i][row + lane] = p.w[min_i64(t.column + row + lane, p.n - 1) * p.ld_w + k];
+            const auto gather_x = [&](int dtype) {
+                KB_UNROLL_8
+                for (int row = 0; row < HEIGHT; row += TEAM)
+                    memory.x[i][row + lane] =
+                        load_value(dtype, p.x, (t.row + min(row + lane, t.rows - 1)) * p.ld_x + k);
+            };
+            if (p.dtype == GPU_F32)
+                gather_x(GPU_F32);
+            else
+                gather_x(p.dtype);
+        }
+    }
+
+    static KB_MEMBER void assist(const tile_params &params, const schedule<HEIGHT> &work,
+                                 shared &memory) {
+        const int8_product_params &p = params.int8;
+        if (p.product)
+            return;
+        wait_for_inputs();
+        const int thread = threadIdx.x - (TILE_THREADS - ASSISTANTS);
+        const int outliers = p.outlier_count ? (int)*p.outlier_count : 0;
+        uint32_t turn = 1;
+        work.for_each_tile([&](const tile &t) {
+            barrier_wait(&memory.empty, turn);
+            turn ^= 1;
+            if (thread == 0)
+                memory.outliers = outliers;
+            KB_UNROLL
+            for (int row = 0; row < HEIGHT; row += ASSISTANTS)
+                if (row + thread < HEIGHT)
+                    memory.x_absmax[row + thread] =
+                        p.x_absmax[t.row + min(row + thread, t.rows - 1)];
+            KB_UNROLL
+            for (int column = 0; column < TILE_WIDTH; column += ASSISTANTS)
+                memory.columns[column + thread] =
+                    int8_column_of(&p, min(t.column + column + thread, params.width - 1));
+            gather_outliers<ASSISTANTS>(p, t, thread, 0, outliers, memory);
+            barrier_arrive_warp(&memory.full);
+        });
+    }
 
     template <class Stage, class Release>
     KB_MEMBER void multiply_stage(const tile_params &, const Stage &stage, const shared &,
@@ -52,43 +114,16 @@ template <class Shape> struct tile_int8 : Shape {
         return warp * 16 + quad_id();
     }
 
-    static KB_MEMBER void gather_outliers(const int8_product_params &p, const tile &t,
-                                          const int64_t *indices, int count, shared &memory) {
-        /* A thread keeps to one outlier column, so that its loads do not wait for each other. */
-        constexpr int ROWS = CONSUMERS / OUTLIER_BATCH;
-        const int outlier = threadIdx.x / ROWS;
-        const int first = threadIdx.x % ROWS;
-        const int64_t k = indices[min(outlier, count - 1)];
-        float w[TILE_WIDTH / ROWS], x[HEIGHT / ROWS];
-        KB_UNROLL
-        for (int i = 0; i < TILE_WIDTH / ROWS; i++)
-            w[i] = p.w[min_i64(t.column + first + i * ROWS, p.n - 1) * p.ld_w + k];
-        const auto load_x = [&](int dtype) {
-            KB_UNROLL
-            for (int i = 0; i < HEIGHT / ROWS; i++)
-                x[i] = load_value(dtype, p.x,
-                                  (t.row + min(first + i * ROWS, t.rows - 1)) * p.ld_x + k);
-        };
-        if (p.dtype == GPU_F32)
-            load_x(GPU_F32);
-        else
-            load_x(p.dtype);
-        consumer_barrier();
-        KB_UNROLL
-        for (int i = 0; i < TILE_WIDTH / ROWS; i++)
-            memory.w[outlier][first + i * ROWS] = w[i];
-        KB_UNROLL
-        for (int i = 0; i < HEIGHT / ROWS; i++)
-            memory.x[outlier][first + i * ROWS] = x[i];
-        consumer_barrier();
-    }
-
     KB_MEMBER void add_outliers(const int8_product_params &p, const tile &t, shared &memory,
                                 float (&values)[HEIGHT / 2]) const {
-        const int outliers = p.outlier_count ? (int)*p.outlier_count : 0;
+        const int outliers = memory.outliers;
         for (int first = 0; first < outliers; first += OUTLIER_BATCH) {
             const int count = min(outliers - first, OUTLIER_BATCH);
-            gather_outliers(p, t, p.indices + first, count, memory);
+            if (first > 0) {
+                consumer_barrier();
+                gather_outliers<CONSUMERS>(p, t, threadIdx.x, first, outliers, memory);
+                consumer_barrier();
+            }
             KB_NO_UNROLL
             for (int outlier = 0; outlier < count; outlier++) {
                 const float *w = &memory.w[outlier][own_column()];
@@ -118,16 +153,16 @@ template <class Shape> struct tile_int8 : Shape {
     }
 
     /* Neighbouring quads swap halves, so that each lane has two neighbouring columns. */
+    template <int DTYPE>
     KB_MEMBER void store_halves(const int8_product_params &p, const tile &t,
                                 const float (&values)[HEIGHT / 2], uint32_t owned) const {
         const bool odd = quad_id() % 2;
         const int column = t.column + own_column() + (odd ? 7 : 0);
         store_pairs<HEIGHT>(
             (uint16_t *)p.y, p.ld_y, (int)p.n, t, column, owned, [&](int octet, auto *out) {
-                const uint32_t near =
-                    narrow_pair(p.dtype, values[4 * octet], values[4 * octet + 1]);
+                const uint32_t near = narrow_pair(DTYPE, values[4 * octet], values[4 * octet + 1]);
                 const uint32_t far =
-                    narrow_pair(p.dtype, values[4 * octet + 2], values[4 * octet + 3]);
+                    narrow_pair(DTYPE, values[4 * octet + 2], values[4 * octet + 3]);
                 const uint32_t other = shuffle_xor(odd ? near : far, 4);
                 const uint32_t left = odd ? other : near;
                 const uint32_t right = odd ? far : other;
@@ -137,30 +172,30 @@ template <class Shape> struct tile_int8 : Shape {
     }
 
     KB_MEMBER void store(const tile_params &params, const tile &t, shared &memory,
-                         int32_t (&sums)[HEIGHT / 2], uint32_t owned) const {
+                         int32_t (&sums)[HEIGHT / 2], uint32_t owned) {
         const int8_product_params &p = params.int8;
         if (p.product) {
             store_words(p.product, p.ld_product, params.width, t, sums, owned);
             return;
         }
-        int8_column columns[2];
-        KB_UNROLL
-        for (int i = 0; i < 2; i++)
-            columns[i] = int8_column_of(&p, min(t.column + own_column() + 8 * i, params.width - 1));
+        barrier_wait(&memory.full, parity);
+        parity ^= 1;
         float values[HEIGHT / 2];
         KB_UNROLL
-        for (int i = 0; i < HEIGHT / 2; i++) {
-            const int row = min(i / 4 * 8 + 2 * lane_in_quad() + i % 2, t.rows - 1);
-            values[i] = int8_row_scaled(sums[i], p.x_absmax[t.row + row]);
-        }
+        for (int i = 0; i < HEIGHT / 2; i++)
+            values[i] =
+                int8_row_scaled(sums[i], memory.x_absmax[i / 4 * 8 + 2 * lane_in_quad() + i % 2]);
         add_outliers(p, t, memory, values);
         KB_UNROLL
         for (int i = 0; i < HEIGHT / 2; i++)
-            values[i] = int8_output(columns[i % 4 / 2], values[i]);
+            values[i] = int8_output(memory.columns[own_column() + i % 4 / 2 * 8], values[i]);
+        barrier_arrive_warp(&memory.empty);
         if (p.dtype == GPU_F32)
             store_words((float *)p.y, p.ld_y, params.width, t, values, owned);
+        else if (p.dtype == GPU_F16)
+            store_halves<GPU_F16>(p, t, values, owned);
         else
-            store_halves(p, t, values, owned);
+            store_halves<GPU_BF16>(p, t, values, owned);
     }
 };
 

@@ -24,6 +24,10 @@ template <int PITCH> KB_FN uint32_t swizzled(uint32_t offset) {
     return offset ^ (offset >> 7 & (PITCH / 16 - 1)) << 4;
 }
 
+KB_FN void warp_pair_barrier(int warp) {
+    asm volatile("bar.sync %0, %1;" ::"r"(2 + warp / 2), "n"(2 * WARP) : "memory");
+}
+
 KB_FN void consumer_barrier() {
     asm volatile("bar.sync 1, %0;" ::"n"(CONSUMERS) : "memory");
 }

@@ -21,6 +21,11 @@ template <class Value, int COUNT> KB_FN void pin_all(Value (&values)[COUNT]) {
         pin(values[i]);
 }
 
+/* Orders nothing in memory, which makes it cheaper. */
+KB_FN void cluster_meeting() {
+    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
 KB_FN void cluster_barrier() {
     asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
@@ -127,7 +132,7 @@ struct hopper {
 
     /* The producers' part in add_splits. */
     static KB_MEMBER void join_split() {
-        cluster_barrier();
+        cluster_meeting();
         cluster_barrier();
     }
 
@@ -144,7 +149,7 @@ struct hopper {
         const int rank = blockIdx.x % splits;
         const int share = (OCTETS + splits - 1) / splits;
         quad *inbox = (quad *)&stages + threadIdx.x;
-        cluster_barrier();
+        cluster_meeting();
         int owner = 0, within = 0;
         KB_UNROLL
         for (int octet = 0; octet < OCTETS; octet++) {
