@@ -96,13 +96,17 @@ KB_FN void barrier_init(uint64_t *barrier, uint32_t arrivals) {
                  : "memory");
 }
 
-/* One arrival, for all that the warp has done. */
+KB_FN void barrier_arrive(uint64_t *barrier) {
+    asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(
+                     shared_address(barrier))
+                 : "memory");
+}
+
+/* One arrival, for all that the warp has done: for barriers that are passed at every stage. */
 KB_FN void barrier_arrive_warp(uint64_t *barrier) {
     __syncwarp();
     if (lane_id() == 0)
-        asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(
-                         shared_address(barrier))
-                     : "memory");
+        barrier_arrive(barrier);
 }
 
 #if __CUDA_ARCH__ >= 900

@@ -40,8 +40,8 @@ template <class Shape> struct tile_int8 : Shape {
 
     static KB_MEMBER void start(const tile_params &, shared &memory) {
         if (threadIdx.x == 0) {
-            barrier_init(&memory.full, ASSISTANTS / WARP);
-            barrier_init(&memory.empty, CONSUMER_WARPS);
+            barrier_init(&memory.full, ASSISTANTS);
+            barrier_init(&memory.empty, CONSUMERS);
         }
     }
 
@@ -98,7 +98,7 @@ template <class Shape> struct tile_int8 : Shape {
                 memory.columns[column + thread] =
                     int8_column_of(&p, min(t.column + column + thread, params.width - 1));
             gather_outliers<ASSISTANTS>(p, t, thread, 0, outliers, memory);
-            barrier_arrive_warp(&memory.full);
+            barrier_arrive(&memory.full);
         });
     }
 
@@ -189,7 +189,7 @@ template <class Shape> struct tile_int8 : Shape {
         KB_UNROLL
         for (int i = 0; i < HEIGHT / 2; i++)
             values[i] = int8_output(memory.columns[own_column() + i % 4 / 2 * 8], values[i]);
-        barrier_arrive_warp(&memory.empty);
+        barrier_arrive(&memory.empty);
         if (p.dtype == GPU_F32)
             store_words((float *)p.y, p.ld_y, params.width, t, values, owned);
         else if (p.dtype == GPU_F16)

@@ -33,8 +33,8 @@ template <int DTYPE, bool BACKWARD, int WINDOWS> struct scale_ring {
 
     KB_MEMBER void start() {
         if (threadIdx.x < WINDOWS) {
-            barrier_init(&full[threadIdx.x], WARPS);
-            barrier_init(&empty[threadIdx.x], CONSUMER_WARPS);
+            barrier_init(&full[threadIdx.x], WARPS * WARP);
+            barrier_init(&empty[threadIdx.x], CONSUMERS);
         }
     }
 
@@ -92,7 +92,7 @@ template <int DTYPE, bool BACKWARD, int WINDOWS> struct scale_ring {
                 store_value(DTYPE, windows[ring.slot], position(row + i * stride, place, across),
                             value);
         }
-        barrier_arrive_warp(&full[ring.slot]);
+        barrier_arrive(&full[ring.slot]);
     }
 
     /* A consumer warp's place. */
@@ -101,7 +101,7 @@ template <int DTYPE, bool BACKWARD, int WINDOWS> struct scale_ring {
         int step = 0; /* taken from the window that it holds; 0 if it holds none */
 
         KB_MEMBER void release(scale_ring &scales) {
-            barrier_arrive_warp(&scales.empty[ring.slot]);
+            barrier_arrive(&scales.empty[ring.slot]);
             ring.advance(1);
             step = 0;
         }
