@@ -29,6 +29,7 @@ kbit_status target_open(target *t, const kbit_context_options *base, const char 
     kbit_device_info info = {.struct_size = sizeof info};
     options.struct_size = sizeof options;
     options.kernels = tier;
+    options.activations = KBIT_ACTIVATIONS_FLOAT; /* each case decides for itself */
     snprintf(t->tier, sizeof t->tier, "%s", tier);
     kbit_status status = kbit_context_create(&options, &t->context);
     if (!status)

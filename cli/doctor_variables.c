@@ -17,6 +17,7 @@ static const char *const known_variables[] = {
     "KBIT_PLUGIN_PATH",
     "KBIT_KERNELS",
     "KBIT_NUM_THREADS",
+    "KBIT_ACTIVATIONS",
     "KBIT_LOG",
     "KBIT_SYSROOT",
     "CUDA_VISIBLE_DEVICES",

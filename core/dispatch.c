@@ -5,7 +5,8 @@
 #include "core/routes.h"
 
 enum {
-    KNOWN_FLAGS = KBIT_EXEC_NO_STAGING | KBIT_EXEC_CONSTANT_WEIGHTS | KBIT_EXEC_TRUST_POINTERS,
+    KNOWN_FLAGS = KBIT_EXEC_NO_STAGING | KBIT_EXEC_CONSTANT_WEIGHTS | KBIT_EXEC_TRUST_POINTERS |
+                  KBIT_EXEC_INT8_ACTIVATIONS,
     WORKSPACE_SLACK = KBIT_WORKSPACE_ALIGNMENT - 1,
 };
 
@@ -70,6 +71,8 @@ static kbit_status serve(request *call, const void *args, const kbit_exec *exec,
     TRY(align_workspace(call->device, &call->exec));
     if (call->exec.num_threads == 0)
         call->exec.num_threads = call->device->context->options.num_threads;
+    if (call->device->context->options.activations == KBIT_ACTIVATIONS_INT8)
+        call->exec.flags |= KBIT_EXEC_INT8_ACTIVATIONS;
     TRY(request_read(call, args));
     const kbit_status status = serve_natively(call, plan);
     return status == KBIT_ERROR_UNSUPPORTED ? fall_back(call, plan) : status;

@@ -63,6 +63,24 @@ static kbit_status resolve_threads(kbit_context_options *options) {
     return KBIT_OK;
 }
 
+static kbit_status resolve_activations(kbit_context_options *options) {
+    if ((unsigned)options->activations > KBIT_ACTIVATIONS_INT8)
+        return REFUSE("options.activations is %d; use a KBIT_ACTIVATIONS_ constant",
+                      (int)options->activations);
+    if (options->activations != KBIT_ACTIVATIONS_DEFAULT)
+        return KBIT_OK;
+    const char *value = variable(options, "KBIT_ACTIVATIONS");
+    char word[WORD_CAPACITY] = "float";
+    const bool is_one_word = !value || read_only_word(value, word);
+    if (is_one_word && strcmp(word, "float") == 0)
+        options->activations = KBIT_ACTIVATIONS_FLOAT;
+    else if (is_one_word && strcmp(word, "int8") == 0)
+        options->activations = KBIT_ACTIVATIONS_INT8;
+    else
+        return REFUSE("KBIT_ACTIVATIONS is '%.64s'; use float or int8", value);
+    return KBIT_OK;
+}
+
 static const char *choose_backend(const kbit_context_options *options, const char **source) {
     static const char *const variables[] = {"KBIT_BACKEND", "BNB_BACKEND"};
     *source = "backend";
@@ -92,7 +110,10 @@ kbit_status settings_resolve(kbit_context *context, const kbit_context_options *
         return REFUSE("options.flags is 0x%" PRIx64
                       "; use only KBIT_CONTEXT_ flags that kbit %s has",
                       options.flags, KBIT_VERSION);
+    if (options.reserved)
+        return REFUSE("options.reserved is not 0; clear it, or use a newer libkbit");
     TRY(resolve_log_level(&options));
+    TRY(resolve_activations(&options));
     TRY(resolve_threads(&options));
     options.backend = strdup(choose_backend(&options, &context->backend_source));
     options.plugin_path = copy_setting(&options, options.plugin_path, "KBIT_PLUGIN_PATH");

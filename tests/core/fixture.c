@@ -38,8 +38,9 @@ void check_status(kbit_status got, kbit_status wanted, const char *text, const c
 
 int fixture_setup(void **state) {
     (void)state;
-    static const char *const variables[] = {"KBIT_BACKEND", "BNB_BACKEND",      "KBIT_KERNELS",
-                                            "KBIT_LOG",     "KBIT_NUM_THREADS", "KBIT_SYSROOT"};
+    static const char *const variables[] = {"KBIT_BACKEND",    "BNB_BACKEND",      "KBIT_KERNELS",
+                                            "KBIT_LOG",        "KBIT_NUM_THREADS", "KBIT_SYSROOT",
+                                            "KBIT_ACTIVATIONS"};
     for (size_t i = 0; i < COUNT_OF(variables); i++)
         unsetenv(variables[i]);
     char pattern[] = "/tmp/kbit test é.XXXXXX";

@@ -322,8 +322,8 @@ static void exec_and_op(void **state) {
     (void)state;
     const kbit_int8_matmul_args *args =
         KBIT_ARGS(kbit_int8_matmul_args, .m = 1, .n = 1, .product = buffer());
-    assert_refused(kbit_int8_matmul(device, args, KBIT_ARGS(kbit_exec, .flags = 8)),
-                   "exec.flags is 0x8");
+    assert_refused(kbit_int8_matmul(device, args, KBIT_ARGS(kbit_exec, .flags = 64)),
+                   "exec.flags is 0x40");
     assert_refused(kbit_int8_matmul(device, args, KBIT_ARGS(kbit_exec, .num_threads = -1)),
                    "exec.num_threads is -1");
     assert_refused(kbit_int8_matmul(device, args, KBIT_ARGS(kbit_exec, .workspace_bytes = 9)),

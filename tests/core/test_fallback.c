@@ -175,6 +175,30 @@ static void composition_needs_its_workspace(void **state) {
     assert_int_equal(fake->runs, runs);
 }
 
+/* The flag is a permission: a backend without such kernels still gives the exact product. */
+static bool allows_int8(const fake_settings *fake, kbit_context_options options, uint32_t flags) {
+    small_product product;
+    start_product(&product, options);
+    product.exec.flags = flags;
+    expect_route(&product, KBIT_ROUTE_NATIVE);
+    return fake->last_call.flags & KBIT_EXEC_INT8_ACTIVATIONS;
+}
+
+static void int8_activations_are_opt_in(void **state) {
+    (void)state;
+    fake_settings *fake = add_fake();
+    fake->ops = OP_BIT(MATMUL4);
+    assert_false(allows_int8(fake, OPTIONS(), 0));
+    assert_true(allows_int8(fake, OPTIONS(), KBIT_EXEC_INT8_ACTIVATIONS));
+    assert_true(allows_int8(fake, OPTIONS(.activations = KBIT_ACTIVATIONS_INT8), 0));
+    setenv("KBIT_ACTIVATIONS", " Int8 ", 1);
+    assert_true(allows_int8(fake, OPTIONS(), 0));
+    assert_false(allows_int8(fake, OPTIONS(.activations = KBIT_ACTIVATIONS_FLOAT), 0));
+    setenv("KBIT_ACTIVATIONS", "float", 1);
+    assert_false(allows_int8(fake, OPTIONS(), 0));
+    assert_true(allows_int8(fake, OPTIONS(), KBIT_EXEC_INT8_ACTIVATIONS));
+}
+
 /* Small whole numbers keep every sum exact, so each route must give the same bits. */
 static void *random_numbers(kbit_device *device, int64_t count, uint64_t *seed) {
     float *values = on_device(device, NULL, (size_t)count * sizeof *values);
@@ -256,6 +280,7 @@ int main(void) {
         FIXTURE_TEST(staging_needs_the_cpu_plugin),
         FIXTURE_TEST(host_memory_is_staged_in_place),
         FIXTURE_TEST(composition_needs_its_workspace),
+        FIXTURE_TEST(int8_activations_are_opt_in),
         FIXTURE_TEST(large_weights_take_several_panels),
         FIXTURE_TEST(many_rows_take_several_panels),
     };

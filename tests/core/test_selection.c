@@ -116,9 +116,10 @@ static void options_win_over_variables(void **state) {
 static void bad_settings_are_named(void **state) {
     (void)state;
     static const char *const cases[][2] = {
-        {"KBIT_LOG", "loud"},        {"KBIT_LOG", "info,debug"},
-        {"KBIT_NUM_THREADS", "-1"},  {"KBIT_NUM_THREADS", "2.5"},
-        {"KBIT_NUM_THREADS", "4,2"}, {"KBIT_NUM_THREADS", "4294967297"},
+        {"KBIT_LOG", "loud"},         {"KBIT_LOG", "info,debug"},
+        {"KBIT_NUM_THREADS", "-1"},   {"KBIT_NUM_THREADS", "2.5"},
+        {"KBIT_NUM_THREADS", "4,2"},  {"KBIT_NUM_THREADS", "4294967297"},
+        {"KBIT_ACTIVATIONS", "int4"}, {"KBIT_ACTIVATIONS", "int8,float"},
     };
     kbit_context *context;
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
@@ -131,6 +132,8 @@ static void bad_settings_are_named(void **state) {
     assert_refused(kbit_context_create(&OPTIONS(.flags = 64), &context), "options.flags is 0x40");
     assert_refused(kbit_context_create(&OPTIONS(.num_threads = -2), &context), "num_threads is -2");
     assert_refused(kbit_context_create(&OPTIONS(.log_level = 9), &context), "log_level is 9");
+    assert_refused(kbit_context_create(&OPTIONS(.activations = 3), &context), "activations is 3");
+    assert_refused(kbit_context_create(&OPTIONS(.reserved = 1), &context), "options.reserved");
 }
 
 static void kernels_cap_the_tier(void **state) {
