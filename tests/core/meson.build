@@ -28,3 +28,15 @@ foreach name, needs : core_tests
   )
   test(name, program, depends: [plugins, test_plugins], suite: 'core', timeout: 300)
 endforeach
+
+test(
+  'pe-check',
+  executable(
+    'test-pe-check',
+    'test_pe_check.c',
+    '../../core/pe_check.c',
+    include_directories: includes,
+    dependencies: [cmocka, kbit_dep],
+  ),
+  suite: 'core',
+)
