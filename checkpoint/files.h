@@ -48,9 +48,12 @@ kbit_status file_finish(open_file *file);
 
 kbit_status folder_create(const char *path);
 
-/* Creates a folder, or takes over one that a killed process left, and holds it until file_close.
- * `label` is what it is for. */
+/* Creates a folder, or takes over one that a killed process left, and holds it until
+ * folder_release. `label` is what it is for. */
 kbit_status folder_claim(const char *path, const char *label, open_file *lock);
+
+/* Follows path_remove, and removes what the lock itself kept in being. */
+void folder_release(const char *path, open_file *lock);
 
 /* Removes a file, a link or a whole folder, as far as it can. It follows no link. */
 void path_remove(const char *path);
@@ -68,5 +71,11 @@ typedef struct {
 
 kbit_status folder_list(const char *path, folder_listing *listing);
 void folder_listing_free(folder_listing *listing);
+
+/* Between paths.c and the file for each system. */
+extern const char path_separators[];        /* the first is the one to write */
+size_t path_drive_length(const char *path); /* of a leading C: */
+kbit_status folder_read_names(const char *path, folder_listing *listing);
+kbit_status folder_listing_add(folder_listing *listing, const char *name);
 
 #endif

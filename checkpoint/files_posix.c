@@ -16,6 +16,13 @@
 enum { FILE_MODE = 0666, FOLDER_MODE = 0777 };
 enum { WALK_DESCRIPTORS = 16 };
 
+const char path_separators[] = "/";
+
+size_t path_drive_length(const char *path) {
+    (void)path;
+    return 0;
+}
+
 static kbit_status system_failure(const char *action, const char *path) {
     if (errno == ENOMEM)
         return OUT_OF_MEMORY();
@@ -29,27 +36,6 @@ path_kind path_kind_of(const char *path) {
     if (S_ISDIR(status.st_mode))
         return PATH_FOLDER;
     return S_ISREG(status.st_mode) ? PATH_FILE : PATH_OTHER;
-}
-
-kbit_status path_join(const char *folder, const char *name, char **path) {
-    return format_text(path, "%s%s%s", folder, ends_with(folder, "/") ? "" : "/", name);
-}
-
-const char *path_name(const char *path) {
-    const char *separator = strrchr(path, '/');
-    return separator ? separator + 1 : path;
-}
-
-kbit_status path_split(const char *path, char **folder, char **name) {
-    int end = (int)strlen(path);
-    while (end > 1 && path[end - 1] == '/')
-        end--;
-    int start = end;
-    while (start > 0 && path[start - 1] != '/')
-        start--;
-    *name = NULL;
-    TRY(start ? format_text(folder, "%.*s", start, path) : format_text(folder, "."));
-    return format_text(name, "%.*s", end - start, path + start);
 }
 
 bool path_is_link(const char *path) {
@@ -170,6 +156,11 @@ kbit_status folder_claim(const char *path, const char *label, open_file *lock) {
                 path);
 }
 
+void folder_release(const char *path, open_file *lock) {
+    (void)path;
+    file_close(lock);
+}
+
 static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *walk) {
     (void)status, (void)kind, (void)walk;
     remove(path);
@@ -195,10 +186,6 @@ bool path_exchange(const char *a, const char *b) {
     return renameat2(AT_FDCWD, a, AT_FDCWD, b, RENAME_EXCHANGE) == 0;
 }
 
-static int compare_names(const void *a, const void *b) {
-    return strcmp(*(char *const *)a, *(char *const *)b);
-}
-
 static kbit_status read_entries(DIR *folder, const char *path, folder_listing *listing) {
     for (;;) {
         errno = 0;
@@ -207,29 +194,15 @@ static kbit_status read_entries(DIR *folder, const char *path, folder_listing *l
             return errno ? system_failure("list", path) : KBIT_OK;
         if (same_text(entry->d_name, ".") || same_text(entry->d_name, ".."))
             continue;
-        TRY(grow_array(&listing->names, listing->count, sizeof *listing->names));
-        TRY(format_text(&listing->names[listing->count], "%s", entry->d_name));
-        listing->count++;
+        TRY(folder_listing_add(listing, entry->d_name));
     }
 }
 
-kbit_status folder_list(const char *path, folder_listing *listing) {
-    *listing = (folder_listing){0};
+kbit_status folder_read_names(const char *path, folder_listing *listing) {
     DIR *folder = opendir(path);
     if (!folder)
         return system_failure("list", path);
     const kbit_status status = read_entries(folder, path, listing);
     closedir(folder);
-    if (status != KBIT_OK)
-        folder_listing_free(listing);
-    else if (listing->count)
-        qsort(listing->names, listing->count, sizeof *listing->names, compare_names);
     return status;
-}
-
-void folder_listing_free(folder_listing *listing) {
-    for (size_t i = 0; i < listing->count; i++)
-        free(listing->names[i]);
-    free(listing->names);
-    *listing = (folder_listing){0};
 }

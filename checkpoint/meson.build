@@ -1,4 +1,6 @@
 jansson = dependency('jansson', version: '>= 2.13')
+# Windows has no <regex.h>; TRE brings one.
+regex = windows ? dependency('tre') : []
 
 checkpoint_sources = files(
   'architecture.c',
@@ -7,7 +9,7 @@ checkpoint_sources = files(
   'conversion.c',
   'dequantize.c',
   'device.c',
-  'files_posix.c',
+  'files_@0@.c'.format(os),
   'folder.c',
   'foreign.c',
   'json_text.c',
@@ -16,6 +18,7 @@ checkpoint_sources = files(
   'model.c',
   'modules.c',
   'output.c',
+  'paths.c',
   'pattern.c',
   'quantize.c',
   'row_reader.c',
@@ -33,7 +36,7 @@ libkbit_checkpoint = shared_library(
   checkpoint_sources,
   c_args: ['-DKBIT_BUILDING_CHECKPOINT', '-D_FILE_OFFSET_BITS=64'],
   include_directories: includes,
-  dependencies: [kbit_dep, jansson, libm],
+  dependencies: [kbit_dep, jansson, libm, regex, utf8_dep],
   gnu_symbol_visibility: 'hidden',
   soversion: 1,
   install: true,

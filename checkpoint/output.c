@@ -120,7 +120,7 @@ void output_close(staged_output *output) {
     if (output->claimed) {
         if (restore_displaced(output) == KBIT_OK)
             path_remove(output->staging);
-        file_close(&output->lock);
+        folder_release(output->staging, &output->lock);
     }
     free(output->path);
     free(output->staging);
