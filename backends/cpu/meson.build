@@ -11,7 +11,7 @@ cpu_deps = [common_dep, dependency('openmp'), dependency('dl'), threads]
 cpu_parts = {'portable': {'sources': files('loops.c', 'portable.c'), 'args': []}}
 cpu_tiers = ['portable']
 cpu_tier_choice = files('tiers_generic.c')
-cpu_vector_sources = files('loops.c', 'vector/codec.c', 'vector/product.c')
+cpu_vector_sources = files('loops.c', 'vector/codec.c', 'vector/codec4.c', 'vector/product.c')
 if host_machine.cpu_family() == 'x86_64'
   subdir('x86')
 endif

@@ -1,28 +1,10 @@
-/* Conversions and the 4-bit and 8-bit codecs, with the same bits as the portable tier. */
-#include "backends/cpu/vector/decode4.h"
+/* Conversions and the 8-bit codec, with the same bits as the portable tier. */
+#include "backends/cpu/vector/codec.h"
+
+#include "backends/cpu/portable.h"
 #include "backends/cpu/vector/vector.h"
 
-enum {
-    SEARCH_LEVELS = 4,
-    BATCH_VALUES = 1024, /* whose scales are found before any is coded, to hide their latency */
-    SEARCH_VALUES = 256,
-    PREFETCH_BYTES = 4096,
-};
-
-/* Runs `call` with a constant DTYPE. */
-#define WITH_DTYPE(dtype, call)                                                                    \
-    do {                                                                                           \
-        if ((dtype) == KBIT_F32) {                                                                 \
-            const kbit_dtype DTYPE = KBIT_F32;                                                     \
-            call;                                                                                  \
-        } else if ((dtype) == KBIT_BF16) {                                                         \
-            const kbit_dtype DTYPE = KBIT_BF16;                                                    \
-            call;                                                                                  \
-        } else {                                                                                   \
-            const kbit_dtype DTYPE = KBIT_F16;                                                     \
-            call;                                                                                  \
-        }                                                                                          \
-    } while (0)
+enum { SEARCH_VALUES = 256 };
 
 CPU_INLINE void convert(void *dst, kbit_dtype to, const void *src, kbit_dtype from, int64_t count) {
     for (int64_t i = 0; i < count; i += LANES)
@@ -41,116 +23,6 @@ static void narrow(void *dst, kbit_dtype dtype, const float *src, int64_t count)
     WITH_DTYPE(dtype, convert(dst, DTYPE, src, KBIT_F32, whole));
     if (whole < count)
         portable_narrow(output_at(dst, dtype, whole), dtype, src + whole, count - whole);
-}
-
-/* Of whole groups. */
-CPU_INLINE uint32_t largest_magnitude(const void *src, kbit_dtype dtype, int64_t count) {
-    vu largest = {0};
-    for (int64_t at = 0; at < count; at += CODE_GROUP) {
-        vu group = {0};
-        UNROLLED_FOR (int64_t i = 0; i < CODE_GROUP; i += LANES)
-            group = v_max_words(group, (vu)v_load(src, dtype, at + i) & F32_MAGNITUDE);
-        largest = v_max_words(largest, group);
-    }
-    return v_largest_word(largest);
-}
-
-CPU_INLINE vf normalize(block_scaling scaling, vf values) {
-    return (values * scaling.boost) * scaling.factor;
-}
-
-/* A bisection: level l holds the 2^l thresholds that the comparisons before it can lead to. */
-typedef struct {
-    vf levels[SEARCH_LEVELS];
-} search_tree;
-
-static search_tree tree_for(kbit_type4 type) {
-    float nf4[CODES4 - 1];
-    nf4_thresholds(nf4);
-    const float *thresholds = type == KBIT_NF4 ? nf4 : fp4_thresholds;
-    search_tree tree = {0};
-    for (int level = 0, gap = type == KBIT_NF4 ? CODES4 : CODES4 / 2; gap > 1; level++, gap /= 2)
-        for (int lane = 0; lane < LANES; lane++)
-            tree.levels[level][lane] = thresholds[lane % (1 << level) * gap + gap / 2 - 1];
-    return tree;
-}
-
-CPU_INLINE vu rank_of(const search_tree *tree, int levels, vf values) {
-    vu rank = (vu)(values > tree->levels[0]) & 1U;
-    UNROLLED_FOR (int level = 1; level < levels; level++) {
-        const vf thresholds = level + 1 < SEARCH_LEVELS ? v_permute4(tree->levels[level], rank)
-                                                        : v_permute(tree->levels[level], rank);
-        rank = rank + rank - (vu)(values > thresholds);
-    }
-    return rank;
-}
-
-CPU_INLINE vu codes4_of(const search_tree *tree, kbit_type4 type, vf values) {
-    if (type == KBIT_NF4)
-        return rank_of(tree, SEARCH_LEVELS, values);
-    const vu rank = rank_of(tree, SEARCH_LEVELS - 1, (vf)((vu)values & F32_MAGNITUDE));
-    return (v_splat(FP4_CODES_BY_RANK) >> 4 * rank & 0xfU) | ((vu)(values < 0.0F) & FP4_SIGN);
-}
-
-CPU_INLINE void encode4(uint8_t *codes, const void *src, kbit_dtype dtype, int64_t count,
-                        const search_tree *tree, kbit_type4 type, float absmax) {
-    if (!f32_is_finite(absmax)) {
-        memset(codes, (int)(type == KBIT_NF4 ? NF4_ZERO_CODE : FP4_ZERO_CODE) * 0x11,
-               (size_t)count / 2);
-        return;
-    }
-    const block_scaling scaling = block_scaling_for(absmax, 1.0F);
-    for (int64_t at = 0; at < count; at += CODE_GROUP, codes += CODE_GROUP / 2) {
-        vu group[GROUP_VECTORS];
-        for (int64_t line = 0; line < CODE_GROUP * dtype_bytes(dtype); line += CACHE_LINE)
-            prefetch_at(input_at(src, dtype, at), PREFETCH_BYTES + line);
-        UNROLLED_FOR (int64_t i = 0; i < GROUP_VECTORS; i++)
-            group[i] =
-                codes4_of(tree, type, normalize(scaling, v_load(src, dtype, at + i * LANES)));
-        v_store_codes4(codes, group);
-    }
-}
-
-CPU_INLINE void quantize4_blocks(uint8_t *codes, float *absmax, const void *src, kbit_dtype dtype,
-                                 int64_t blocks, int64_t size, kbit_type4 type) {
-    const search_tree tree = tree_for(type);
-    const int64_t batch = ceil_div(BATCH_VALUES, size);
-    for (int64_t first = 0; first < blocks; first += batch) {
-        const int64_t end = min64(first + batch, blocks);
-        for (int64_t i = first; i < end; i++)
-            absmax[i] =
-                absmax_from_bits(largest_magnitude(input_at(src, dtype, i * size), dtype, size));
-        for (int64_t i = first; i < end; i++)
-            encode4(codes + i * (size / 2), input_at(src, dtype, i * size), dtype, size, &tree,
-                    type, absmax[i]);
-    }
-}
-
-static void quantize4(uint8_t *codes, float *absmax, const void *src, kbit_dtype dtype,
-                      int64_t count, int64_t block_size, kbit_type4 type) {
-    const int64_t blocks = count / block_size;
-    if (type == KBIT_NF4)
-        WITH_DTYPE(dtype,
-                   quantize4_blocks(codes, absmax, src, DTYPE, blocks, block_size, KBIT_NF4));
-    else
-        WITH_DTYPE(dtype,
-                   quantize4_blocks(codes, absmax, src, DTYPE, blocks, block_size, KBIT_FP4));
-    const int64_t done = blocks * block_size;
-    portable_quantize4(codes + done / 2, absmax + blocks, input_at(src, dtype, done), dtype,
-                       count - done, block_size, type);
-}
-
-CPU_INLINE void decode_group(void *dst, kbit_dtype dtype, const code4_table *table,
-                             const uint8_t *codes, float scale) {
-    vf values[GROUP_VECTORS];
-    v_decode_group(values, table, codes, scale);
-    UNROLLED_FOR (int64_t i = 0; i < GROUP_VECTORS; i++)
-        v_store(dst, dtype, i * LANES, values[i]);
-}
-
-static void decode4(void *dst, kbit_dtype dtype, int64_t dst_stride, const cpu_weight4 *weight,
-                    const cpu_region *region) {
-    WITH_DTYPE(dtype, decode_region(decode_group, dst, DTYPE, dst_stride, weight, region));
 }
 
 /* The first half of code_by_bucket: where each entry is, and what to add to it. */
@@ -239,9 +111,6 @@ static void decode8(void *dst, kbit_dtype dtype, const uint8_t *codes, int64_t c
 void TIERED(cpu_fill_codec)(cpu_kernels *kernels) {
     kernels->widen = widen;
     kernels->narrow = narrow;
-    kernels->quantize4 = quantize4;
-    kernels->decode4 = decode4;
-
     kernels->quantize8 = quantize8;
     kernels->decode8 = decode8;
 }

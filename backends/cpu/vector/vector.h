@@ -5,6 +5,9 @@
 
 void cpu_fill_codec_avx2(cpu_kernels *kernels);
 void cpu_fill_codec_avx512(cpu_kernels *kernels);
+void cpu_fill_codec_neon(cpu_kernels *kernels);
+void cpu_fill_codec4_avx2(cpu_kernels *kernels);
+void cpu_fill_codec4_avx512(cpu_kernels *kernels);
 void cpu_fill_product_avx2(cpu_kernels *kernels);
 void cpu_fill_product_avx512(cpu_kernels *kernels);
 

@@ -28,6 +28,7 @@ static bool add_avx2(cpu_kernels *kernels) {
         return false;
     cpu_fill_loops_avx2(kernels);
     cpu_fill_codec_avx2(kernels);
+    cpu_fill_codec4_avx2(kernels);
     cpu_fill_product_avx2(kernels);
     cpu_fill_avx2_adam(kernels);
     cpu_fill_avx2_bf16(kernels);
@@ -40,6 +41,7 @@ static bool add_avx512(cpu_kernels *kernels) {
         return false;
     cpu_fill_loops_avx512(kernels);
     cpu_fill_codec_avx512(kernels);
+    cpu_fill_codec4_avx512(kernels);
     kernels->adam8 = NULL; /* it would keep this tier at half its width */
     cpu_fill_product_avx512(kernels);
     if (__builtin_cpu_supports("avx512vnni"))
