@@ -1,0 +1,39 @@
+if host_machine.system() != 'linux'
+  subdir_done()
+endif
+
+doctor_sources = []
+foreach source : cli_sources
+  if import('fs').name(source) != 'main.c'
+    doctor_sources += source
+  endif
+endforeach
+
+fuzz_support = static_library(
+  'fuzz-support',
+  'examine.c',
+  'model.c',
+  'target.c',
+  objects: [kbit_command.extract_objects(doctor_sources), libkbit.extract_objects('elf_check.c')],
+  include_directories: includes,
+  dependencies: cli_dependencies,
+)
+
+# scripts/fuzz sets up a build with this flag.
+with_libfuzzer = get_option('c_args').contains('-fsanitize=fuzzer-no-link')
+
+foreach name : ['adapter', 'elf', 'index', 'quant_state', 'safetensors', 'sysfs', 'variables']
+  program = executable(
+    'fuzz-' + name,
+    name + '.c',
+    with_libfuzzer ? [] : 'replay.c',
+    include_directories: includes,
+    link_args: with_libfuzzer ? '-fsanitize=fuzzer' : [],
+    link_with: fuzz_support,
+    dependencies: [cli_dependencies, cmocka],
+  )
+  if not with_libfuzzer
+    corpus = meson.current_source_dir() / 'corpus' / name
+    test(name, program, args: corpus, depends: plugins, suite: 'fuzz')
+  endif
+endforeach
