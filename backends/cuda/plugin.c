@@ -6,6 +6,13 @@
 
 enum { AMPERE = 80, HOPPER = 90 };
 
+/* A runtime works on any driver of its major release, but prefetching to a location needs 12.2. */
+enum {
+    IS_CUDA_12 = CUDART_VERSION < 13000,
+    OLDEST_CUDA = IS_CUDA_12 ? 12020 : CUDART_VERSION / 1000 * 1000,
+    OLDEST_DRIVER = IS_CUDA_12 ? 535 : 580,
+};
+
 /* From the build, in rising order. The last also has PTX, for later GPUs. */
 static const int built_architectures[] = {CUDA_ARCHITECTURES};
 static const char *const targets[] = {CUDA_TARGET_NAMES, NULL};
@@ -75,9 +82,7 @@ static int code_for(int architecture) {
     return 0;
 }
 
-static kbit_status explain_no_devices(const kbit_host *host, cudaError_t error) {
-    int driver = 0;
-    cudaDriverGetVersion(&driver);
+static kbit_status explain_no_devices(const kbit_host *host, cudaError_t error, int driver) {
     if (error == cudaErrorStubLibrary) {
         host->set_remedy(host, "remove the CUDA toolkit's `stubs` folder from LD_LIBRARY_PATH");
         return host->fail(KBIT_ERROR_NO_DEVICE, "libcuda.so.1 is the toolkit's stub, not a driver");
@@ -87,13 +92,14 @@ static kbit_status explain_no_devices(const kbit_host *host, cudaError_t error) 
                                "with `--gpus all`");
         return host->fail(KBIT_ERROR_NO_DEVICE, "no NVIDIA driver: libcuda.so.1 cannot be loaded");
     }
-    if (error == cudaErrorInsufficientDriver) {
-        host->set_remedy(host, "install an NVIDIA driver for CUDA %d (version 580 or later)",
-                         CUDART_VERSION / 1000);
+    if (error == cudaErrorInsufficientDriver || driver < OLDEST_CUDA) {
+        host->set_remedy(host, "install an NVIDIA driver for CUDA %d (version %d or later)",
+                         CUDART_VERSION / 1000, OLDEST_DRIVER);
         return host->fail(KBIT_ERROR_NO_DEVICE,
                           "the NVIDIA driver is too old: it supports CUDA %d.%d, and this plugin "
-                          "needs %d.0",
-                          driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
+                          "needs %d.%d",
+                          driver / 1000, driver % 1000 / 10, OLDEST_CUDA / 1000,
+                          OLDEST_CUDA % 1000 / 10);
     }
     const bool none = error == cudaErrorNoDevice || error == cudaSuccess;
     host->set_remedy(host, none ? "check that `nvidia-smi` lists the GPU, and that "
@@ -140,10 +146,11 @@ static kbit_status refuse_architecture(const cuda_device *device) {
 }
 
 static kbit_status create(const kbit_host *host, void **instance, int32_t *device_count) {
-    int count = 0;
+    int count = 0, driver_release = 0;
     const cudaError_t error = cudaGetDeviceCount(&count);
-    if (error != cudaSuccess || count <= 0)
-        return explain_no_devices(host, error);
+    cudaDriverGetVersion(&driver_release);
+    if (error != cudaSuccess || count <= 0 || driver_release < OLDEST_CUDA)
+        return explain_no_devices(host, error, driver_release);
     cuda_driver driver;
     if (!find_driver_function("cuCtxGetCurrent", &driver.get_context) ||
         !find_driver_function("cuCtxSetCurrent", &driver.set_context) ||
