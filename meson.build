@@ -4,7 +4,12 @@ project(
   version: '0.1.0',
   license: 'MIT',
   meson_version: '>= 1.0',
-  default_options: ['c_std=c11', 'buildtype=release', 'warning_level=2'],
+  default_options: [
+    'c_std=c11',
+    'buildtype=release',
+    'warning_level=2',
+    'pkgconfig.relocatable=true',
+  ],
 )
 
 cc = meson.get_compiler('c')
@@ -25,7 +30,11 @@ threads = dependency('threads')
 
 # Each backend adds its module to `plugins`, and a line to `backend_summary`.
 plugin_dir = get_option('libdir') / 'kbit'
-plugin_link_args = cc.get_supported_link_arguments('-Wl,--no-undefined', '-Wl,-z,nodelete')
+plugin_link_args = cc.get_supported_link_arguments(
+  # clang's sanitizers leave their symbols to the program, and need -Db_lundef=false.
+  get_option('b_lundef') ? ['-Wl,--no-undefined'] : [],
+  '-Wl,-z,nodelete',
+)
 plugins = []
 backend_summary = {}
 

@@ -37,10 +37,9 @@ libkbit_checkpoint = shared_library(
   c_args: ['-DKBIT_BUILDING_CHECKPOINT', '-D_FILE_OFFSET_BITS=64'],
   include_directories: includes,
   dependencies: [kbit_dep, jansson, libm, regex, utf8_dep],
-  gnu_symbol_visibility: 'hidden',
-  soversion: 1,
-  install: true,
+  link_args: version_script,
   install_rpath: '$ORIGIN',
+  kwargs: versioned_library,
 )
 
 checkpoint_dep = declare_dependency(link_with: libkbit_checkpoint, dependencies: kbit_dep)

@@ -30,3 +30,6 @@ kbit_command = executable(
   install: true,
   install_rpath: '$ORIGIN/..' / get_option('libdir'),
 )
+
+install_man('kbit.1')
+install_data('kbit.bash', rename: 'kbit', install_dir: get_option('datadir') / 'bash-completion/completions')

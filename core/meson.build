@@ -32,25 +32,35 @@ core_sources = files(
 # libltdl has no pkg-config file. It is LGPL, so it is linked as a shared library.
 ltdl = cc.find_library('ltdl', has_headers: 'ltdl.h')
 
+# Both libraries have the ABI's major version in their SONAME, and export only kbit_ symbols.
+version_script = '-Wl,--version-script=' + meson.current_source_dir() / 'exports.map'
+versioned_library = {
+  'gnu_symbol_visibility': 'hidden',
+  'link_depends': files('exports.map'),
+  'soversion': 1,
+  # A wheel cannot hold links, so there the file has the name that programs ask for.
+  'version': get_option('python') ? '1' : '1.0.0',
+  'install': true,
+}
+
 libkbit = shared_library(
   'kbit',
   core_sources,
   c_args: ['-DKBIT_BUILDING_CORE', '-fno-semantic-interposition'],
   dependencies: [common_dep, threads, ltdl, dependency('dl')],
-  gnu_symbol_visibility: 'hidden',
   link_args: [
-    '-Wl,--version-script=' + meson.current_source_dir() / 'exports.map',
+    version_script,
     '-Wl,-Bsymbolic-functions',
     # libltdl keeps pointers to the loader in this library.
     '-Wl,-z,nodelete',
   ],
-  link_depends: 'exports.map',
-  soversion: 1,
-  # A wheel cannot hold links, so there the file has the name that programs ask for.
-  version: get_option('python') ? '1' : '1.0.0',
-  install: true,
+  kwargs: versioned_library,
 )
 
 kbit_dep = declare_dependency(link_with: libkbit, include_directories: public_includes)
 
-import('pkgconfig').generate(libkbit, description: 'Low-bit kernels for CPUs and GPUs')
+import('pkgconfig').generate(
+  libkbit,
+  description: 'Low-bit kernels for CPUs and GPUs',
+  variables: {'plugindir': '${prefix}' / plugin_dir},
+)
