@@ -13,6 +13,25 @@ die() {
     exit 1
 }
 
+# Prints the comment at the top of the script.
+usage() {
+    sed -n '2,/^set/s/^# \{0,1\}//p' "$0"
+}
+
+# read_build_dir DEFAULT ARGUMENT...
+# For a script that takes [BUILD_DIR] [OPTION]...: makes that folder, and sets $build to its full
+# path and $arguments_read to the count that the caller must shift.
+# shellcheck disable=SC2034 # The caller reads it.
+read_build_dir() {
+    case ${2-} in
+    -h | --help) usage && exit ;;
+    '' | -*) build=$1 arguments_read=0 ;;
+    *) build=$2 arguments_read=1 ;;
+    esac
+    mkdir -p "$build"
+    build=$(CDPATH='' cd -- "$build" && pwd)
+}
+
 is_installed() {
     [ "$(dpkg-query -W -f '${db:Status-Status}\n' "$1" 2>/dev/null | sort -u)" = installed ]
 }
@@ -47,4 +66,16 @@ install_packages() {
     as_root env DEBIAN_FRONTEND=noninteractive \
         apt-get -qq install -y --no-install-recommends $missing >/dev/null ||
         die "could not install:$missing"
+}
+
+# install_if_offered PACKAGE...
+# As install_packages, but installs none of them if apt's sources lack one.
+install_if_offered() {
+    for package in "$@"; do
+        if command -v apt-cache >/dev/null && ! apt-cache show "$package" >/dev/null 2>&1; then
+            say "apt does not offer $package, so what needs it is left out."
+            return
+        fi
+    done
+    install_packages "$@"
 }
