@@ -35,7 +35,7 @@ PyMODINIT_FUNC PyInit__native(void); // NOLINT(bugprone-reserved-identifier)
 PyMODINIT_FUNC PyInit__native(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "kbit._native", .m_size = -1,
                                      .m_methods = op_methods};
-    PyObject *module = ops_initialize() ? PyModule_Create(&definition) : NULL;
+    PyObject *module = layouts_initialize() ? PyModule_Create(&definition) : NULL;
     if (module && (PyModule_AddFunctions(module, device_methods) < 0 ||
                    PyModule_AddFunctions(module, dlpack_methods) < 0 ||
                    PyModule_AddStringConstant(module, "version", kbit_version()) < 0))

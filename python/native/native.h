@@ -30,6 +30,6 @@ int to_address(PyObject *object, void *address);
 
 extern PyMethodDef op_methods[], device_methods[], dlpack_methods[];
 
-bool ops_initialize(void);
+bool layouts_initialize(void);
 
 #endif

@@ -6,23 +6,6 @@ typedef union {
     KBIT_OPS(OP_MEMBER)
 } any_args;
 
-static bool intern_names(struct_layout *layout) {
-    for (size_t i = 0; i < layout->field_count; i++) {
-        layout->fields[i].key = PyUnicode_InternFromString(layout->fields[i].name);
-        if (!layout->fields[i].key)
-            return false;
-    }
-    layout->key = PyUnicode_InternFromString(layout->name);
-    return layout->key != NULL;
-}
-
-bool ops_initialize(void) {
-    for (int op = 0; op < KBIT_OP_COUNT; op++)
-        if (!intern_names(&op_layouts[op]))
-            return false;
-    return intern_names(&weight4_layout);
-}
-
 /* Names are literals in the package's source, which Python interns. */
 static const field *find_field(const struct_layout *layout, PyObject *name) {
     for (size_t i = 0; i < layout->field_count; i++)
