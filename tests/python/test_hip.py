@@ -36,9 +36,14 @@ error = download(kbit.matmul4(upload(x), on_gpu)) - want
 assert numpy.linalg.norm(error) < 6e-4 * numpy.linalg.norm(want)
 """
 
-# A ROCm build of PyTorch has loaded the HIP runtime but not libc10_cuda, and may name no version.
+# A ROCm build of PyTorch has loaded the HIP runtime but not libc10_cuda. It may name no version,
+# and may have no torch.distributed.
 ADAPTOR = """
-import torch, kbit.bnb
+import sys, torch
+
+del torch.distributed
+sys.modules["torch.distributed"] = None
+import kbit.bnb
 from kbit._frameworks import pytorch
 
 torch.version.hip = None

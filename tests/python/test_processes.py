@@ -64,7 +64,9 @@ def test_bitsandbytes_passes_its_own_diagnosis(python, without_libraries):
 
 
 def test_turned_off_the_load_error_shows(python, without_libraries):
-    script = "import torch; torch.version.hip = torch.version.hip or '7.1'; import bitsandbytes"
+    """bitsandbytes tells of it only with a GPU, or on a ROCm build."""
+    pretend = "" if torch.cuda.is_available() else "torch.version.hip = '7.1'"
+    script = f"import torch\n{pretend}\nimport bitsandbytes"
     assert LOAD_ERROR in python("-c", script, KBIT_BNB="0", PYTHONPATH=without_libraries).stderr
 
 
@@ -105,7 +107,9 @@ def test_a_rocm_build_is_known_by_its_runtime(monkeypatch):
 
 
 def test_the_doctor(python):
-    report = json.loads(python("-m", "kbit", "--json").stdout)
+    result = python("-m", "kbit", "--json", DUMMY_TOKEN="secret/b", DUMMY_LONG="x" * 5000)
+    assert "secret/b" not in result.stdout + result.stderr
+    report = json.loads(result.stdout)
     found = report["python"]
     assert report["ok"] and found["step"]["ok"] and found["step"]["through"] == "bitsandbytes"
     assert "cpu" in found["bitsandbytes"]["served"]
