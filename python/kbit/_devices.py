@@ -45,6 +45,10 @@ def codebook(name: str) -> tuple[float, ...]:
     return tuple(array("f", _native.codebook_values(choose("name", name, _STANDARD_CODEBOOKS))))
 
 
+# By handle, the values of each codebook that can only decode.
+unsorted_codebooks: dict[int, tuple[float, ...]] = {}
+
+
 @functools.cache
 def codebook_handle(owner: Device, values: bytes) -> int:
     """A codebook is never destroyed, since a captured graph may point to it."""
@@ -52,4 +56,7 @@ def codebook_handle(owner: Device, values: bytes) -> int:
     for name, number in _STANDARD_CODEBOOKS.items():
         if numbers == codebook(name):
             return _native.codebook_standard(owner.handle, number)
-    return _native.codebook_create(owner.handle, values)
+    handle = _native.codebook_create(owner.handle, values)
+    if list(numbers) != sorted(numbers):
+        unsorted_codebooks[handle] = numbers
+    return handle

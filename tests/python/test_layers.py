@@ -90,6 +90,31 @@ def test_codes_typed_as_bf16_survive(device):
     assert torch.equal(F.dequantize_4bit(spread, state), values)
 
 
+@pytest.mark.parametrize("name", ["linear", "shuffled"])
+def test_an_unsorted_codebook_gives_the_nearest_values(device, name):
+    if name == "linear":
+        code = F.create_linear_map(total_bits=3)
+    else:
+        code = F.create_dynamic_map()[torch.randperm(256)]
+    assert (code.diff() < 0).any()
+    code, x = code.to(device), torch.rand(1000, device=device) * 2 - 1
+    x[0] = 1
+    codes, state = F.quantize_blockwise(x, code=code)
+    least = (x[:, None] - code).abs().amin(1)
+    assert codes.dtype == torch.uint8
+    torch.testing.assert_close((F.dequantize_blockwise(codes, state) - x).abs(), least)
+
+
+def test_a_layer_that_bitsandbytes_has_repacked():
+    layer, x = linear4("cpu", 128, 64, nested=False), torch.randn(3, 128)
+    weight, state = layer.weight, layer.weight.quant_state
+    state.absmax = state.absmax.bfloat16().float()
+    expected = exact(layer, x)
+    weight.data, _ = F._convert_weight_packed_for_cpu(weight.data, state)
+    with torch.no_grad():
+        assert error(layer(x), expected) <= ERRORS[x.dtype]
+
+
 def test_changes_to_a_weight_are_seen(device):
     layer, x = linear4(device), torch.randn(3, 96, device=device)
     state = layer.weight.quant_state

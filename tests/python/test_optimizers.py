@@ -1,6 +1,7 @@
 """bitsandbytes' optimizers, stepped by kbit."""
 
 import io
+from unittest import mock
 
 import bitsandbytes as bnb
 import kbit
@@ -10,6 +11,7 @@ import torch
 from bitsandbytes import optim
 from helpers import Hollow, error
 from kbit import _native
+from kbit._frameworks.pytorch import place_of
 
 SIZES = (8292, 100, 0, 131072)
 
@@ -211,12 +213,71 @@ def test_paged_state(gpu):
     assert optimizer.state[params[-1]]["state1"].is_paged
 
 
-def test_a_captured_step_is_refused(gpu):
-    optimizer = optim.AdamW8bit([param := ones(gpu)])
-    optimizer.step()
-    with (
-        pytest.raises(kbit.UnsupportedError, match="captured"),
-        torch.cuda.graph(torch.cuda.CUDAGraph()),
-    ):
-        param.grad.add_(1)
+def capture(optimizer):
+    """Gives what replays step(). The CPU has no graphs, so there each replay is a capture."""
+    where = optimizer.param_groups[0]["params"][0].device
+    if where.type == "cuda":
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            optimizer.param_groups[0]["params"][0].grad.mul_(1)
+            optimizer.step()
+        return graph.replay
+
+    def replay():
+        with mock.patch.object(place_of(where), "is_capturing", lambda: True):
+            optimizer.step()
+
+    return replay
+
+
+@pytest.mark.parametrize("name", ["adamw8", "paged", "lamb", "sgd"])
+def test_a_captured_step_gives_the_same_bits(device, name):
+    def run(captured):
+        optimizer = KINDS[name](params := parameters(device, torch.bfloat16))
+        kbit.torch.use_stochastic_rounding(optimizer)
+        lr = optimizer.param_groups[0]["lr"] = torch.tensor(0.1, device=device)
+        train(optimizer, range(2))
+        replay = capture(optimizer) if captured else optimizer.step
+        for step in (replay, replay, optimizer.step, replay):
+            lr.mul_(0.5)
+            for param in params:
+                param.grad.copy_(param.detach().sin())
+            step()
+        assert isinstance(optimizer.state[params[0]]["step"], torch.Tensor) == captured
+        saved = optimizer.state_dict()["state"].values()
+        assert {(type(state["step"]), state["step"]) for state in saved} == {(int, 6)}
+        return torch.cat(params)
+
+    assert torch.equal(run(True), run(False))
+
+
+def test_captures_that_would_be_wrong_are_refused(device):
+    def refused(optimizer, message):
+        with pytest.raises(kbit.UnsupportedError, match=message):
+            capture(optimizer)()
+
+    refused(optim.AdamW8bit([ones(device)]), "only after an ordinary step")
+    train(scheduled := KINDS["ademamix8"]([ones(device)]), range(1))
+    refused(scheduled, "t_alpha")
+    train(reset := optim.AdamW8bit([param := ones(device)]), range(2))
+    reset.state[param]["step"] = 0
+    refused(reset, "only after an ordinary step")
+
+    train(optimizer := optim.AdamW8bit(params := [ones(device), ones(device)]), range(1))
+    capture(optimizer)()
+    params[1].grad = None
+    with pytest.raises(kbit.UnsupportedError, match="share one step count"):
         optimizer.step()
+    optimizer.load_state_dict(optimizer.state_dict())
+    optimizer.step()
+    assert [optimizer.state[param]["step"] for param in params] == [3, 2]
+
+
+def test_state_with_unsorted_codebooks(device):
+    def run(shuffled):
+        optimizer = optim.AdamW8bit(parameters(device))
+        if shuffled:
+            maps = optimizer.name2qmap
+            maps.update({name: values[torch.randperm(256)] for name, values in maps.items()})
+        return train(optimizer, range(3))
+
+    assert torch.equal(run(True), run(False))

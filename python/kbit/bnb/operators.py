@@ -10,9 +10,11 @@ from torch import Tensor
 
 import kbit
 from kbit.bnb import status, warn
+from kbit.bnb.codebooks import sorted_copy
 from kbit.torch._ops import product4, stored_weight
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
+_REPACKED_ROWS = 32
 _kernels: dict[str, Callable[..., Any]] = {}
 # Destroying a library would undo its registrations.
 _libraries: list[torch.library.Library] = []
@@ -60,7 +62,9 @@ def dequantize_4bit(
 
 @kernel
 def quantize_blockwise(A: Tensor, code: Tensor, blocksize: int) -> tuple[Tensor, Tensor]:
-    return kbit.quantize8(A, blocksize, code)
+    rising = sorted_copy("code", code)
+    codes, absmax = kbit.quantize8(A, blocksize, rising.values if rising else code)
+    return rising.to_original(codes) if rising else codes, absmax
 
 
 @with_out
@@ -75,6 +79,16 @@ def dequantize_blockwise(
     return kbit.dequantize8(A, absmax, blocksize, code, dtype, out=out)
 
 
+def _undo_repacking(codes: Tensor, absmax: Tensor, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """From the layout of bitsandbytes' AVX-512 kernel, in which a layer may have been pickled.
+
+    For each 32 rows and two columns, 32 bytes hold the 64 values: first the low nibbles.
+    """
+    packed = codes.reshape(-1, shape[1] // 2, _REPACKED_ROWS)
+    values = torch.cat([packed & 15, packed >> 4], -1)
+    return (values[..., ::2] << 4 | values[..., 1::2]).mT, absmax.T.float()
+
+
 @with_out
 def gemv_4bit(
     A: Tensor,
@@ -85,6 +99,8 @@ def gemv_4bit(
     blocksize: int,
     out: Tensor | None = None,
 ) -> Tensor:
+    if absmax.is_cpu and absmax.dim() == 2 and absmax.dtype == torch.bfloat16:
+        B, absmax = _undo_repacking(B, absmax, shapeB)
     weight = stored_weight(B, shapeB, absmax, blocksize, "nf4")
     weight.codebook = code
     return kbit.matmul4(A, weight, out=out)
@@ -179,7 +195,7 @@ def int8_mixed_scaled_mm(
 
 
 def record_update_norm(
-    unorm_vec: Tensor, state: kbit.OptimizerState, step: int, options: kbit.StepOptions
+    unorm_vec: Tensor, state: kbit.OptimizerState, step: int | Tensor, options: kbit.StepOptions
 ) -> None:
     """bitsandbytes keeps the squared norm of a limited update with 32-bit state. No op gives it."""
     update: Tensor = state.state1.to(unorm_vec.device)
@@ -249,7 +265,16 @@ def optimizer_update_8bit_blockwise(
     gnorm_scale: float,
     skip_zeros: bool = False,
 ) -> None:
-    _step(optimizer_name, g, p, kbit.OptimizerState(state1, state2, absmax1, absmax2), locals())
+    given = dict(locals())
+    state, translated = kbit.OptimizerState(state1, state2, absmax1, absmax2), []
+    for part, codebook in (("state1", "qmap1"), ("state2", "qmap2")):
+        if given[part] is not None and (rising := sorted_copy(codebook, given[codebook])):
+            given[codebook] = rising.values
+            setattr(state, part, rising.to_sorted(given[part].to(p.device)))
+            translated.append((part, rising))
+    _step(optimizer_name, g, p, state, given)
+    for part, rising in translated:
+        given[part].copy_(rising.to_original(getattr(state, part)))
 
 
 def _schema_arguments(name: str) -> list[str] | None:

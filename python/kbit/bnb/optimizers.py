@@ -18,9 +18,10 @@ from bitsandbytes.optim.optimizer import Optimizer1State, Optimizer2State, Optim
 from torch import Tensor
 
 from kbit._errors import UnsupportedError
-from kbit._frameworks.pytorch import TorchCall
+from kbit._frameworks.pytorch import TorchCall, place_of
 from kbit._optimizer import TENSOR, Kind, OptimizerState, StepOptions, describe_tensor, run_step
-from kbit.bnb import status
+from kbit.bnb import status, step_count
+from kbit.bnb.codebooks import sorted_copy
 from kbit.bnb.operators import record_update_norm
 
 Config = dict[str, Any]
@@ -33,6 +34,10 @@ _STATE_KEYS = ("state1", "state2", "absmax1", "absmax2")
 _CODEBOOK_KEYS = ("qmap1", "qmap2")
 # Odd, so that each batch of a step gets a seed of its own.
 _SEED_STRIDE = 0x9E3779B97F4A7C15
+_NEEDS_WARM_UP = (
+    "step() can be captured in a graph only after an ordinary step on the same parameters and "
+    "state, with dense, aligned tensors and sorted codebooks"
+)
 
 
 @dataclass
@@ -46,6 +51,7 @@ class _Batch:
     identity: list[Any] | None = None
     call: TorchCall | None = None
     """What holds the copies of a parameter that needs some. Such a batch is never used twice."""
+    count: step_count.Count = field(default_factory=step_count.Count)
 
 
 @dataclass
@@ -61,7 +67,7 @@ class _Work:
         """All that the checks depend on, but for the gradients' addresses. None if it is odd."""
         params, states, grads = self.params, self.states, self.grads
         try:
-            if len(set(map(int, map(itemgetter("step"), states)))) > 1:
+            if len(set(map(itemgetter("step"), states))) > 1:
                 return None
             keys = [key for key in _STATE_KEYS + _CODEBOOK_KEYS if key in states[0]]
             held = chain.from_iterable(map(itemgetter(key), states) for key in keys)
@@ -110,16 +116,24 @@ def _scheduled_beta3(beta1: float, beta3: float, progress: float) -> float:
     return min(beta3, math.exp(1 / ((1 - progress) / math.log(beta1) + progress / math.log(beta3))))
 
 
-def _options(rule: str, config: Config, group: Config, step: int, batch_number: int) -> StepOptions:
+def _learning_rate(lr: float | Tensor, where: torch.device) -> float | Tensor:
+    """The kernel reads a tensor itself, so that nothing waits and a graph sees it change."""
+    if isinstance(lr, Tensor) and lr.device == where and not lr.is_cpu:
+        return lr.float()
+    return float(lr)
+
+
+def _options(
+    rule: str, config: Config, group: Config, step: int | Tensor, batch_number: int
+) -> StepOptions:
     beta1, beta2, beta3 = (*config["betas"], 0.0)[:3]
     alpha = config.get("alpha") or 0.0
     if config.get("t_alpha"):
-        alpha *= min(1.0, step / config["t_alpha"])
+        alpha *= min(1.0, int(step) / config["t_alpha"])
     if config.get("t_beta3"):
-        beta3 = _scheduled_beta3(beta1, beta3, step / config["t_beta3"])
+        beta3 = _scheduled_beta3(beta1, beta3, int(step) / config["t_beta3"])
     return StepOptions(
         rule=rule,
-        lr=float(config["lr"]),
         beta1=beta1,
         beta2=beta2,
         beta3=beta3,
@@ -173,9 +187,10 @@ def _check(optimizer: Any, param: Tensor, label: str) -> tuple[TorchCall, Kind, 
 
 
 def _is_for_bitsandbytes(param: Tensor, state: State, config: Config) -> bool:
-    """0.49 has two options that no operator covers."""
+    """0.49 has two options that no operator covers, and only the operator sorts a codebook."""
     return (
         param.device.type not in status.devices
+        or any(sorted_copy(key, state.get(key)) for key in _CODEBOOK_KEYS)
         or config.get("percentile_clipping", 100) < 100
         or (not config.get("block_wise", True) and state["state1"].dtype == torch.uint8)
     )
@@ -199,7 +214,8 @@ def _sort_into_batches(optimizer: Any, group_index: int, group: Config) -> list[
         call, kind, members = _check(optimizer, param, f"[{group_index}][{index}]")
         paged_values += param.numel() if optimizer.is_paged else 0
         overridden = id(param) in manager.pid2config or (group_index, index) in manager.index2config
-        shared = call.device, kind, int(state["step"]), paged_values // PAGED_BATCH_VALUES
+        step = state["step"] if step_count.is_on_device(state["step"]) else int(state["step"])
+        shared = call.device, kind, step, paged_values // PAGED_BATCH_VALUES
         key = index if call.copies or overridden or not stock_config else shared
         batch = batches.setdefault(key, _Batch(kind, call=call if call.copies else None))
         batch.indices.append(index)
@@ -207,7 +223,7 @@ def _sort_into_batches(optimizer: Any, group_index: int, group: Config) -> list[
     return list(batches.values())
 
 
-def _work_for(optimizer: Any, group_index: int, group: Config) -> list[_Work]:
+def _work_for(optimizer: Any, group_index: int, group: Config, capturing: bool) -> list[_Work]:
     def gather(batch: _Batch) -> _Work:
         params = list(map(group["params"].__getitem__, batch.indices))
         states = list(map(optimizer.state.__getitem__, params))
@@ -221,10 +237,13 @@ def _work_for(optimizer: Any, group_index: int, group: Config) -> list[_Work]:
         work = list(map(gather, batches))
         if all(item.identity() == item.batch.identity for item in work):
             return work
+    if capturing and any(present):
+        raise UnsupportedError(_NEEDS_WARM_UP)
     plans.pop(group_index, None)
     batches = _sort_into_batches(optimizer, group_index, group)
     work = list(map(gather, batches))
     for item in work:
+        step_count.check_all_advance(optimizer, item.states)
         item.batch.identity = None if item.batch.call else item.identity()
     covers_all = sum(len(batch.indices) for batch in batches) == sum(present)
     if covers_all and all(batch.identity for batch in batches):
@@ -232,36 +251,69 @@ def _work_for(optimizer: Any, group_index: int, group: Config) -> list[_Work]:
     return work
 
 
-def _step_all(optimizer: Any) -> None:
-    everything = [
-        (index, group, work)
-        for index, group in enumerate(optimizer.param_groups)
-        for work in _work_for(optimizer, index, group)
+def _is_capturing(optimizer: Any) -> bool:
+    firsts = (group["params"][0].device for group in optimizer.param_groups if group["params"])
+    return any(place_of(where).is_capturing() for where in firsts if where.type in status.devices)
+
+
+def _check_capture(work: _Work, config: Config) -> None:
+    where = work.params[0].device
+    if not place_of(where).is_capturing():
+        raise UnsupportedError(f"step() cannot be captured in a graph: a parameter is on {where}")
+    if config.get("t_alpha") or config.get("t_beta3"):
+        raise UnsupportedError(
+            "step() cannot be captured in a graph with t_alpha or t_beta3, whose schedules run on "
+            "the host; call it outside the graph"
+        )
+    if not work.batch.count.is_current(work.states):
+        raise UnsupportedError(_NEEDS_WARM_UP)
+
+
+def _prefetch(optimizer: Any, work: _Work) -> bool:
+    """Whether any of the state is paged."""
+    paged = [
+        param
+        for param, state in zip(work.params, work.states, strict=True)
+        if getattr(state["state1"], "is_paged", False)
     ]
+    for param in paged:
+        optimizer.prefetch_state(param)
+    return bool(paged)
+
+
+def _step_batch(rule: str, work: _Work, config: Config, group: Config, number: int) -> None:
+    batch, states = work.batch, work.states
+    call = batch.call or TorchCall("param", work.params[0])
+    step = step_count.following(states)
+    options = _options(rule, config, group, step, number)
+    options.lr = _learning_rate(config["lr"], call.place.where)
+    run_step(call, batch.kind, work.tensors(), step, options)
+    batch.count.record(states, step, call.place.where)
+    if options.max_unorm > 0 and batch.kind.state_bits == 32:
+        for state in states:
+            if "unorm_vec" in state:
+                arrays = OptimizerState(*map(state.get, _STATE_KEYS))
+                record_update_norm(state["unorm_vec"], arrays, step, options)
+
+
+def _step_all(optimizer: Any) -> None:
+    capturing = _is_capturing(optimizer)
+    everything = [
+        (work, optimizer.get_config(index, work.batch.indices[0], group), group)
+        for index, group in enumerate(optimizer.param_groups)
+        for work in _work_for(optimizer, index, group, capturing)
+    ]
+    if capturing:
+        for work, config, _ in everything:
+            _check_capture(work, config)
+        for work, _, _ in everything:
+            work.batch.count.move_to_device(optimizer, work.states)
     paged_devices = set()
-    for number, (group_index, group, work) in enumerate(everything):
-        call = work.batch.call or TorchCall("param", work.params[0])
-        if call.place.is_capturing():
-            raise UnsupportedError(
-                "step() cannot be captured in a graph, as its step count lives on the host; "
-                "call it outside the graph, or use kbit.optimizer_step with a step tensor"
-            )
-        if optimizer.is_paged:
-            for param, state in zip(work.params, work.states, strict=True):
-                if getattr(state["state1"], "is_paged", False):
-                    optimizer.prefetch_state(param)
-                    paged_devices.add(call.place.where)
-        step = int(work.states[0]["step"]) + 1
-        config = optimizer.get_config(group_index, work.batch.indices[0], group)
-        options = _options(optimizer.optimizer_name, config, group, step, number)
-        run_step(call, work.batch.kind, work.tensors(), step, options)
-        for state in work.states:
-            state["step"] = step
-        if options.max_unorm > 0 and work.batch.kind.state_bits == 32:
-            for state in work.states:
-                if "unorm_vec" in state:
-                    arrays = OptimizerState(*map(state.get, _STATE_KEYS))
-                    record_update_norm(state["unorm_vec"], arrays, step, options)
+    for number, (work, config, group) in enumerate(everything):
+        # A graph holds no prefetch; its kernels fault the pages in.
+        if optimizer.is_paged and not capturing and _prefetch(optimizer, work):
+            paged_devices.add(work.params[0].device)
+        _step_batch(optimizer.optimizer_name, work, config, group, number)
     # Paged state looks like CPU tensors, which PyTorch would read without waiting.
     for where in paged_devices:
         torch.get_device_module(where).synchronize(where)

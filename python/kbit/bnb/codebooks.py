@@ -1,0 +1,44 @@
+"""8-bit codebooks in any order.
+
+The kernels encode only with rising values, but bitsandbytes' own create_linear_map can put a
+rounding error of -1e-8 after its zeros. Codes are translated to and from a sorted copy.
+"""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kbit._blockwise import CODEBOOK8_SIZE
+from kbit._devices import unsorted_codebooks
+from kbit._frameworks.pytorch import TorchCall
+
+
+class Sorted(NamedTuple):
+    values: Tensor
+    order: Tensor
+    """The original code of each sorted one."""
+    rank: Tensor
+    """The sorted code of each original one."""
+
+    def to_original(self, codes: Tensor) -> Tensor:
+        return self.order[codes.int()]
+
+    def to_sorted(self, codes: Tensor) -> Tensor:
+        return self.rank[codes.int()]
+
+
+@functools.cache
+def _sort(handle: int, where: torch.device) -> Sorted:
+    values = torch.tensor(unsorted_codebooks[handle], dtype=torch.float32, device=where)
+    values, order = values.sort(stable=True)
+    return Sorted(values, order.to(torch.uint8), order.argsort().to(torch.uint8))
+
+
+def sorted_copy(name: str, codebook: Tensor | None) -> Sorted | None:
+    """None for a codebook that rises already."""
+    if codebook is None:
+        return None
+    handle = TorchCall(name, codebook).codebook(name, codebook, CODEBOOK8_SIZE)
+    return _sort(handle, codebook.device) if handle in unsorted_codebooks else None
