@@ -1,4 +1,9 @@
 cuda_option = get_option('cuda')
+if meson.is_cross_build() and not cuda_option.disabled()
+  cuda_option.require(false, error_message: 'the cuda plugin cannot be cross-compiled')
+  backend_summary += {'cuda': 'left out: cannot be cross-compiled'}
+  subdir_done()
+endif
 nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: cuda_option)
 cuda_toolkits = {}
 if nvcc.found()
