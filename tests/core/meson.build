@@ -3,6 +3,7 @@ subdir('plugins')
 core_fixture = static_library(
   'core-fixture',
   'fixture.c',
+  'workload.c',
   c_args: '-DTEST_PLUGIN_DIR="@0@"'.format(test_plugin_dir),
   include_directories: includes,
   dependencies: [cmocka, kbit_dep, dependency('dl')],

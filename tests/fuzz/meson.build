@@ -11,6 +11,7 @@ endforeach
 
 fuzz_support = static_library(
   'fuzz-support',
+  '../../core/pe_check.c',
   'examine.c',
   'model.c',
   'target.c',
@@ -22,7 +23,7 @@ fuzz_support = static_library(
 # scripts/fuzz sets up a build with this flag.
 with_libfuzzer = get_option('c_args').contains('-fsanitize=fuzzer-no-link')
 
-foreach name : ['adapter', 'elf', 'index', 'quant_state', 'safetensors', 'sysfs', 'variables']
+foreach name : ['adapter', 'elf', 'index', 'pe', 'quant_state', 'safetensors', 'sysfs', 'variables']
   program = executable(
     'fuzz-' + name,
     name + '.c',
