@@ -5,6 +5,7 @@
 #include "cli/doctor.h"
 
 #define MISSING_PREFIX "runtime missing: "
+#define OLD_DRIVER "driver is too old"
 
 typedef enum { RUNTIME_UNKNOWN, RUNTIME_MISSING, RUNTIME_BROKEN, RUNTIME_PRESENT } runtime_state;
 
@@ -32,7 +33,7 @@ static const struct {
     const char *phrase, *code, *remedy;
 } nvidia_faults[] = {
     {"is the toolkit's stub", "stub-library", DROP_FROM_LIBRARY_PATH("stubs")},
-    {"driver is too old", "old-driver",
+    {OLD_DRIVER, "old-driver",
      "install a newer driver on the host and reboot; on Ubuntu, run: sudo ubuntu-drivers install"},
     {"unsupported display driver", "driver-mismatch",
      "the library and the kernel module differ, as they do after an update; run: sudo reboot"},
@@ -63,7 +64,14 @@ bool doctor_runtime_present(const patient *subject) {
     return runtime_of(subject->plugin) == RUNTIME_PRESENT;
 }
 
-/* The file that has devices; else one that started; else the first. */
+/* A variant for older drivers comes later, and knows more than a file that the driver refused. */
+static bool came_further(const json_t *later, const json_t *earlier) {
+    return member_is(later, "state", "no-device") &&
+           (member_is(earlier, "state", "failed") ||
+            strstr(member_text(earlier, "reason"), OLD_DRIVER));
+}
+
+/* The file that has devices; else the one that came furthest; else the first. */
 static const json_t *find_plugin(const json_t *report, const char *backend) {
     const json_t *best = NULL, *plugin;
     size_t i;
@@ -72,8 +80,7 @@ static const json_t *find_plugin(const json_t *report, const char *backend) {
             continue;
         if (member_count(plugin, "devices"))
             return plugin;
-        if (!best ||
-            (member_is(best, "state", "failed") && member_is(plugin, "state", "no-device")))
+        if (!best || came_further(plugin, best))
             best = plugin;
     }
     return best;

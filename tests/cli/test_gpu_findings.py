@@ -283,6 +283,14 @@ def test_what_nvidias_driver_answers(cuda, build_dir, version, result, variables
     assert reason in only(findings, code)["reason"]
 
 
+def test_the_variant_for_older_drivers_has_the_last_word(cuda, build_dir):
+    cuda.machine(H100)
+    cuda.install("cuda-12")
+    folder = library_folder(cuda, "driver", build_dir / "tests/cli/fake_libcuda.so")
+    findings = cuda.findings(LD_LIBRARY_PATH=folder, FAKE_CUDA_VERSION=12040)
+    assert only(findings, "refused")["reason"] == "the runtime lists no device"
+
+
 def test_the_toolkits_stub_and_its_remedy(cuda):
     toolkit = Path(shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc").resolve().parents[1]
     stub = next(toolkit.glob("lib*/stubs/libcuda.so"), None)
