@@ -34,6 +34,8 @@ plugin_link_args = cc.get_supported_link_arguments(
   # clang's sanitizers leave their symbols to the program, and need -Db_lundef=false.
   get_option('b_lundef') ? ['-Wl,--no-undefined'] : [],
   '-Wl,-z,nodelete',
+  # A wheel has its copy of OpenMP beside libkbit.
+  get_option('python') ? ['-Wl,-rpath,$ORIGIN/..'] : [],
 )
 plugins = []
 backend_summary = {}

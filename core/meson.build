@@ -53,6 +53,8 @@ libkbit = shared_library(
     '-Wl,-Bsymbolic-functions',
     # libltdl keeps pointers to the loader in this library.
     '-Wl,-z,nodelete',
+    # A wheel has its copy of libltdl beside this library.
+    get_option('python') ? ['-Wl,-rpath,$ORIGIN'] : [],
   ],
   kwargs: versioned_library,
 )

@@ -36,18 +36,29 @@ executable(
   install_dir: package_dir,
 )
 
+if not get_option('python_bundle')
+  subdir_done()
+endif
+
 # These keep their names: a process holds one library of each name, so PyTorch's OpenMP is shared.
 bundled = {'libgomp.so.1': 'libgomp1', 'libjansson.so.4': 'libjansson4', 'libltdl.so.7': 'libltdl7'}
+# Debian's notices refer to these, and do not hold them.
+notices = {
+  'GPL-3': '/usr/share/common-licenses/GPL-3',
+  'LGPL-2.1': '/usr/share/common-licenses/LGPL-2.1',
+}
 fs = import('fs')
-foreach library, debian_package : get_option('python_bundle') ? bundled : {}
+foreach library, debian_package : bundled
   path = run_command(cc.cmd_array(), '-print-file-name=' + library, check: true).stdout().strip()
   if not fs.is_absolute(path)
     warning(library, 'was not found, so the wheel needs it from the system')
     continue
   endif
   configure_file(input: path, output: library, copy: true, install_dir: get_option('libdir'))
-  notice = '/usr/share/doc' / debian_package / 'copyright'
-  if fs.is_file(notice)
-    configure_file(input: notice, output: library + '.copyright', copy: true, install_dir: get_option('libdir'))
+  notices += {debian_package + '.copyright': '/usr/share/doc' / debian_package / 'copyright'}
+endforeach
+foreach name, path : notices + {'README': meson.current_source_dir() / 'bundled.txt'}
+  if fs.is_file(path)
+    install_data(path, rename: name, install_dir: package_dir / 'licenses')
   endif
 endforeach
