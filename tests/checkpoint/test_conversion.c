@@ -75,8 +75,11 @@ static void any_shape_survives_a_round_trip(void **state) {
         float *decoded = read_tensor(back, "fc.weight", &info);
         assert_true(info.dtype == KBIT_F32 && info.shape[0] == rows && info.shape[1] == columns);
         double largest = 0;
-        for (int i = 0; i < count; i++)
-            largest = fmax(largest, fabs((double)decoded[i] - values[i]));
+        for (int i = 0; i < count; i++) {
+            /* With fmax, gcc 12 for aarch64 stops with an internal error. */
+            const double error = fabs((double)decoded[i] - values[i]);
+            largest = error > largest ? error : largest;
+        }
         assert_true(largest <= bounds[format]);
 
         kbit_comparison sums = {.struct_size = sizeof sums};
