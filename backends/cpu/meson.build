@@ -14,6 +14,8 @@ cpu_tier_choice = files('tiers_generic.c')
 cpu_vector_sources = files('loops.c', 'vector/codec.c', 'vector/codec4.c', 'vector/product.c')
 if host_machine.cpu_family() == 'x86_64'
   subdir('x86')
+elif host_machine.cpu_family() == 'aarch64'
+  subdir('arm')
 endif
 
 # Only level 3 vectorises loops.c, but with sanitizers it takes minutes to build.
