@@ -68,11 +68,16 @@ install_packages() {
         die "could not install:$missing"
 }
 
+is_offered() {
+    ! command -v apt-cache >/dev/null || apt-cache show "$1" >/dev/null 2>&1
+}
+
 # install_if_offered PACKAGE...
 # As install_packages, but installs none of them if apt's sources lack one.
 install_if_offered() {
     for package in "$@"; do
-        if command -v apt-cache >/dev/null && ! apt-cache show "$package" >/dev/null 2>&1; then
+        is_offered "$package" || as_root apt-get -qq update || true
+        if ! is_offered "$package"; then
             say "apt does not offer $package, so what needs it is left out."
             return
         fi
