@@ -154,13 +154,15 @@ def report(name: str, figures: Figures) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", action="store_true", help="a quick trial, at 1/32 of the size")
-    scale = 32 if parser.parse_args().small else 1
+    parser.add_argument("--rounds", type=int, default=41, help="of the model's two steps")
+    arguments = parser.parse_args()
+    scale, rounds = (32, 3) if arguments.small else (1, arguments.rounds)
     report("linear", host_time(scale))
     report("optimizer", optimizer_step(scale))
     (nf4, resident), (bf16, _) = llama(scale, True), llama(scale, False)
     for name, prepare, calls in (("decode", decoder, 10), ("lora", trainer, 2)):
         ours, peer = prepare(nf4, scale), prepare(bf16, scale)
-        figures = race({"nf4_ms": ours, "bf16_ms": peer}, calls, 3 if scale > 1 else 15, 1e-3)
+        figures = race({"nf4_ms": ours, "bf16_ms": peer}, calls, rounds, 1e-3)
         report(name, {**figures, "nf4_peak_mib": peak_memory(ours, resident)})
 
 
