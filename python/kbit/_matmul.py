@@ -6,6 +6,7 @@ from kbit._frameworks import begin
 from kbit._types import FLOATS, ArrayLike, Shape, choose
 
 _LAYOUTS = {"nk": 0, "kn": 1}
+_EXEC_INT8_ACTIVATIONS = 1 << 3
 
 
 def check_rank(name: str, shape: Shape, rank: int) -> None:
@@ -20,12 +21,14 @@ def _product4(
     bias: ArrayLike | None = None,
     offsets: ArrayLike | None = None,
     out: ArrayLike | None = None,
+    int8_activations: bool = False,
 ) -> ArrayLike:
     grouped, backward = "grouped" in op, "backward" in op
     source_name, leading_name, result_name = (
         ("dy", "ld_dy", "dx") if backward else ("x", "ld_x", "y")
     )
     call = begin(source_name, source)
+    call.flags = _EXEC_INT8_ACTIVATIONS if int8_activations else 0
     check_rank("weight", weight.shape, 3 if grouped else 2)
     groups, n, k = (1, *weight.shape)[-3:]
     rows = call.matrix(source_name, source, FLOATS, n if backward else k)
@@ -49,10 +52,18 @@ def _product4(
 
 
 def matmul4(
-    x: ArrayLike, weight: Weight4, bias: ArrayLike | None = None, *, out: ArrayLike | None = None
+    x: ArrayLike,
+    weight: Weight4,
+    bias: ArrayLike | None = None,
+    *,
+    out: ArrayLike | None = None,
+    int8_activations: bool = False,
 ) -> ArrayLike:
-    """x · Wᵀ + bias, for a weight of shape [n, k]."""
-    return _product4("matmul4", x, weight, bias, out=out)
+    """x · Wᵀ + bias, for a weight of shape [n, k].
+
+    With `int8_activations`, a CPU may round x to int8: faster, for a relative error up to 2e-2.
+    """
+    return _product4("matmul4", x, weight, bias, None, out, int8_activations)
 
 
 def matmul4_backward(dy: ArrayLike, weight: Weight4, *, out: ArrayLike | None = None) -> ArrayLike:
@@ -67,12 +78,13 @@ def matmul4_grouped(
     bias: ArrayLike | None = None,
     *,
     out: ArrayLike | None = None,
+    int8_activations: bool = False,
 ) -> ArrayLike:
     """Multiplies rows offsets[g] to offsets[g + 1] by group g of a [groups, n, k] weight.
 
     Rows in no group are zero, or stay as they were in `out`.
     """
-    return _product4("matmul4_grouped", x, weight, bias, offsets, out)
+    return _product4("matmul4_grouped", x, weight, bias, offsets, out, int8_activations)
 
 
 def matmul4_grouped_backward(

@@ -8,11 +8,15 @@ def run(
     device: int,
     stream: int,
     threads: int,
-    allocate: Callable[[int], tuple[object, int]],
+    flags: int,
+    allocate: Callable[[int], tuple[object, int]] | None,
     /,
     **fields: float | bytes | None,
-) -> None:
-    """Runs an op on the members of its struct. `allocate` gives workspace: (owner, address)."""
+) -> bool:
+    """Runs an op on the members of its struct, and tells whether it took workspace.
+
+    `allocate` gives that as (owner, address). Without it, the op is not asked how much it wants.
+    """
 
 def pack_weight4(**fields: float | None) -> bytes:
     """A kbit_weight4, to pass as `weight`."""

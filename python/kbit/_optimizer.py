@@ -15,6 +15,7 @@ STATE_BLOCK = 256
 STATE_BITS = {"float32": 32, "uint8": 8}
 # kbit_optimizer_tensor: count, param, grad, state1, state2, absmax1, absmax2, state1_count.
 TENSOR = struct.Struct("qPPPPPPq")
+TENSOR_MEMBERS, GRAD_MEMBER = 8, 2
 _SKIP_ZEROS, _STOCHASTIC_ROUNDING = 1, 2
 
 
@@ -130,9 +131,9 @@ def describe_tensor(
 
 
 def run_step(
-    call: Call, kind: Kind, tensors: Sequence[bytes], step: int | ArrayLike, options: StepOptions
+    call: Call, kind: Kind, tensors: bytes, step: int | ArrayLike, options: StepOptions
 ) -> None:
-    """Steps tensors that describe_tensor has checked."""
+    """Steps an array of TENSOR that describe_tensor has checked."""
     fields: dict[str, float] = {}
     if isinstance(step, Real):
         fields["step"] = int(step)  # type: ignore[call-overload]
@@ -152,8 +153,8 @@ def run_step(
         state_bits=kind.state_bits,
         flags=_SKIP_ZEROS * bool(options.skip_zeros)
         | _STOCHASTIC_ROUNDING * bool(options.stochastic_rounding),
-        tensors=b"".join(tensors),
-        tensor_count=len(tensors),
+        tensors=tensors,
+        tensor_count=len(tensors) // TENSOR.size,
         tensor_stride=TENSOR.size,
         beta1=options.beta1,
         beta2=options.beta2,
@@ -201,4 +202,5 @@ def optimizer_step(
                 f"param[{i}] is {kind.dtype} with {kind.state_bits}-bit state, but param[0] is "
                 f"{first.dtype} with {first.state_bits}-bit state; step them in separate calls"
             )
-    run_step(call, first, [TENSOR.pack(*members) for _, members in described], step, options)
+    tensors = b"".join(TENSOR.pack(*members) for _, members in described)
+    run_step(call, first, tensors, step, options)

@@ -62,7 +62,7 @@ static PyObject *lend_workspace(PyObject *allocate, size_t bytes, kbit_exec *exe
 
 static PyObject *run(PyObject *Py_UNUSED(module), PyObject *const *values, Py_ssize_t count,
                      PyObject *names) {
-    enum { OP, DEVICE, STREAM, THREADS, ALLOCATE, POSITIONAL };
+    enum { OP, DEVICE, STREAM, THREADS, FLAGS, ALLOCATE, POSITIONAL };
     if (count != POSITIONAL)
         return PyErr_Format(PyExc_TypeError, "run takes %d positional arguments", POSITIONAL);
     int op = 0;
@@ -73,28 +73,31 @@ static PyObject *run(PyObject *Py_UNUSED(module), PyObject *const *values, Py_ss
 
     any_args args;
     kbit_device *device;
-    kbit_exec exec = {.struct_size = sizeof exec, .flags = KBIT_EXEC_TRUST_POINTERS};
+    kbit_exec exec = {.struct_size = sizeof exec};
     if (!to_address(values[DEVICE], (void *)&device) ||
         !to_address(values[STREAM], (void *)&exec.stream) ||
         !store(&exec.num_threads, FIELD_INT32, values[THREADS]) ||
+        !store(&exec.flags, FIELD_INT32, values[FLAGS]) ||
         !fill(&args, &op_layouts[op], values + POSITIONAL, names))
         return NULL;
+    exec.flags |= KBIT_EXEC_TRUST_POINTERS;
 
     /* Most calls want no workspace, and give up the lock only once. */
     kbit_plan plan = {.struct_size = sizeof plan};
+    const bool asks = values[ALLOCATE] != Py_None;
     kbit_status status;
     WITHOUT_GIL({
-        status = kbit_query(device, op, &args, &exec, &plan);
+        status = asks ? kbit_query(device, op, &args, &exec, &plan) : KBIT_OK;
         if (status == KBIT_OK && !plan.workspace_bytes)
             status = kbit_run(device, op, &args, &exec);
     });
     if (!plan.workspace_bytes)
-        return none_or_raise(status);
+        return status == KBIT_OK ? Py_NewRef(Py_False) : raise_status(status);
     PyObject *workspace = lend_workspace(values[ALLOCATE], plan.workspace_bytes, &exec);
     if (!workspace)
         return NULL;
     WITHOUT_GIL(status = kbit_run(device, op, &args, &exec));
-    PyObject *result = none_or_raise(status);
+    PyObject *result = status == KBIT_OK ? Py_NewRef(Py_True) : raise_status(status);
     Py_DECREF(workspace);
     return result;
 }

@@ -10,6 +10,7 @@ import pytest
 
 # Idle threads would otherwise spin on the cores that child processes need.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.pop("KBIT_ACTIVATIONS", None)
 
 NEEDED = ("kbit", "numpy", "torch", "bitsandbytes")
 MISSING = [name for name in NEEDED if importlib.util.find_spec(name) is None]

@@ -131,6 +131,20 @@ def test_changes_to_a_weight_are_seen(device):
         assert error(layer(x), exact(layer, x)) <= ERRORS[x.dtype], name
 
 
+def test_only_a_repeat_of_a_call_without_workspace_is_lent_none(device, monkeypatch):
+    offered = []
+
+    def wants_some_for_many_rows(op, device, stream, threads, flags, allocate, **fields):
+        offered.append(allocate is not None)
+        return fields["m"] > 1
+
+    monkeypatch.setattr(kbit.bnb.linear4, "_run", wants_some_for_many_rows)
+    layer = linear4(device)
+    for rows in (1, 1, 30, 30, 1):
+        layer(torch.ones(rows, 96, device=device))
+    assert offered == [True, False, True, True, False]
+
+
 def test_a_used_layer_can_be_freed(device):
     layer = linear4(device)
     layer(torch.randn(3, 96, device=device))

@@ -60,6 +60,7 @@ class Call(ABC):
 
     stream = 0
     threads = 0
+    flags = 0
 
     def __init__(self, first_name: str, device: Device) -> None:
         self.first_name = first_name
@@ -182,6 +183,7 @@ class Call(ABC):
         return codebook_handle(self.device, content)
 
     def run(self, op: str, **fields: float | bytes | None) -> None:
-        _native.run(op, self.device.handle, self.stream, self.threads, self.workspace, **fields)
+        lent = self.stream, self.threads, self.flags, self.workspace
+        _native.run(op, self.device.handle, *lent, **fields)
         for target, source in self._write_backs:
             self.copy_back(target, source)

@@ -21,6 +21,8 @@ from kbit.torch._ops import bias_gradient, needs_dispatcher, product4, stored_we
 QuantState = Any
 
 _DTYPE_NUMBERS = {DTYPES[name]: number for name, number in FLOATS.items()}
+# No choice of kernel depends on more of an address.
+_FULL_ALIGNMENT = 64
 _plain_methods = torch._C.DisableTorchFunctionSubclass
 _is_compiling = torch.compiler.is_compiling
 _is_grad_enabled = torch.is_grad_enabled
@@ -69,6 +71,8 @@ class _Checked:
         self.place = call.place
         self.handle = call.device.handle
         self.forget = forget_with(state, _checked)
+        self.without_workspace: list[object] = [None, None]
+        """Forward and backward: the last kind of call that wanted none. A repeat does not ask."""
 
     def multiply(self, x: Tensor, bias: Tensor | None, backward: bool) -> Tensor | None:
         """None for operands that need a copy or an error message."""
@@ -93,14 +97,18 @@ class _Checked:
         result = x.new_empty(sizes)
         m, target = x.numel() // inner, result.data_ptr()
         device, stream, threads = self.handle, place.stream(), place.threads()
+        kind = number, m, threads, source % _FULL_ALIGNMENT, bias_address
+        allocate = None if kind == self.without_workspace[backward] else place.workspace
         # fmt: off
         if backward:
-            _run("matmul4_backward", device, stream, threads, place.workspace, dtype=number,
-                 m=m, n=n, k=k, dy=source, weight=self.packed, dx=target)
+            took = _run("matmul4_backward", device, stream, threads, 0, allocate, dtype=number,
+                        m=m, n=n, k=k, dy=source, weight=self.packed, dx=target)
         else:
-            _run("matmul4", device, stream, threads, place.workspace, dtype=number,
-                 m=m, n=n, k=k, x=source, weight=self.packed, bias=bias_address, y=target)
+            took = _run("matmul4", device, stream, threads, 0, allocate, dtype=number,
+                        m=m, n=n, k=k, x=source, weight=self.packed, bias=bias_address, y=target)
         # fmt: on
+        if allocate and not took:
+            self.without_workspace[backward] = kind
         return result
 
 
@@ -166,11 +174,16 @@ class Matmul4(torch.autograd.Function):
         return dx, bias_gradient(ctx, dy), None
 
 
+# Function.apply only adds the handling of functorch, whose calls never get here, at a fifth of the
+# host time of the whole layer.
+_apply = super(torch.autograd.Function, Matmul4).apply
+
+
 def _eager(
     entry: _Checked | None, x: Tensor, bias: Tensor | None, codes: Tensor, state: QuantState
 ) -> Tensor:
     if _is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-        return Matmul4.apply(x, bias, (entry, codes, state))
+        return _apply(x, bias, (entry, codes, state))
     return _multiply(entry, x, bias, codes, state)
 
 

@@ -6,6 +6,7 @@ Later steps only compare addresses and sizes, in loops that run inside the inter
 
 import math
 import weakref
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import chain
@@ -19,7 +20,16 @@ from torch import Tensor
 
 from kbit._errors import UnsupportedError
 from kbit._frameworks.pytorch import TorchCall, place_of
-from kbit._optimizer import TENSOR, Kind, OptimizerState, StepOptions, describe_tensor, run_step
+from kbit._optimizer import (
+    GRAD_MEMBER,
+    TENSOR,
+    TENSOR_MEMBERS,
+    Kind,
+    OptimizerState,
+    StepOptions,
+    describe_tensor,
+    run_step,
+)
 from kbit.bnb import status, step_count
 from kbit.bnb.codebooks import sorted_copy
 from kbit.bnb.operators import record_update_norm
@@ -46,8 +56,8 @@ class _Batch:
 
     kind: Kind
     indices: list[int] = field(default_factory=list)
-    members: list[tuple[int, ...]] = field(default_factory=list)
-    """Of TENSOR, for each parameter."""
+    members: "array[int]" = field(default_factory=lambda: array("Q"))
+    """Those of TENSOR, for each parameter in turn."""
     identity: list[Any] | None = None
     call: TorchCall | None = None
     """What holds the copies of a parameter that needs some. Such a batch is never used twice."""
@@ -82,10 +92,11 @@ class _Work:
         except (KeyError, RuntimeError, TypeError):
             return None
 
-    def tensors(self) -> list[bytes]:
-        sizes, params, grads, *rest = zip(*self.batch.members, strict=True)
-        current = grads if self.batch.call else map(Tensor.data_ptr, self.grads)
-        return list(map(TENSOR.pack, sizes, params, current, *rest))
+    def tensors(self) -> bytes:
+        members = self.batch.members
+        if not self.batch.call:
+            members[GRAD_MEMBER::TENSOR_MEMBERS] = array("Q", map(Tensor.data_ptr, self.grads))
+        return members.tobytes()
 
 
 # For each optimizer and group: what decided the batches, and the batches.
@@ -219,7 +230,7 @@ def _sort_into_batches(optimizer: Any, group_index: int, group: Config) -> list[
         key = index if call.copies or overridden or not stock_config else shared
         batch = batches.setdefault(key, _Batch(kind, call=call if call.copies else None))
         batch.indices.append(index)
-        batch.members.append(members)
+        batch.members.frombytes(TENSOR.pack(*members))
     return list(batches.values())
 
 
@@ -227,10 +238,11 @@ def _work_for(optimizer: Any, group_index: int, group: Config, capturing: bool) 
     def gather(batch: _Batch) -> _Work:
         params = list(map(group["params"].__getitem__, batch.indices))
         states = list(map(optimizer.state.__getitem__, params))
-        return _Work(batch, params, states, list(map(attrgetter("grad"), params)))
+        return _Work(batch, params, states, list(map(grads.__getitem__, batch.indices)))
 
     plans, manager = _plans.setdefault(optimizer, {}), optimizer.mng
-    present = [param.grad is not None for param in group["params"]]
+    grads = list(map(attrgetter("grad"), group["params"]))
+    present = [grad is not None for grad in grads]
     basis = present, set(manager.pid2config), set(manager.index2config)
     known_basis, batches = plans.get(group_index, (None, []))
     if known_basis == basis:
@@ -241,6 +253,8 @@ def _work_for(optimizer: Any, group_index: int, group: Config, capturing: bool) 
         raise UnsupportedError(_NEEDS_WARM_UP)
     plans.pop(group_index, None)
     batches = _sort_into_batches(optimizer, group_index, group)
+    # The check replaces gradients that are not dense.
+    grads = list(map(attrgetter("grad"), group["params"]))
     work = list(map(gather, batches))
     for item in work:
         step_count.check_all_advance(optimizer, item.states)
