@@ -2,6 +2,7 @@
 
 #include "checkpoint/files.h"
 #include "checkpoint/foreign.h"
+#include "checkpoint/json_load.h"
 
 #define UTF8_MARK "\xEF\xBB\xBF"
 
@@ -99,6 +100,20 @@ static kbit_status measure_value(const json_text *text, text_span *span, size_t 
     return KBIT_OK;
 }
 
+/* The most bytes that a lexer holds at once: a string, or a word and the byte that ends it. */
+static size_t longest_token(text_span span) {
+    size_t longest = 0;
+    for (const char *at = span.start, *start = at; at < span.end; start = at) {
+        const bool is_string = *at == '"';
+        at = is_string ? skip_string(at, span.end) : at + 1;
+        while (!is_string && at < span.end && !is_space(*at) && !strchr("\",:[]{}", *at))
+            at++;
+        const size_t length = (size_t)(at - start) + !is_string;
+        longest = length > longest ? length : longest;
+    }
+    return longest;
+}
+
 static kbit_status decode(const json_text *text, text_span span, size_t flags, json_t **value) {
     text_span first = {skip_space(span.start, span.end), span.end};
     size_t values;
@@ -106,13 +121,17 @@ static kbit_status decode(const json_text *text, text_span span, size_t flags, j
     if (values > MAX_JSON_VALUES || span.end - span.start > MAX_CONFIG_BYTES)
         return MALFORMED("%s holds a value of more than %d items or %d MiB", text->label,
                          MAX_JSON_VALUES, MAX_CONFIG_BYTES >> 20);
-    json_error_t error = {0};
-    *value = json_loadb(span.start, span.end - span.start, flags | JSON_DECODE_ANY, &error);
-    if (*value)
-        return KBIT_OK;
-    if (!error.text[0] || json_error_code(&error) == json_error_out_of_memory)
-        return OUT_OF_MEMORY();
-    return invalid_at(text, span.start + (error.position > 0 ? error.position - 1 : 0), error.text);
+    json_error_t error;
+    const kbit_status status = json_load_span(first, longest_token(first), flags, value, &error);
+    if (status == KBIT_ERROR_FORMAT)
+        return invalid_at(text, first.start + (error.position > 0 ? error.position - 1 : 0),
+                          error.text);
+    const char *rest = skip_space(first.end, span.end);
+    if (status != KBIT_OK || rest == span.end)
+        return status;
+    json_decref(*value);
+    *value = NULL;
+    return invalid_at(text, rest, "text after the end");
 }
 
 kbit_status json_text_decode(const json_text *text, text_span span, json_t **value) {

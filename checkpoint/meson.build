@@ -12,6 +12,7 @@ checkpoint_sources = files(
   'files_@0@.c'.format(os),
   'folder.c',
   'foreign.c',
+  'json_load.c',
   'json_text.c',
   'layer.c',
   'lora.c',
