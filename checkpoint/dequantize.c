@@ -180,13 +180,20 @@ static kbit_status write_tensor(conversion *job, const stored_tensor *tensor) {
     return status;
 }
 
-/* transformers 4 reads `torch_dtype`, and 5 prefers `dtype`. */
+/* transformers 4 reads `torch_dtype`, and 5 prefers `dtype`. json_pack's "s*" would do, but it
+ * drops the key when memory runs out. */
 static json_t *make_config_changes(const kbit_checkpoint *source, kbit_dtype dtype) {
-    const char *name = dtype ? dtype_torch_name(dtype) : NULL;
+    json_t *changes = json_pack("{s:n, s:n}", QUANTIZATION_KEY, "_pre_quantization_dtype");
+    if (!dtype)
+        return changes;
+    const char *name = dtype_torch_name(dtype);
     const bool has_old_key = json_object_get(source->config, "torch_dtype");
     const bool wants_new_key = !has_old_key || json_object_get(source->config, "dtype");
-    return json_pack("{s:n, s:n, s:s*, s:s*}", QUANTIZATION_KEY, "_pre_quantization_dtype", "dtype",
-                     wants_new_key ? name : NULL, "torch_dtype", has_old_key ? name : NULL);
+    if ((!wants_new_key || json_object_set_new(changes, "dtype", json_string(name)) == 0) &&
+        (!has_old_key || json_object_set_new(changes, "torch_dtype", json_string(name)) == 0))
+        return changes;
+    json_decref(changes);
+    return NULL;
 }
 
 static kbit_status check_source(const kbit_checkpoint *source, bool merging) {

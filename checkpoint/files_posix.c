@@ -3,7 +3,6 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <ftw.h>
 #include <limits.h>
 #include <stdio.h>
 #include <sys/file.h>
@@ -14,7 +13,7 @@
 
 /* The umask narrows these. */
 enum { FILE_MODE = 0666, FOLDER_MODE = 0777 };
-enum { WALK_DESCRIPTORS = 16 };
+enum { MAX_REMOVED_DEPTH = 256 };
 
 const char path_separators[] = "/";
 
@@ -143,8 +142,12 @@ kbit_status folder_claim(const char *path, const char *label, open_file *lock) {
     if (!created && errno != EEXIST)
         return system_failure("create", label);
     lock->descriptor = open(path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
-    if (lock->descriptor < 0)
-        return system_failure("open", path);
+    if (lock->descriptor < 0) {
+        const kbit_status failure = system_failure("open", path);
+        if (created)
+            rmdir(path);
+        return failure;
+    }
     struct stat status;
     const bool ours =
         created || (fstat(lock->descriptor, &status) == 0 && status.st_uid == geteuid());
@@ -161,14 +164,31 @@ void folder_release(const char *path, open_file *lock) {
     file_close(lock);
 }
 
-static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *walk) {
-    (void)status, (void)kind, (void)walk;
-    remove(path);
-    return 0;
+static bool is_dots(const char *name) {
+    return same_text(name, ".") || same_text(name, "..");
+}
+
+/* Not nftw or readdir, which allocate: this must also clean up after memory has run out. */
+static void remove_at(int parent, const char *name, int depth) {
+    if (unlinkat(parent, name, 0) == 0 || depth == MAX_REMOVED_DEPTH)
+        return;
+    const int folder = openat(parent, name, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+    if (folder >= 0) {
+        _Alignas(struct dirent64) char entries[2 * sizeof(struct dirent64)];
+        for (ssize_t size; (size = getdents64(folder, entries, sizeof entries)) > 0;)
+            for (ssize_t at = 0; at < size;) {
+                const struct dirent64 *entry = (const struct dirent64 *)(entries + at);
+                if (!is_dots(entry->d_name))
+                    remove_at(folder, entry->d_name, depth + 1);
+                at += entry->d_reclen;
+            }
+        close(folder);
+    }
+    unlinkat(parent, name, AT_REMOVEDIR);
 }
 
 void path_remove(const char *path) {
-    nftw(path, remove_entry, WALK_DESCRIPTORS, FTW_DEPTH | FTW_PHYS);
+    remove_at(AT_FDCWD, path, 0);
 }
 
 kbit_status path_move(const char *from, const char *to) {
@@ -192,7 +212,7 @@ static kbit_status read_entries(DIR *folder, const char *path, folder_listing *l
         const struct dirent *entry = readdir(folder);
         if (!entry)
             return errno ? system_failure("list", path) : KBIT_OK;
-        if (same_text(entry->d_name, ".") || same_text(entry->d_name, ".."))
+        if (is_dots(entry->d_name))
             continue;
         TRY(folder_listing_add(listing, entry->d_name));
     }

@@ -172,14 +172,18 @@ typedef struct {
 } lora_setting;
 
 /* Gives `value` to the updates that match, if there is a pattern, and have none yet. */
-static void assign(lora_adapter *adapter, const lora_setting *setting,
-                   const module_pattern *pattern, double value) {
+static kbit_status assign(lora_adapter *adapter, const lora_setting *setting,
+                          const module_pattern *pattern, double value) {
     for (size_t i = 0; i < adapter->update_count; i++) {
         lora_update *update = &adapter->updates[i];
         double *field = (double *)((char *)update + setting->field);
-        if (update->a && isnan(*field) && (!pattern || pattern_matches(pattern, update->path)))
+        bool applies = update->a && isnan(*field);
+        if (applies && pattern)
+            TRY(pattern_match(pattern, update->path, &applies));
+        if (applies)
             *field = value;
     }
+    return KBIT_OK;
 }
 
 static kbit_status apply_setting(lora_adapter *adapter, const lora_setting *setting) {
@@ -196,14 +200,14 @@ static kbit_status apply_setting(lora_adapter *adapter, const lora_setting *sett
             return MALFORMED("%s: '%s' in %s is not a number", path, key, setting->patterns_key);
         module_pattern pattern;
         TRY(pattern_compile(&pattern, key, path));
-        assign(adapter, setting, &pattern, json_number_value(value));
+        const kbit_status status = assign(adapter, setting, &pattern, json_number_value(value));
         pattern_free(&pattern);
+        TRY(status);
     }
     value = json_object_get(adapter->config, setting->key);
     if (value && !json_is_number(value))
         return MALFORMED("%s: %s is not a number", path, setting->key);
-    assign(adapter, setting, NULL, value ? json_number_value(value) : setting->fallback);
-    return KBIT_OK;
+    return assign(adapter, setting, NULL, value ? json_number_value(value) : setting->fallback);
 }
 
 static kbit_status work_out_scales(lora_adapter *adapter) {

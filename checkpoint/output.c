@@ -69,6 +69,7 @@ kbit_status output_open(staged_output *output, const kbit_destination *destinati
     TRY(folder_claim(output->staging, output->path, &output->lock));
     output->claimed = true;
     TRY(restore_displaced(output));
+    TRY(check_existing(output, source, adapter)); /* again, for what was just put back */
     path_remove(output->displaced);
     path_remove(output->staged);
     return output->is_folder ? folder_create(output->staged) : KBIT_OK;

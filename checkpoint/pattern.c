@@ -1,5 +1,7 @@
 #include "checkpoint/pattern.h"
 
+#include <errno.h>
+
 #include "checkpoint/text_buffer.h"
 
 #define OPERATORS "\\^$*+?()[]{}|"
@@ -85,17 +87,23 @@ kbit_status pattern_compile(module_pattern *pattern, const char *key, const char
                 label, key, MAX_PATTERN_BYTES);
 }
 
-bool pattern_matches(const module_pattern *pattern, const char *path) {
-    if (!pattern->plain)
-        return regexec(&pattern->compiled, path, 0, NULL, 0) == 0;
-    const size_t length = strlen(pattern->plain);
+static bool ends_in_plain(const char *path, const char *plain) {
+    const size_t length = strlen(plain);
     if (length > strlen(path))
         return false;
     const char *tail = path + strlen(path) - length;
     for (size_t i = 0; i < length; i++)
-        if (pattern->plain[i] != '.' && pattern->plain[i] != tail[i])
+        if (plain[i] != '.' && plain[i] != tail[i])
             return false;
     return tail == path || tail[-1] == '.';
+}
+
+kbit_status pattern_match(const module_pattern *pattern, const char *path, bool *matches) {
+    errno = 0;
+    *matches = pattern->plain ? ends_in_plain(path, pattern->plain)
+                              : regexec(&pattern->compiled, path, 0, NULL, 0) == 0;
+    /* glibc answers "no match" when memory runs out. */
+    return !*matches && errno == ENOMEM ? OUT_OF_MEMORY() : KBIT_OK;
 }
 
 void pattern_free(module_pattern *pattern) {

@@ -14,7 +14,7 @@ typedef struct {
 
 /* Refuses what POSIX expressions would read differently. `label` names the file. */
 kbit_status pattern_compile(module_pattern *pattern, const char *key, const char *label);
-bool pattern_matches(const module_pattern *pattern, const char *path);
+kbit_status pattern_match(const module_pattern *pattern, const char *path, bool *matches);
 void pattern_free(module_pattern *pattern);
 
 #endif

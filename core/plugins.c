@@ -1,4 +1,5 @@
 /* Starting a plugin, and what is known of each. */
+#include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -118,9 +119,13 @@ static void record_failure(plugin_file *plugin, const char *reason) {
 }
 
 static void start_locked(plugin_file *plugin) {
+    errno = 0;
     kbit_status status = load(plugin);
+    const bool loader_lacked_memory = status != KBIT_OK && errno == ENOMEM;
     if (status == KBIT_OK)
         status = create_instance(plugin);
+    if (loader_lacked_memory || (status == KBIT_ERROR_MEMORY && !plugin->remedy[0]))
+        snprintf(plugin->remedy, sizeof plugin->remedy, "free some memory, and start again");
     if (status == KBIT_OK) {
         plugin->state = KBIT_PLUGIN_READY;
         plugin->remedy[0] = '\0';
