@@ -15,8 +15,11 @@ static int show_progress(void *user, uint64_t done, uint64_t total, const char *
 }
 
 static void note_left_out(void *user, const char *name) {
-    const cli_conversion *conversion = user;
-    json_array_append_new(conversion->left_out, cli_json_text(name));
+    cli_conversion *conversion = user;
+    if (json_array_append_new(conversion->left_out, cli_json_text(name)) == 0)
+        return;
+    json_decref(conversion->left_out);
+    conversion->left_out = NULL; /* which fails the report */
 }
 
 int cli_conversion_open(cli_conversion *conversion, const cli_arguments *arguments,
@@ -46,13 +49,20 @@ void cli_conversion_close(cli_conversion *conversion) {
     kbit_checkpoint_close(conversion->source);
 }
 
+int cli_conversion_fail_report(const cli_conversion *conversion, const char *reason) {
+    return cli_fail("%s is complete, but its report failed: %s", conversion->destination.path,
+                    reason           ? reason
+                    : ferror(stdout) ? "cannot write it"
+                                     : "out of memory");
+}
+
 json_t *cli_conversion_report(const cli_conversion *conversion) {
     const double seconds = cli_now() - conversion->progress.started;
     cli_progress_erase();
     kbit_checkpoint *written;
     kbit_checkpoint_info info = {.struct_size = sizeof info};
     if (kbit_checkpoint_open(conversion->destination.path, &written) != KBIT_OK) {
-        cli_fail_from_library();
+        cli_conversion_fail_report(conversion, kbit_last_error());
         return NULL;
     }
     kbit_checkpoint_get_info(written, &info);
@@ -69,7 +79,7 @@ json_t *cli_conversion_report(const cli_conversion *conversion) {
         "left_out", conversion->left_out);
     // clang-format on
     if (!report)
-        cli_fail("out of memory");
+        cli_conversion_fail_report(conversion, NULL);
     return report;
 }
 
@@ -105,14 +115,12 @@ json_t *cli_json_shape(const int64_t *shape, int rank) {
     return sizes;
 }
 
-cli_shape_text cli_shape(const json_t *sizes) {
+cli_shape_text cli_shape(const int64_t *sizes, int rank) {
     cli_shape_text shape = {"scalar"};
-    size_t i;
-    const json_t *size;
-    json_array_foreach(sizes, i, size) {
+    for (int i = 0; i < rank; i++) {
         const size_t used = i ? strlen(shape.text) : 0;
         snprintf(shape.text + used, sizeof shape.text - used, "%s%lld", i ? " x " : "",
-                 json_integer_value(size));
+                 (long long)sizes[i]);
     }
     return shape;
 }

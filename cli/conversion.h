@@ -27,6 +27,10 @@ void cli_conversion_close(cli_conversion *conversion);
 json_t *cli_conversion_report(const cli_conversion *conversion);
 void cli_conversion_print(const json_t *report);
 
+/* For a failure once DST is in place. Without a reason, it is that of a JSON value that could not
+ * be built or printed. Returns EXIT_FAILURE. */
+int cli_conversion_fail_report(const cli_conversion *conversion, const char *reason);
+
 /* Members of a report that this command built. */
 const char *cli_text_at(const json_t *object, const char *key);
 double cli_number_at(const json_t *object, const char *key);
@@ -37,8 +41,8 @@ typedef struct {
     char text[64];
 } cli_shape_text;
 
-/* "576 x 1536", from an array of sizes. */
-cli_shape_text cli_shape(const json_t *sizes);
+/* "576 x 1536" */
+cli_shape_text cli_shape(const int64_t *sizes, int rank);
 
 /* The width of a column once it holds `text` too, unless that is unreasonably long. */
 int cli_widen_column(int width, const char *text);

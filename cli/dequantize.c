@@ -15,7 +15,7 @@ static int dequantize(const cli_conversion *conversion, kbit_dtype dtype, const 
     if (!report)
         return EXIT_FAILURE;
     if (json && json_object_set_new(report, "merged_count", json_integer(merged)) == 0)
-        return cli_print_json(report);
+        return cli_print_json(report) ? cli_conversion_fail_report(conversion, NULL) : EXIT_SUCCESS;
     if (!json) {
         printf("dequantized %lld modules\n", (long long)conversion->source_info.module_count);
         if (adapter)
@@ -23,7 +23,7 @@ static int dequantize(const cli_conversion *conversion, kbit_dtype dtype, const 
         cli_conversion_print(report);
     }
     json_decref(report);
-    return json ? cli_fail("out of memory") : EXIT_SUCCESS;
+    return json ? cli_conversion_fail_report(conversion, NULL) : EXIT_SUCCESS;
 }
 
 int command_dequantize(int argc, char **argv) {

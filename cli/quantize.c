@@ -41,11 +41,9 @@ static void print_choices(const choice_record *record) {
     for (size_t i = 0; i < record->count; i++) {
         const kbit_tensor_info *tensor = &record->list[i].tensor;
         const kbit_choice choice = record->list[i].choice;
-        json_t *shape = cli_json_shape(tensor->shape, tensor->rank);
         cli_line(stdout, "%-*s  %-16s %9s  %s (%s)", record->name_width, tensor->name,
-                 cli_shape(shape).text, cli_size((double)tensor->bytes).text,
+                 cli_shape(tensor->shape, tensor->rank).text, cli_size((double)tensor->bytes).text,
                  quantizes(choice) ? "quantized" : "left alone", kbit_choice_name(choice));
-        json_decref(shape);
     }
 }
 
@@ -124,7 +122,7 @@ static int print_report(const cli_conversion *conversion, const kbit_quantize_op
     // clang-format on
     const bool written = json_object_update_new(report, details) == 0 && print_json(report, record);
     json_decref(report);
-    return written ? EXIT_SUCCESS : cli_fail("cannot write the report");
+    return written ? EXIT_SUCCESS : cli_conversion_fail_report(conversion, NULL);
 }
 
 static int quantize(const cli_conversion *conversion, kbit_quantize_options options, bool json) {
