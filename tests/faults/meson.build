@@ -1,0 +1,39 @@
+if host_machine.system() != 'linux' or not cc.has_function('__libc_malloc')
+  subdir_done()
+endif
+
+# A sanitizer calls these functions while it starts, before instrumented code may run.
+faults = static_library(
+  'faults',
+  'allocations.c',
+  'faults.c',
+  'file_calls.c',
+  c_args: ['-U_FILE_OFFSET_BITS', '-fno-builtin', '-fno-sanitize=all'],
+  include_directories: includes,
+  dependencies: dependency('dl'),
+)
+
+foreach name : ['conversions', 'ops']
+  program = executable(
+    'test-' + name,
+    'sweep.c',
+    'test_@0@.c'.format(name),
+    include_directories: includes,
+    link_whole: faults,
+    link_with: [core_fixture, fuzz_support],
+    dependencies: [checkpoint_dep, cmocka],
+    export_dynamic: true,
+  )
+  test(name, program, depends: [plugins, test_plugins], suite: 'faults', timeout: 300)
+endforeach
+
+# For tests/cli/test_faults.py.
+executable(
+  'kbit-with-faults',
+  'from_variable.c',
+  objects: kbit_command.extract_all_objects(recursive: false),
+  include_directories: includes,
+  link_whole: faults,
+  dependencies: cli_dependencies,
+  export_dynamic: true,
+)

@@ -1,0 +1,187 @@
+/* The checkpoint library when memory runs out or a file cannot be read or written. Each scenario
+ * runs from opening a model to closing it, and replaces an older output. */
+#include <ftw.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "core/error.h"
+#include "tests/core/workload.h"
+#include "tests/faults/sweep.h"
+#include "tests/fuzz/model.h"
+#include "tests/unit.h"
+
+#define MODULE "transformer.h.0.mlp.c_fc"
+#define DESTINATION(name)                                                                          \
+    KBIT_ARGS(kbit_destination, .path = in_scratch(name).text, .flags = KBIT_DESTINATION_REPLACE)
+
+enum { SIDE = 32, WALK_DESCRIPTORS = 8 };
+
+static kbit_context *context;
+static kbit_device *device;
+static uint64_t digest;
+
+typedef struct {
+    const char *source;
+    kbit_status (*use)(const kbit_checkpoint *model);
+} job;
+
+static void write_text(const char *name, const char *text) {
+    scratch_write(name, text, strlen(text));
+}
+
+/* jansson grows a buffer for a token of more than 15 bytes, so these files have long ones. */
+static void write_sources(void) {
+    static float values[SIDE * SIDE];
+    uint64_t seed = 1;
+    for (size_t i = 0; i < COUNT_OF(values); i++)
+        values[i] = (float)test_random(&seed) * 0x1p-32F;
+    write_tensors("dense/first", (sample_tensor[]){{MODULE ".weight", "F32", 4, SIDE, SIDE, values},
+                                                   {MODULE ".bias", "F32", 4, 1, SIDE, values},
+                                                   {0}});
+    write_framed("dense/the-second-one",
+                 "{\"__metadata__\":{\"\\u00e9\":\"fourteen bytes\"},\"skipped.weight\":"
+                 "{\"dtype\":\"F32\",\"shape\":[1,1],\"data_offsets\":[0,4]}}",
+                 values, sizeof *values);
+    write_text("dense/model.safetensors.index.json",
+               "{\"weight_map\":{\"" MODULE ".weight\":\"first\",\"skipped.weight\":"
+               "\"the-second-one\"}}");
+    write_text("dense/config.json", "{\"model_type\":\"gpt2\",\"torch_dtype\":\"float32\","
+                                    "\"layer_norm_epsilon\":0.0000099999999747}");
+    write_text("dense/tokenizer/vocab.txt", "a\nb\n");
+    write_tensors("adapter/adapter_model.safetensors",
+                  (sample_tensor[]){{MODULE ".lora_A.weight", "F32", 4, 2, SIDE, values},
+                                    {MODULE ".lora_B.weight", "F32", 4, SIDE, 2, values},
+                                    {0}});
+    write_text("adapter/adapter_config.json", "{\"peft_type\":\"LORA\",\"r\":2,\"alpha_pattern\":"
+                                              "{\"h.\\\\d+.mlp.c_fc\":3.0000000000000004}}");
+}
+
+static kbit_status quantize_to(const kbit_checkpoint *model, const char *name, kbit_format format) {
+    return kbit_checkpoint_quantize(model, device, DESTINATION(name),
+                                    KBIT_ARGS(kbit_quantize_options, format,
+                                              .skip = (const char *[]){"skipped"},
+                                              .skip_count = 1));
+}
+
+static kbit_status quantize_folder(const kbit_checkpoint *model) {
+    return quantize_to(model, "outputs/folder", KBIT_FORMAT_NF4);
+}
+
+static kbit_status quantize_file(const kbit_checkpoint *model) {
+    return kbit_checkpoint_quantize(model, device, DESTINATION("outputs/file"),
+                                    KBIT_ARGS(kbit_quantize_options, KBIT_FORMAT_INT8));
+}
+
+static kbit_status merge_adapter(const kbit_checkpoint *model) {
+    return kbit_checkpoint_dequantize(
+        model, device, DESTINATION("outputs/folder"),
+        KBIT_ARGS(kbit_dequantize_options, KBIT_F16, .lora_adapter = in_scratch("adapter").text));
+}
+
+static kbit_status load_and_compare(const kbit_checkpoint *model) {
+    const kbit_layer *layer;
+    TRY(kbit_layer_load(model, 0, device, KBIT_BF16, &layer));
+    kbit_layer_destroy(layer);
+    kbit_checkpoint *original;
+    TRY(kbit_checkpoint_open(in_scratch("dense").text, &original));
+    kbit_comparison sums = {.struct_size = sizeof sums};
+    const kbit_status status = kbit_checkpoint_compare(
+        model, kbit_checkpoint_find_tensor(model, MODULE ".weight"), original, device, &sums);
+    kbit_checkpoint_close(original);
+    digest = digest_bytes(0, &sums.error_squares, sizeof sums.error_squares);
+    return status;
+}
+
+static kbit_status run_job(void *user) {
+    const job *self = user;
+    kbit_checkpoint *model;
+    TRY(kbit_checkpoint_open(in_scratch(self->source).text, &model));
+    const kbit_status status = self->use(model);
+    kbit_checkpoint_close(model);
+    return status;
+}
+
+/* A sum, since the order of a folder's entries is not fixed. */
+static int add_entry(const char *path, const struct stat *facts, int kind, struct FTW *walk) {
+    (void)facts, (void)walk;
+    uint64_t entry = digest_bytes(0, path, strlen(path));
+    FILE *file = kind == FTW_F ? fopen(path, "rb") : NULL;
+    char bytes[BUFSIZ];
+    for (size_t size; file && (size = fread(bytes, 1, sizeof bytes, file));)
+        entry = digest_bytes(entry, bytes, size);
+    digest += entry;
+    return file ? fclose(file) : 0;
+}
+
+static uint64_t inspect_outputs(void *user, const fault_plan *plan) {
+    (void)user;
+    /* If no rename works any more, an old output that was moved aside must still be there. */
+    for (int i = 0; plan->lasting && plan->without_swap && i < 2; i++)
+        if (rename(in_scratch(i ? "outputs/.file.kbit-partial/old"
+                                : "outputs/.folder.kbit-partial/old")
+                       .text,
+                   in_scratch(i ? "outputs/file" : "outputs/folder").text) == 0)
+            scratch_remove(i ? "outputs/.file.kbit-partial" : "outputs/.folder.kbit-partial");
+    nftw(in_scratch("outputs").text, add_entry, WALK_DESCRIPTORS, FTW_PHYS);
+    const uint64_t found = digest;
+    digest = 0;
+    scratch_remove("outputs");
+    write_text("outputs/folder/inner/old", "old");
+    write_text("outputs/file", "old");
+    return found;
+}
+
+static void sweep_job(const char *source, kbit_status (*use)(const kbit_checkpoint *)) {
+    const scenario test = {run_job, inspect_outputs, &(job){source, use}};
+    inspect_outputs(NULL, &(fault_plan){0});
+    sweep(&test, (fault_plan){.kind = FAIL_ALLOCATION});
+    sweep(&test, (fault_plan){.kind = FAIL_FILE_CALL});
+    sweep(&test, (fault_plan){.kind = FAIL_FILE_CALL, .without_swap = true});
+}
+
+static void quantizing_a_folder(void **state) {
+    (void)state;
+    sweep_job("dense", quantize_folder);
+}
+
+static void quantizing_a_file(void **state) {
+    (void)state;
+    sweep_job("dense/first", quantize_file);
+}
+
+static void merging_an_adapter(void **state) {
+    (void)state;
+    sweep_job("nf4", merge_adapter);
+}
+
+static void loading_and_comparing(void **state) {
+    (void)state;
+    sweep_job("nf4", load_and_compare);
+}
+
+static kbit_status quantize_source(const kbit_checkpoint *model) {
+    return quantize_to(model, "nf4", KBIT_FORMAT_NF4);
+}
+
+static int set_up(void **state) {
+    (void)state;
+    write_sources();
+    return kbit_context_create(KBIT_ARGS(kbit_context_options, .num_threads = 1), &context) ||
+           kbit_device_open(context, "cpu", &device) || run_job(&(job){"dense", quantize_source});
+}
+
+static int tear_down(void **state) {
+    (void)state;
+    kbit_context_destroy(context);
+    return 0;
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(quantizing_a_folder),
+        cmocka_unit_test(quantizing_a_file),
+        cmocka_unit_test(merging_an_adapter),
+        cmocka_unit_test(loading_and_comparing),
+    };
+    return cmocka_run_group_tests(tests, set_up, tear_down);
+}
