@@ -23,13 +23,28 @@ add_project_arguments(
   language: 'c',
 )
 
+# What differs between systems is in files named *_posix.c or *_linux.c, and *_windows.c.
+windows = host_machine.system() == 'windows'
+os = windows ? 'windows' : 'posix'
+system_name = windows ? 'windows' : 'linux'
+if windows
+  add_project_arguments(
+    '-D_WIN32_WINNT=0x0A00',
+    '-DWIN32_LEAN_AND_MEAN',
+    # gcc aligns the stack to 16 bytes only, and would spill AVX registers with aligned moves.
+    cc.get_id() == 'gcc' ? ['-Wa,-muse-unaligned-vector-move'] : [],
+    language: 'c',
+  )
+endif
+
 includes = include_directories('.', 'include')
 public_includes = include_directories('include')
 libm = cc.find_library('m', required: false)
+libdl = windows ? [] : dependency('dl')
 threads = dependency('threads')
 
 # Each backend adds its module to `plugins`, and a line to `backend_summary`.
-plugin_dir = get_option('libdir') / 'kbit'
+plugin_dir = get_option(windows ? 'bindir' : 'libdir') / 'kbit'
 plugin_link_args = cc.get_supported_link_arguments(
   # clang's sanitizers leave their symbols to the program, and need -Db_lundef=false.
   get_option('b_lundef') ? ['-Wl,--no-undefined'] : [],
@@ -45,7 +60,9 @@ install_subdir('include/kbit', install_dir: get_option('includedir'))
 subdir('common')
 subdir('core')
 subdir('backends')
-subdir('core/kbit')
+if not windows
+  subdir('core/kbit')
+endif
 subdir('checkpoint')
 subdir('check')
 subdir('cli')

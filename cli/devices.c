@@ -1,12 +1,12 @@
 /* kbit devices */
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "cli/commands.h"
 #include "cli/device.h"
 #include "cli/gpus.h"
 #include "cli/interrupt.h"
 #include "cli/output.h"
+#include "cli/system.h"
 
 #define CLEAR_SCREEN "\033[H\033[J"
 #define ROW_FORMAT "%-12s %9s %9s %6s %6s %7s  %s"
@@ -100,7 +100,7 @@ static int show(kbit_device *selected, bool json, bool watch) {
         json_dumpf(sample, stdout, JSON_ENSURE_ASCII);
         putchar('\n');
     } else {
-        if (watch && isatty(STDOUT_FILENO))
+        if (watch && cli_is_terminal(stdout))
             fputs(CLEAR_SCREEN, stdout);
         print_table(sample);
     }

@@ -5,12 +5,14 @@
 #include "cli/gpus.h"
 
 typedef struct {
+    const char *backend;   /* as the option gives it, or NULL */
     kbit_context *context; /* loads nothing in this process */
     int time_limit;
     json_t *warnings; /* where the context's warnings go; NULL drops them */
+    bool silent;      /* drops the rest of its log too */
 } examination;
 
-/* doctor_probe.c: sets "plugins", "selected" and, if no device works, "error". */
+/* doctor_probe.c: sets "gpus", "plugins", "selected" and, if no device works, "error". */
 void doctor_probe(examination *exam, json_t *report);
 
 /* One GPU under diagnosis. */
@@ -30,13 +32,17 @@ json_t *doctor_add_finding(const patient *subject, const char *code);
 /* Whether the plugin says that it found its vendor's runtime. */
 bool doctor_runtime_present(const patient *subject);
 
-/* doctor_system.c: the first two return whether they found a fault. */
+/* doctor_linux.c or doctor_windows.c: the first two return whether they found a fault. */
 bool doctor_check_driver(const patient *subject);
 bool doctor_check_access(const patient *subject);
 void doctor_check_shared_pool(const patient *subject);
 bool doctor_in_container(const char *sysroot);
+bool doctor_lacks_sysfs(const char *sysroot);
+bool doctor_can_build(const char *backend);
+extern const char doctor_driver_log_advice[];
 
 /* doctor_variables.c */
+const char *doctor_sysroot(void);
 void doctor_report_variables(json_t *report);
 bool doctor_check_visibility(const patient *subject);
 void doctor_check_override(const patient *subject);
@@ -44,7 +50,7 @@ void doctor_check_override(const patient *subject);
 /* doctor_text.c */
 void doctor_print(const json_t *report);
 
-/* demangle.c: a C++ name, to be freed. NULL for any other, or where no C++ library is installed. */
+/* A C++ name, to be freed. NULL for any other, or where no C++ library is installed. */
 char *demangle(const char *symbol);
 
 #endif

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "cli/doctor.h"
+#include "common/shell.h"
 
 #define MISSING_PREFIX "runtime missing: "
 #define OLD_DRIVER "driver is too old"
@@ -93,7 +94,8 @@ static void pass_on(const patient *subject, const char *code, const char *reason
     if (*remedy)
         member_format(finding, "remedy", "%s", remedy);
     else
-        member_format(finding, "remedy", "for more detail, run: KBIT_LOG=debug kbit doctor");
+        member_format(finding, "remedy",
+                      "for more detail, run: " SHELL_RUN_WITH("KBIT_LOG=debug", "kbit doctor"));
 }
 
 static void report_missing_libcuda(const patient *subject, json_t *finding) {
@@ -129,6 +131,11 @@ static void report_missing_runtime(const patient *subject) {
 static void report_missing_plugin(const patient *subject) {
     json_t *finding = doctor_add_finding(subject, "plugin-missing");
     const char *backend = gpu_backend(subject->gpu);
+    if (!doctor_can_build(backend)) {
+        member_format(finding, "reason", "kbit has no %s plugin for this system", backend);
+        member_format(finding, "remedy", "to use this GPU, run kbit on Linux");
+        return;
+    }
     member_format(finding, "reason", "the %s plugin, which serves this GPU, is not installed",
                   backend);
     member_format(finding, "remedy",

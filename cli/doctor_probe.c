@@ -1,4 +1,5 @@
-/* Tries each wanted plugin in a child process, then asks the library for its choice in another. */
+/* Lists the GPUs, tries each wanted plugin, and asks the library for its choice, each in a child
+ * process of its own. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -8,10 +9,21 @@
 
 #define UNDEFINED_SYMBOL "undefined symbol: "
 
-typedef struct {
-    examination *exam;
-    int plugin;
-} probe;
+typedef enum { TASK_GPUS, TASK_PLUGIN, TASK_SELECTION } task;
+
+static void collect_log(void *user, kbit_log_level level, const char *message) {
+    const examination *exam = user;
+    if (level <= KBIT_LOG_WARN)
+        json_array_append_new(exam->warnings, cli_json_text(message));
+    else if (!exam->silent)
+        cli_line(stderr, "kbit: %s", message);
+}
+
+static kbit_status create_context(examination *exam) {
+    return kbit_context_create(KBIT_ARGS(kbit_context_options, .backend = exam->backend,
+                                         .log = collect_log, .log_user = exam),
+                               &exam->context);
+}
 
 static void set_text(json_t *object, const char *key, const char *text) {
     json_object_set_new(object, key, cli_json_text(text));
@@ -27,6 +39,21 @@ static kbit_plugin_info plugin_info(kbit_context *context, int plugin) {
     return info;
 }
 
+/* The request says why each plugin that this process has disabled must stay so. */
+static child_outcome run_task(const examination *exam, task work, int plugin) {
+    json_t *faults = json_array();
+    for (int i = 0; exam->context && i < kbit_plugin_count(exam->context); i++) {
+        const kbit_plugin_info info = plugin_info(exam->context, i);
+        json_array_append_new(faults,
+                              cli_json_text(info.state == KBIT_PLUGIN_FAILED ? info.reason : NULL));
+    }
+    json_t *request = json_pack("{si si so so}", "task", work, "plugin", plugin, "backend",
+                                cli_json_text(exam->backend), "faults", faults);
+    const child_outcome outcome = child_run(request, exam->time_limit);
+    json_decref(request);
+    return outcome;
+}
+
 static json_t *describe_plugin(kbit_context *context, int plugin) {
     const kbit_plugin_info info = plugin_info(context, plugin);
     json_t *targets = json_array();
@@ -39,20 +66,19 @@ static json_t *describe_plugin(kbit_context *context, int plugin) {
                      "warnings");
 }
 
-static void probe_plugin(void *argument) {
-    const probe *job = argument;
-    kbit_context *context = job->exam->context;
-    json_t *warnings = job->exam->warnings = json_array();
-    const bool loaded = kbit_plugin_load(context, job->plugin) == KBIT_OK;
-    json_t *entry = describe_plugin(context, job->plugin);
+static void probe_plugin(examination *exam, int plugin) {
+    kbit_context *context = exam->context;
+    json_t *warnings = exam->warnings = json_array();
+    const bool loaded = kbit_plugin_load(context, plugin) == KBIT_OK;
+    json_t *entry = describe_plugin(context, plugin);
     if (loaded) /* otherwise the warning repeats the reason */
         json_object_set(entry, "warnings", warnings);
     child_report(entry);
 
-    const int count = plugin_info(context, job->plugin).device_count;
+    const int count = plugin_info(context, plugin).device_count;
     int working = 0;
     kbit_device *device;
-    for (int i = 0; i < count && !kbit_plugin_device(context, job->plugin, i, &device); i++) {
+    for (int i = 0; i < count && !kbit_plugin_device(context, plugin, i, &device); i++) {
         json_t *facts = inventory_describe(device);
         if (kbit_device_prepare(device) == KBIT_OK) {
             working++;
@@ -82,7 +108,7 @@ static void explain_missing_symbol(json_t *entry) {
 }
 
 static json_t *examine_plugin(examination *exam, int plugin) {
-    const child_outcome outcome = child_run(probe_plugin, &(probe){exam, plugin}, exam->time_limit);
+    const child_outcome outcome = run_task(exam, TASK_PLUGIN, plugin);
     json_t *entry = outcome.report ? outcome.report : describe_plugin(exam->context, plugin);
     if (!outcome.failure[0]) {
         explain_missing_symbol(entry);
@@ -130,8 +156,7 @@ static json_t *report_on_plugin(examination *exam, const json_t *earlier, int pl
     return entry;
 }
 
-static void probe_selection(void *argument) {
-    const examination *exam = argument;
+static void probe_selection(const examination *exam) {
     json_t *choice = json_object();
     kbit_device *device;
     if (kbit_device_open(exam->context, NULL, &device) == KBIT_OK)
@@ -139,6 +164,30 @@ static void probe_selection(void *argument) {
     else
         set_text(choice, "error", kbit_last_error());
     child_report(choice);
+}
+
+void child_work(const json_t *request) {
+    const task work = (task)member_number(request, "task");
+    if (work == TASK_GPUS) {
+        child_report(gpus_list(doctor_sysroot()));
+        return;
+    }
+    /* The parent has shown what making a context logs. */
+    static examination exam = {.silent = true};
+    exam.backend = json_string_value(json_object_get(request, "backend"));
+    if (create_context(&exam) != KBIT_OK)
+        _Exit(cli_fail_from_library());
+    size_t plugin;
+    const json_t *fault;
+    json_array_foreach(json_object_get(request, "faults"), plugin, fault) {
+        if (json_is_string(fault))
+            kbit_plugin_disable(exam.context, (int)plugin, json_string_value(fault));
+    }
+    exam.silent = false;
+    if (work == TASK_PLUGIN)
+        probe_plugin(&exam, (int)member_number(request, "plugin"));
+    else
+        probe_selection(&exam);
 }
 
 /* A device that cannot be prepared is still selected, and then every op on it fails. */
@@ -154,16 +203,36 @@ static void note_unusable_selection(json_t *report) {
     }
 }
 
-void doctor_probe(examination *exam, json_t *report) {
+static void probe_plugins(examination *exam, json_t *report) {
     json_t *plugins = json_object_get(report, "plugins");
     exam->warnings = NULL;
     for (int plugin = 0; plugin < kbit_plugin_count(exam->context); plugin++)
         json_array_append_new(plugins, report_on_plugin(exam, plugins, plugin));
 
-    const child_outcome outcome = child_run(probe_selection, exam, exam->time_limit);
+    const child_outcome outcome = run_task(exam, TASK_SELECTION, 0);
     if (outcome.failure[0])
         member_format(report, "error", "with the plugins loaded together, one %s", outcome.failure);
     json_object_update(report, outcome.report);
     json_decref(outcome.report);
     note_unusable_selection(report);
+}
+
+/* In a child too, since reading the sensors of a hung GPU can block. */
+static void list_gpus(const examination *exam, json_t *report) {
+    const child_outcome outcome = run_task(exam, TASK_GPUS, 0);
+    if (outcome.report)
+        json_object_set_new(report, "gpus", outcome.report);
+    if (outcome.failure[0])
+        json_array_append_new(json_object_get(report, "warnings"),
+                              json_sprintf("the search for GPUs %s; for the driver's messages, %s",
+                                           outcome.failure, doctor_driver_log_advice));
+}
+
+void doctor_probe(examination *exam, json_t *report) {
+    list_gpus(exam, report);
+    if (create_context(exam) == KBIT_OK)
+        probe_plugins(exam, report);
+    else
+        set_text(report, "error", kbit_last_error());
+    kbit_context_destroy(exam->context);
 }

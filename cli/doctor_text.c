@@ -64,9 +64,12 @@ static void print_memory(const json_t *gpu) {
     const bool unified = member_flag(gpu, "unified");
     cli_line(stdout, "    memory   %s%s, advised budget %s", memory_of(gpu).text,
              unified ? " unified" : "", size_of(gpu, "advised_budget").text);
-    if (unified && member_number(gpu, "memory_shared") >= 0)
-        cli_line(stdout, "    pools    %s dedicated (VRAM), %s shared (GTT)",
-                 size_of(gpu, "memory_dedicated").text, size_of(gpu, "memory_shared").text);
+    /* Windows shows both pools of every GPU, and its users know them by the plain words. */
+    const bool amdgpu = member_is(gpu, "driver", "amdgpu");
+    if ((unified || !amdgpu) && member_number(gpu, "memory_shared") >= 0)
+        cli_line(stdout, "    pools    %s dedicated%s, %s shared%s",
+                 size_of(gpu, "memory_dedicated").text, amdgpu ? " (VRAM)" : "",
+                 size_of(gpu, "memory_shared").text, amdgpu ? " (GTT)" : "");
 }
 
 static void print_finding(const json_t *finding) {

@@ -4,7 +4,8 @@
 #include <string.h>
 
 #include "cli/doctor.h"
-#include "common/sysfs.h"
+#include "cli/system.h"
+#include "common/shell.h"
 
 #define OVERRIDE "HSA_OVERRIDE_GFX_VERSION"
 
@@ -75,19 +76,25 @@ static bool hides_every_gpu(const char *name, const char *value) {
     return strstr(name, "_VISIBLE_DEVICES") && names_no_gpu(value);
 }
 
+const char *doctor_sysroot(void) {
+    const char *sysroot = cli_variable("KBIT_SYSROOT");
+    return sysroot ? sysroot : "";
+}
+
 static void warn_of(json_t *report, const char *name, const char *value) {
     json_t *warnings = json_object_get(report, "warnings");
     gfx_version version;
     if (hides_every_gpu(name, value))
         json_array_append_new(
-            warnings, json_sprintf("%s is %s, which hides every GPU; to use one, run: unset %s",
-                                   name, *value ? value : "empty", name));
+            warnings,
+            json_sprintf("%s is %s, which hides every GPU; to use one, run: " SHELL_UNSET("%s"),
+                         name, *value ? value : "empty", name));
     if (strcmp(name, OVERRIDE) == 0 && !parse_gfx_version(value, &version))
         json_array_append_new(warnings,
                               json_sprintf(OVERRIDE " is '%s', and ROCm takes only three numbers, "
-                                                    "as in 11.0.0; run: unset " OVERRIDE,
+                                                    "as in 11.0.0; run: " SHELL_UNSET(OVERRIDE),
                                            value));
-    if (strcmp(name, "KBIT_SYSROOT") == 0 && *value && !sysfs_has(getenv(name), "sys"))
+    if (strcmp(name, "KBIT_SYSROOT") == 0 && *value && doctor_lacks_sysfs(doctor_sysroot()))
         json_array_append_new(warnings,
                               json_string("KBIT_SYSROOT has no sys directory, so no GPU is shown; "
                                           "to see this machine's, run: unset KBIT_SYSROOT"));
@@ -96,7 +103,7 @@ static void warn_of(json_t *report, const char *name, const char *value) {
 void doctor_report_variables(json_t *report) {
     json_t *variables = json_object_get(report, "variables");
     for (const char *const *name = known_variables; *name; name++) {
-        const char *value = getenv(*name);
+        const char *value = cli_variable(*name);
         if (!value)
             continue;
         member_format(variables, *name, "%.*s%s", LONGEST_VALUE, value,
@@ -145,7 +152,7 @@ bool doctor_check_visibility(const patient *subject) {
         json_t *finding = doctor_add_finding(subject, "hidden");
         member_format(finding, "reason", "%s is %s, which %s", name, *value ? value : "empty",
                       effect);
-        member_format(finding, "remedy", "run: unset %s", name);
+        member_format(finding, "remedy", "run: " SHELL_UNSET("%s"), name);
         hidden = true;
     }
     return hidden;
@@ -159,7 +166,7 @@ static bool are_alike(const char *arch, const char *other) {
 }
 
 void doctor_check_override(const patient *subject) {
-    const char *value = getenv(OVERRIDE);
+    const char *value = cli_variable(OVERRIDE);
     const char *arch = member_text(subject->gpu, "arch");
     gfx_version claimed;
     if (!value || !*arch || !parse_gfx_version(value, &claimed) || !strcmp(claimed.arch, arch))
@@ -170,7 +177,7 @@ void doctor_check_override(const patient *subject) {
                   are_alike(arch, claimed.arch)
                       ? "a chip of the same family"
                       : "a different design, whose code can crash or give wrong results on it");
-    member_format(finding, "remedy", "%s, run: unset " OVERRIDE,
+    member_format(finding, "remedy", "%s, run: " SHELL_UNSET(OVERRIDE),
                   member_lists(subject->plugin, "targets", arch)
                       ? "kbit has code for the real chip, so unless another library needs it"
                       : "unless a library needs it");

@@ -5,15 +5,19 @@ cli_sources = files(
   'options.c',
   'output.c',
   'progress.c',
+  'system_@0@.c'.format(os),
 )
-cli_dependencies = [kbit_dep, dependency('jansson'), dependency('dl'), libm]
+cli_dependencies = [kbit_dep, dependency('jansson'), libdl, libm]
+if windows
+  cli_dependencies += declare_dependency(link_args: '-municode')
+endif
 
 # One line for each subcommand.
-cli_sources += files('devices.c', 'gpus.c', 'inventory.c')
+cli_sources += files('devices.c', 'gpus.c', 'gpus_@0@.c'.format(system_name), 'inventory.c')
 cli_dependencies += common_dep
-cli_sources += files('doctor.c', 'doctor_diagnosis.c', 'doctor_probe.c', 'doctor_system.c')
-cli_sources += files('doctor_text.c', 'doctor_variables.c')
-cli_sources += files('child_posix.c', 'demangle.c')
+cli_sources += files('doctor.c', 'doctor_diagnosis.c', 'doctor_probe.c')
+cli_sources += files('doctor_text.c', 'doctor_variables.c', 'doctor_@0@.c'.format(system_name))
+cli_sources += files('child.c', 'child_@0@.c'.format(os), 'demangle_@0@.c'.format(os))
 cli_sources += files('check.c')
 cli_dependencies += check_dep
 cli_sources += files('conversion.c', 'dequantize.c', 'inspect.c', 'quantize.c')

@@ -3,11 +3,10 @@
 #include <inttypes.h>
 #include <math.h>
 #include <string.h>
-#include <sys/ioctl.h>
 #include <time.h>
-#include <unistd.h>
 
 #include "cli/output.h"
+#include "cli/system.h"
 
 enum { DEFAULT_COLUMNS = 80, LINE_CAPACITY = 256 };
 static const double REDRAW_SECONDS = 0.1;
@@ -20,14 +19,8 @@ double cli_now(void) {
     return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
 }
 
-static int terminal_columns(void) {
-    struct winsize size;
-    return ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col ? size.ws_col
-                                                                       : DEFAULT_COLUMNS;
-}
-
 cli_progress cli_progress_start(const char *label, const char *unit) {
-    return (cli_progress){label, unit, cli_now(), -INFINITY, isatty(STDERR_FILENO)};
+    return (cli_progress){label, unit, cli_now(), -INFINITY, cli_is_terminal(stderr)};
 }
 
 void cli_progress_erase(void) {
@@ -38,7 +31,8 @@ void cli_progress_erase(void) {
 
 /* Only ASCII, so that a byte is a column and the line never wraps. */
 static void draw(char *line) {
-    const int room = terminal_columns() - 1;
+    const int columns = cli_terminal_columns();
+    const int room = (columns > 0 ? columns : DEFAULT_COLUMNS) - 1;
     int width = 0;
     for (; line[width] && width < room; width++)
         if (line[width] < ' ' || line[width] > '~')

@@ -13,11 +13,6 @@ enum {
     LONGEST_NUMBER = 1 << 24, /* of anything in a node; it keeps sums from overflowing */
 };
 
-static const char *const unified_chips[] = {
-    "gfx801",  "gfx902",  "gfx909",  "gfx90c",  "gfx1013", "gfx1033", "gfx1035",
-    "gfx1036", "gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1153", NULL,
-};
-
 /* The version of the graphics core is readable where the KFD node is not. Both numbers here are
  * major * 10000 + minor * 100 + revision. */
 static const struct {
@@ -36,14 +31,6 @@ typedef struct {
     amd_gpu *gpus;
     int count;
 } gpu_list;
-
-bool amd_arch_is_unified(const char *arch) {
-    const size_t length = strcspn(arch, ":");
-    for (const char *const *chip = unified_chips; *chip; chip++)
-        if (strlen(*chip) == length && strncmp(*chip, arch, length) == 0)
-            return true;
-    return false;
-}
 
 static int64_t bounded(int64_t number) {
     return number < LONGEST_NUMBER ? number : SYSFS_UNKNOWN;

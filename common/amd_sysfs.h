@@ -2,6 +2,7 @@
 #ifndef KBIT_COMMON_AMD_SYSFS_H
 #define KBIT_COMMON_AMD_SYSFS_H
 
+#include "common/amd_arch.h"
 #include "common/sysfs.h"
 
 /* One physical GPU. An unknown number is SYSFS_UNKNOWN, and an unknown text is "". */
@@ -31,8 +32,5 @@ bool amd_gpu_find(const char *sysroot, const char *bus_id, amd_gpu *gpu);
 
 /* Sets those of free memory, load, temperature and power that can be read. */
 void amd_gpu_read_usage(const amd_gpu *gpu, kbit_device_usage *usage);
-
-/* Whether a name such as "gfx1151" or "gfx90c:xnack-" is that of an APU. */
-bool amd_arch_is_unified(const char *arch);
 
 #endif

@@ -129,7 +129,7 @@ char *windows_module_path(HMODULE module) {
     return take_path(path, path ? GetModuleFileNameW(module, path, LONGEST_TEXT) : 0);
 }
 
-char *windows_variable(const char *name) {
+static char *read_variable(const char *name) {
     wchar_t *wide_name = windows_widen(name);
     const DWORD count = wide_name ? GetEnvironmentVariableW(wide_name, NULL, 0) : 0;
     wchar_t *value = count ? allocate(count * sizeof *value) : NULL;
@@ -142,6 +142,35 @@ char *windows_variable(const char *name) {
     release(value);
     release(wide_name);
     return narrow;
+}
+
+typedef struct kept_value {
+    struct kept_value *next;
+    char text[];
+} kept_value;
+
+/* One lasting copy of each distinct value, since callers do not say when they are done. */
+static const char *keep(const char *text) {
+    static SRWLOCK lock = SRWLOCK_INIT;
+    static kept_value *values;
+    AcquireSRWLockExclusive(&lock);
+    kept_value *value = values;
+    while (value && strcmp(value->text, text) != 0)
+        value = value->next;
+    if (!value && (value = allocate(sizeof *value + strlen(text) + 1))) {
+        memcpy(value->text, text, strlen(text) + 1);
+        value->next = values;
+        values = value;
+    }
+    ReleaseSRWLockExclusive(&lock);
+    return value ? value->text : NULL;
+}
+
+const char *windows_variable(const char *name) {
+    char *value = read_variable(name);
+    const char *kept = value ? keep(value) : NULL;
+    release(value);
+    return kept;
 }
 
 windows_message windows_error(DWORD error) {

@@ -21,8 +21,9 @@ char *windows_resolve(const char *path);
 /* NULL stands for the program. */
 char *windows_module_path(HMODULE module);
 
-/* From the process's environment, which each C runtime's getenv only copies at its start. */
-char *windows_variable(const char *name);
+/* From the process's environment, which each C runtime's getenv only copies at its start. This
+ * result is not to be freed. */
+const char *windows_variable(const char *name);
 
 typedef struct {
     char text[512];

@@ -1,6 +1,4 @@
 /* Lists the plugin files, without opening any. */
-#include <dirent.h>
-#include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,7 +9,7 @@
 #define PLUGIN_PREFIX "kbit-"
 #define INSTALLED_DIRECTORY "kbit"
 
-enum { LONGEST_NAME = 32, SUFFIX_LENGTH = sizeof OS_PLUGIN_SUFFIX - 1 };
+enum { LONGEST_NAME = 32 };
 
 /* Finds NAME in kbit-NAME.so or kbit-NAME-VARIANT.so. */
 static bool read_backend_name(const char *file, char name[WORD_CAPACITY]) {
@@ -19,7 +17,7 @@ static bool read_backend_name(const char *file, char name[WORD_CAPACITY]) {
         return false;
     const char *stem = file + strlen(PLUGIN_PREFIX);
     const char *suffix = strrchr(stem, '.');
-    if (!suffix || strcmp(suffix, OS_PLUGIN_SUFFIX) != 0)
+    if (!suffix || strcmp(suffix, os_plugin_suffix) != 0)
         return false;
     const size_t length = strspn(stem, "abcdefghijklmnopqrstuvwxyz0123456789_");
     if (length == 0 || length > LONGEST_NAME || (stem + length != suffix && stem[length] != '-'))
@@ -32,8 +30,8 @@ static bool read_backend_name(const char *file, char name[WORD_CAPACITY]) {
 static int compare_files(const void *left, const void *right) {
     const char *first = ((const plugin_file *)left)->path;
     const char *second = ((const plugin_file *)right)->path;
-    const size_t first_length = strlen(first) - SUFFIX_LENGTH;
-    const size_t second_length = strlen(second) - SUFFIX_LENGTH;
+    const size_t first_length = strlen(first) - strlen(os_plugin_suffix);
+    const size_t second_length = strlen(second) - strlen(os_plugin_suffix);
     const int order =
         memcmp(first, second, first_length < second_length ? first_length : second_length);
     return order ? order : (first_length > second_length) - (first_length < second_length);
@@ -41,7 +39,7 @@ static int compare_files(const void *left, const void *right) {
 
 static char *join_path(const char *directory, const char *file) {
     char *path;
-    return asprintf(&path, "%s/%s", directory, file) < 0 ? NULL : path;
+    return asprintf(&path, "%s%c%s", directory, os_directory_separator, file) < 0 ? NULL : path;
 }
 
 static bool is_listed(const kbit_context *context, const char *path) {
@@ -51,7 +49,8 @@ static bool is_listed(const kbit_context *context, const char *path) {
     return false;
 }
 
-static kbit_status add_file(kbit_context *context, const char *directory, const char *file) {
+static kbit_status add_file(void *user, const char *directory, const char *file) {
+    kbit_context *context = user;
     plugin_file plugin = {.context = context};
     if (!read_backend_name(file, plugin.name))
         return KBIT_OK;
@@ -72,44 +71,27 @@ static kbit_status add_file(kbit_context *context, const char *directory, const 
     return KBIT_OK;
 }
 
-static kbit_status add_files(kbit_context *context, const char *directory, DIR *listing) {
+static kbit_status search(kbit_context *context, const char *given, kbit_log_level if_missing) {
+    text_append(context->searched, sizeof context->searched, "%s%s",
+                context->searched[0] ? ", " : "", given);
     const int first = context->plugin_count;
-    for (const struct dirent *entry; (entry = readdir(listing));)
-        TRY(add_file(context, directory, entry->d_name));
+    char reason[OS_REASON_CAPACITY] = "";
+    TRY(os_each_file(given, add_file, context, reason));
+    if (reason[0])
+        context_log(context, if_missing, "cannot search '%.1024s' for plugins: %s", given, reason);
     if (context->plugin_count > first)
         qsort(context->plugins + first, (size_t)(context->plugin_count - first),
               sizeof *context->plugins, compare_files);
     return KBIT_OK;
 }
 
-static kbit_status search(kbit_context *context, const char *given, kbit_log_level if_missing) {
-    text_append(context->searched, sizeof context->searched, "%s%s",
-                context->searched[0] ? ", " : "", given);
-    char *directory = os_resolve_path(given);
-    DIR *listing = directory ? opendir(directory) : NULL;
-    kbit_status status = KBIT_OK;
-    if (listing) {
-        status = add_files(context, directory, listing);
-        closedir(listing);
-    } else if (errno == ENOMEM) {
-        status = OUT_OF_MEMORY();
-    } else {
-        context_log(context, if_missing, "cannot search '%.1024s' for plugins: %s", given,
-                    strerror(errno));
-    }
-    free(directory);
-    return status;
-}
-
-/* Unlike in PATH, an empty entry does not stand for the current directory. */
 static kbit_status search_plugin_path(kbit_context *context) {
     char *list = strdup(context->options.plugin_path);
     if (!list)
         return OUT_OF_MEMORY();
     kbit_status status = KBIT_OK;
-    char *rest;
-    for (const char *entry = strtok_r(list, OS_PATH_SEPARATORS, &rest); entry && !status;
-         entry = strtok_r(NULL, OS_PATH_SEPARATORS, &rest))
+    char *rest = list;
+    for (const char *entry; !status && (entry = os_next_path(&rest));)
         status = search(context, entry, KBIT_LOG_WARN);
     free(list);
     return status;

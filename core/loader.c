@@ -3,7 +3,6 @@
  * only kbit's requests: a host that also uses libltdl sees no change. */
 #include "core/loader.h"
 
-#include <dlfcn.h>
 #include <ltdl.h>
 #include <pthread.h>
 #include <stdbool.h>
@@ -16,6 +15,7 @@
 #define ENTRY_SYMBOL "kbit_plugin_entry"
 
 typedef struct {
+    const char *path;
     bool failed;
 } open_attempt;
 
@@ -26,17 +26,15 @@ static _Thread_local open_attempt *attempt;
 static char failed_module;
 
 static lt_module open_module(lt_user_data data, const char *path, lt_dladvise advice) {
-    (void)data;
-    (void)advice;
+    (void)data, (void)path, (void)advice;
     open_attempt *current = attempt;
     if (!current)
         return NULL;
     attempt = NULL; /* the plugin's constructors may use libltdl themselves */
-    void *module = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    void *module = loader_open_module(current->path);
     if (module)
         return module;
     current->failed = true;
-    kbit_set_error(KBIT_ERROR_PLUGIN, "%s", dlerror());
     return &failed_module;
 }
 
@@ -49,7 +47,7 @@ static int keep_module(lt_user_data data, lt_module module) {
 
 static void *find_symbol(lt_user_data data, lt_module module, const char *name) {
     (void)data;
-    return module == &failed_module ? NULL : dlsym(module, name);
+    return module == &failed_module ? NULL : loader_find_symbol(module, name);
 }
 
 static kbit_status start_ltdl(void) {
@@ -74,32 +72,9 @@ static kbit_status start_ltdl(void) {
     return OUT_OF_MEMORY();
 }
 
-/* The system's message begins with the file at fault, which may be a dependency. */
-static void suggest_remedy(const char *path, const char *message, char remedy[REMEDY_CAPACITY]) {
-    const char *missing = strstr(message, ": cannot open shared object file");
-    const char *undefined = strstr(message, ": undefined symbol");
-    if (missing)
-        snprintf(remedy, REMEDY_CAPACITY,
-                 "install the package that provides %.*s, or add its directory to LD_LIBRARY_PATH",
-                 (int)(missing - message), message);
-    else if (strstr(message, ": version `"))
-        snprintf(remedy, REMEDY_CAPACITY,
-                 "the plugin was built for a newer system: install a newer %.*s, or a build of the "
-                 "plugin made for this system",
-                 (int)strcspn(message, ":"), message);
-    else if (undefined && strncmp(message, path, strlen(path)) != 0)
-        snprintf(remedy, REMEDY_CAPACITY,
-                 "reinstall %.*s, which the plugin needs, with the libraries of its own release",
-                 (int)(undefined - message), message);
-    else if (undefined)
-        snprintf(remedy, REMEDY_CAPACITY,
-                 "install a build of the plugin that matches this system's libraries, or rebuild "
-                 "it with -Wl,--no-undefined to see what it lacks");
-}
-
 static kbit_status open_locked(const char *path, plugin_entry_fn **entry) {
     TRY(start_ltdl());
-    open_attempt current = {0};
+    open_attempt current = {.path = path};
     attempt = &current;
     lt_dlhandle handle = lt_dlopen(path);
     attempt = NULL;
@@ -129,7 +104,7 @@ kbit_status loader_open(const char *path, plugin_entry_fn **entry, char remedy[R
         return KBIT_OK;
     snprintf(remedy, REMEDY_CAPACITY,
              "install a readable build of the plugin for this machine, or remove %s", path);
-    suggest_remedy(path, kbit_last_error(), remedy);
+    loader_suggest_remedy(path, kbit_last_error(), remedy);
     if (!strstr(kbit_last_error(), path))
         kbit_set_error(status, "%s: %s", path, kbit_last_error());
     return status;

@@ -12,13 +12,13 @@ core_sources = files(
   'device.c',
   'discovery.c',
   'dispatch.c',
-  'elf_check.c',
   'host_runtime.c',
   'loader.c',
+  'loader_@0@.c'.format(os),
   'log.c',
   'memory.c',
   'native.c',
-  'os_posix.c',
+  'os_@0@.c'.format(os),
   'plugins.c',
   'request.c',
   'selection.c',
@@ -27,6 +27,7 @@ core_sources = files(
   'stream.c',
   'structs.c',
   'text.c',
+  windows ? 'pe_check.c' : 'elf_check.c',
 )
 
 # libltdl has no pkg-config file. It is LGPL, so it is linked as a shared library.
@@ -43,19 +44,21 @@ versioned_library = {
   'install': true,
 }
 
+elf_link_args = [
+  version_script,
+  '-Wl,-Bsymbolic-functions',
+  # libltdl keeps pointers to the loader in this library.
+  '-Wl,-z,nodelete',
+  # A wheel has its copy of libltdl beside this library.
+  get_option('python') ? ['-Wl,-rpath,$ORIGIN'] : [],
+]
+
 libkbit = shared_library(
   'kbit',
   core_sources,
   c_args: ['-DKBIT_BUILDING_CORE', '-fno-semantic-interposition'],
-  dependencies: [common_dep, threads, ltdl, dependency('dl')],
-  link_args: [
-    version_script,
-    '-Wl,-Bsymbolic-functions',
-    # libltdl keeps pointers to the loader in this library.
-    '-Wl,-z,nodelete',
-    # A wheel has its copy of libltdl beside this library.
-    get_option('python') ? ['-Wl,-rpath,$ORIGIN'] : [],
-  ],
+  dependencies: [common_dep, threads, ltdl, libdl],
+  link_args: windows ? [] : elf_link_args,
   kwargs: versioned_library,
 )
 

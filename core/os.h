@@ -2,10 +2,10 @@
 #ifndef KBIT_CORE_OS_H
 #define KBIT_CORE_OS_H
 
-#include <stddef.h>
+#include "kbit/base.h"
 
-#define OS_PATH_SEPARATORS ":"
-#define OS_PLUGIN_SUFFIX ".so"
+extern const char os_plugin_suffix[];
+extern const char os_directory_separator;
 
 /* NULL if the variable is unset, or the process is setuid. */
 const char *os_variable(const char *name);
@@ -13,8 +13,18 @@ const char *os_variable(const char *name);
 /* The absolute directory that holds libkbit; "" if it cannot be found. */
 const char *os_library_directory(void);
 
-/* An absolute path without links, to be freed; NULL with errno set. */
-char *os_resolve_path(const char *path);
+/* Takes the next entry of a list like PATH, which it cuts up. NULL at the end. Unlike in PATH, an
+ * empty entry does not stand for the current directory, and is passed over. */
+char *os_next_path(char **list);
+
+/* `directory` is absolute and without links. */
+typedef kbit_status os_file_visitor(void *user, const char *directory, const char *name);
+
+enum { OS_REASON_CAPACITY = 512 };
+
+/* Stops at a visit that fails. If the directory cannot be listed, it succeeds and sets `reason`. */
+kbit_status os_each_file(const char *path, os_file_visitor *visit, void *user,
+                         char reason[OS_REASON_CAPACITY]);
 
 /* Aligned to 64 bytes; NULL when there is no memory. */
 void *os_alloc(size_t bytes);

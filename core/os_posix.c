@@ -1,13 +1,21 @@
 #include "core/os.h"
 
+#include <dirent.h>
 #include <dlfcn.h>
+#include <errno.h>
 #include <limits.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <time.h>
 
+#include "core/error.h"
+
 enum { CACHE_LINE = 64, HUGE_PAGE = 2 << 20, HUGE_PAGES_FROM = 2 * HUGE_PAGE };
+
+const char os_plugin_suffix[] = ".so";
+const char os_directory_separator = '/';
 
 static char library_directory[PATH_MAX];
 
@@ -28,8 +36,31 @@ const char *os_variable(const char *name) {
     return secure_getenv(name);
 }
 
-char *os_resolve_path(const char *path) {
-    return realpath(path, NULL);
+char *os_next_path(char **list) {
+    *list += strspn(*list, ":");
+    char *entry = *list;
+    *list += strcspn(entry, ":");
+    if (**list)
+        *(*list)++ = '\0';
+    return *entry ? entry : NULL;
+}
+
+kbit_status os_each_file(const char *path, os_file_visitor *visit, void *user,
+                         char reason[OS_REASON_CAPACITY]) {
+    char *directory = realpath(path, NULL);
+    DIR *listing = directory ? opendir(directory) : NULL;
+    kbit_status status = KBIT_OK;
+    if (listing) {
+        for (const struct dirent *entry; status == KBIT_OK && (entry = readdir(listing));)
+            status = visit(user, directory, entry->d_name);
+        closedir(listing);
+    } else if (errno == ENOMEM) {
+        status = OUT_OF_MEMORY();
+    } else {
+        snprintf(reason, OS_REASON_CAPACITY, "%s", strerror(errno));
+    }
+    free(directory);
+    return status;
 }
 
 void *os_alloc(size_t bytes) {

@@ -55,7 +55,7 @@ static bool is_first_of_its_name(const plugin_file *plugin) {
 
 static void note_missing_backend(selection *search, const char *backend) {
     const kbit_context *context = search->context;
-    NOTE(search, " [%s: there is no kbit-%s" OS_PLUGIN_SUFFIX " in %s", backend, backend,
+    NOTE(search, " [%s: there is no kbit-%s%s in %s", backend, backend, os_plugin_suffix,
          context->searched[0] ? context->searched : "the plugin path, which is empty");
     for (int i = 0; i < context->plugin_count; i++)
         if (is_first_of_its_name(&context->plugins[i]))

@@ -5,7 +5,7 @@ cpu_args = [
   # Lets the compiler vectorise conditional arithmetic; no result changes.
   '-fno-trapping-math',
 ]
-cpu_deps = [common_dep, dependency('openmp'), dependency('dl'), threads]
+cpu_deps = [common_dep, dependency('openmp'), libdl, threads]
 
 # Each part is built with its own instruction set, and only entered where that runs.
 cpu_parts = {'portable': {'sources': files('loops.c', 'portable.c'), 'args': []}}
@@ -45,7 +45,7 @@ cpu_plugin = shared_module(
   'plugin.c',
   'product.c',
   'run.c',
-  'system_linux.c',
+  'system_@0@.c'.format(system_name),
   'tiles.c',
   cpu_tier_choice,
   name_prefix: '',

@@ -3,6 +3,7 @@
 
 #include "backends/hip/device.h"
 #include "backends/hip/system.h"
+#include "common/shell.h"
 
 static const char *const tiers[] = {"portable", "dot", "matrix", NULL};
 
@@ -35,7 +36,7 @@ static kbit_status check_visibility(const kbit_host *host, bool certain) {
         const char first = value[strspn(value, " ")];
         if (certain ? first && first != '-' : first == '0')
             continue;
-        host->set_remedy(host, "run `unset %s`", *name);
+        host->set_remedy(host, "run `" SHELL_UNSET("%s") "`", *name);
         return host->fail(KBIT_ERROR_NO_DEVICE, "%s='%.64s' %s every GPU", *name, value,
                           certain ? "hides" : "may hide");
     }

@@ -1,59 +1,109 @@
 /* AMD's display driver installs the runtime in System32, and the HIP SDK sets HIP_PATH. */
 #include "backends/hip/system.h"
 
+#include <stdio.h>
 #include <stdlib.h>
-#include <wchar.h>
-#include <windows.h>
+
+#include "common/amd_arch.h"
+#include "common/dxgi_windows.h"
+#include "common/utf8_windows.h"
 
 /* Version 5 has no number in its name. */
 enum { UNNUMBERED_MAJOR = 5, NEWEST_MAJOR = 16 };
+enum { AMD_VENDOR_ID = 0x1002, TEXT_SIZE = 1024 };
 
-typedef HMODULE opener(const wchar_t *path);
+typedef struct {
+    const kbit_host *host;
+    const char *root; /* of the install that is being tried */
+    HMODULE module;
+    char failure[TEXT_SIZE]; /* of the first file that is there but does not load */
+} search;
 
-static HMODULE already_loaded(const wchar_t *name) {
-    HMODULE module = NULL;
-    GetModuleHandleExW(GET_MODULE_HANDLE_EX_FLAG_PIN, name, &module);
-    return module;
+typedef void attempt(search *s, const char *name);
+
+static void try_loaded(search *s, const char *name) {
+    GetModuleHandleExA(GET_MODULE_HANDLE_EX_FLAG_PIN, name, &s->module);
 }
 
-static HMODULE from_folder(const wchar_t *path) {
-    return LoadLibraryExW(path, NULL,
-                          LOAD_LIBRARY_SEARCH_DLL_LOAD_DIR | LOAD_LIBRARY_SEARCH_DEFAULT_DIRS);
+static void try_file(search *s, const char *label, const wchar_t *file, DWORD flags) {
+    s->module = LoadLibraryExW(file, NULL, flags);
+    if (s->module)
+        return;
+    const DWORD error = GetLastError();
+    /* The error is the same for a file that is absent and for one that needs an absent DLL. */
+    HMODULE data = LoadLibraryExW(file, NULL, flags | LOAD_LIBRARY_AS_DATAFILE);
+    if (data)
+        FreeLibrary(data);
+    if ((data || error != ERROR_MOD_NOT_FOUND) && !s->failure[0])
+        snprintf(s->failure, sizeof s->failure, "%.400s cannot be loaded: %s", label,
+                 error == ERROR_MOD_NOT_FOUND ? "a DLL that it needs is missing"
+                                              : windows_error(error).text);
+}
+
+static void try_install(search *s, const char *name) {
+    char *path;
+    if (!s->root || !*s->root || asprintf(&path, "%s\\bin\\%s", s->root, name) < 0)
+        return;
+    wchar_t *wide = windows_path(path);
+    if (wide)
+        try_file(s, path, wide,
+                 LOAD_LIBRARY_SEARCH_DLL_LOAD_DIR | LOAD_LIBRARY_SEARCH_DEFAULT_DIRS);
+    free(wide);
+    free(path);
 }
 
 /* These folders do not include the current one. */
-static HMODULE from_system(const wchar_t *name) {
-    return LoadLibraryExW(name, NULL, LOAD_LIBRARY_SEARCH_DEFAULT_DIRS);
+static void try_system(search *s, const char *name) {
+    wchar_t *wide = windows_widen(name);
+    if (wide)
+        try_file(s, name, wide, LOAD_LIBRARY_SEARCH_DEFAULT_DIRS);
+    free(wide);
 }
 
-static HMODULE newest(opener *open_library, const wchar_t *root, const wchar_t *folder) {
-    HMODULE module = NULL;
-    for (int major = NEWEST_MAJOR; root && !module && major >= UNNUMBERED_MAJOR; major--) {
-        wchar_t path[HIP_PATH_SIZE];
-        const wchar_t *format =
-            major > UNNUMBERED_MAJOR ? L"%ls%lsamdhip64_%d.dll" : L"%ls%lsamdhip64.dll";
-        if (swprintf(path, HIP_PATH_SIZE, format, root, folder, major) > 0)
-            module = open_library(path);
+static void try_versions(search *s, attempt *try_name, const char *root) {
+    s->root = root;
+    for (int major = NEWEST_MAJOR; !s->module && major >= UNNUMBERED_MAJOR; major--) {
+        char name[sizeof "amdhip64_NN.dll"] = "amdhip64.dll";
+        if (major > UNNUMBERED_MAJOR)
+            snprintf(name, sizeof name, "amdhip64_%d.dll", major);
+        try_name(s, name);
     }
-    return module;
+}
+
+static const char *shown(const char *variable) {
+    const char *value = system_variable(variable);
+    return value && *value ? value : "unset";
+}
+
+static kbit_status explain_missing_runtime(const search *s) {
+    const kbit_host *host = s->host;
+    host->set_remedy(host, "with an AMD GPU, install AMD's graphics driver or its HIP SDK, or set "
+                           "HIP_PATH to the folder whose bin folder has the runtime");
+    if (s->failure[0])
+        return host->fail(KBIT_ERROR_NO_DEVICE, "runtime broken: %s", s->failure);
+    return host->fail(KBIT_ERROR_NO_DEVICE,
+                      "runtime missing: no amdhip64 DLL in this process, ROCM_PATH (%.150s), "
+                      "HIP_PATH (%.150s), the program's folder or System32",
+                      shown("ROCM_PATH"), shown("HIP_PATH"));
 }
 
 kbit_status system_open_runtime(const kbit_host *host, void **library, char path[HIP_PATH_SIZE]) {
-    HMODULE module = newest(already_loaded, L"", L"");
-    module = module ? module : newest(from_folder, _wgetenv(L"ROCM_PATH"), L"\\bin\\");
-    module = module ? module : newest(from_folder, _wgetenv(L"HIP_PATH"), L"\\bin\\");
-    module = module ? module : newest(from_system, L"", L"");
-    if (!module) {
-        host->set_remedy(host, "with an AMD GPU, install AMD's driver or its HIP SDK");
-        return host->fail(KBIT_ERROR_NO_DEVICE,
-                          "runtime missing: no amdhip64 DLL in this process, ROCM_PATH, HIP_PATH, "
-                          "the program's folder or System32");
-    }
-    wchar_t name[HIP_PATH_SIZE] = L"";
-    GetModuleFileNameW(module, name, HIP_PATH_SIZE - 1);
-    if (!WideCharToMultiByte(CP_UTF8, 0, name, -1, path, HIP_PATH_SIZE, NULL, NULL))
-        path[0] = '\0';
-    *library = module;
+    search s = {.host = host};
+    DWORD mode = 0;
+    SetThreadErrorMode(SEM_FAILCRITICALERRORS, &mode); /* or a bad DLL opens a dialog */
+    try_versions(&s, try_loaded, NULL);
+    try_versions(&s, try_install, system_variable("ROCM_PATH"));
+    try_versions(&s, try_install, system_variable("HIP_PATH"));
+    try_versions(&s, try_system, NULL);
+    SetThreadErrorMode(mode, NULL);
+    if (!s.module)
+        return explain_missing_runtime(&s);
+    if (s.failure[0])
+        host->log(host, KBIT_LOG_WARN, "using another HIP runtime, since %s", s.failure);
+    char *loaded = windows_module_path(s.module);
+    snprintf(path, HIP_PATH_SIZE, "%s", loaded ? loaded : "amdhip64");
+    free(loaded);
+    *library = s.module;
     return KBIT_OK;
 }
 
@@ -62,20 +112,28 @@ void *system_find_function(void *library, const char *name) {
 }
 
 const char *system_variable(const char *name) {
-    return getenv(name);
+    return windows_variable(name);
 }
 
-/* Every user may open the GPU, and only the runtime describes it. */
+/* Every user may open the GPU. */
 kbit_status system_check_access(const kbit_host *host) {
     (void)host;
     return KBIT_OK;
 }
 
+/* DXGI gives no address, and a machine has one APU. */
 system_gpu system_describe_gpu(const kbit_host *host, const char *bus_id, const char *chip) {
-    (void)host, (void)bus_id, (void)chip;
-    return (system_gpu){0};
+    (void)host, (void)bus_id;
+    system_gpu gpu = {.unified = amd_arch_is_unified(chip)};
+    dxgi_gpu adapters[DXGI_MOST_GPUS];
+    const int count = gpu.unified ? dxgi_list_gpus(adapters) : 0;
+    for (int i = 0; i < count; i++)
+        if (adapters[i].vendor_id == AMD_VENDOR_ID && adapters[i].kind == DXGI_KIND_UNIFIED)
+            gpu.shared_bytes = (uint64_t)dxgi_larger_pool(&adapters[i]);
+    return gpu;
 }
 
+/* Only the runtime can tell. */
 void system_read_usage(const kbit_host *host, const char *bus_id, kbit_device_usage *usage) {
     (void)host, (void)bus_id, (void)usage;
 }

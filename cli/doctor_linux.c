@@ -71,6 +71,17 @@ static bool exists(const char *sysroot, const char *path) {
     return sysfs_has(sysfs_join("%s/.", sysroot).text, path);
 }
 
+const char doctor_driver_log_advice[] = "run: sudo dmesg | tail";
+
+bool doctor_can_build(const char *backend) {
+    (void)backend;
+    return true;
+}
+
+bool doctor_lacks_sysfs(const char *sysroot) {
+    return !sysfs_has(sysroot, "sys");
+}
+
 bool doctor_in_container(const char *sysroot) {
     return exists(sysroot, ".dockerenv") || exists(sysroot, "run/.containerenv") ||
            exists(sysroot, ".singularity.d") || exists(sysroot, "run/systemd/container");

@@ -1,0 +1,22 @@
+/* What the command asks of the operating system. Its text is UTF-8 on every system. */
+#ifndef KBIT_CLI_SYSTEM_H
+#define KBIT_CLI_SYSTEM_H
+
+#include <stdbool.h>
+#include <stdio.h>
+
+/* In main.c; the system's entry point calls it. */
+int cli_main(int argc, char **argv);
+
+/* NULL if it is unset. */
+const char *cli_variable(const char *name);
+
+bool cli_is_terminal(FILE *stream);
+
+/* Of the terminal behind stderr; 0 if unknown. */
+int cli_terminal_columns(void);
+
+/* Calls `notice`, on any thread or from a signal handler, instead of ending the process. */
+void cli_on_interrupt(void (*notice)(void));
+
+#endif
