@@ -1,5 +1,6 @@
 """Whole models, through transformers and peft."""
 
+import contextlib
 import copy
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,7 +8,7 @@ import bitsandbytes as bnb
 import kbit.torch
 import pytest
 import torch
-from helpers import error
+from helpers import error, linear4
 
 # Several f32 products in a row, each good to 1e-5.
 MODEL_ERROR = 1e-4
@@ -20,6 +21,58 @@ def test_qlora_learns_with_and_without_checkpointing(models, device):
     model = models.qlora(device).train()
     model.gradient_checkpointing_enable({"use_reentrant": False})
     torch.testing.assert_close(models.train(model, models.tokens(model)), losses)
+
+
+def lora_layer(models, device, dtype, **options):
+    model = torch.nn.Sequential(linear4(device, dtype=dtype))
+    model.is_loaded_in_4bit = True
+    config = models.peft.LoraConfig(r=4, target_modules=["0"], init_lora_weights=False, **options)
+    (layer,) = models.peft.inject_adapter_in_model(config, model)
+    x = torch.randn(2, 5, 96, device=device, dtype=dtype, requires_grad=True)
+    layer(x)
+    return layer, x
+
+
+def assert_as_peft(layer, x, context=contextlib.nullcontext):
+    """Gives the output of the patched forward."""
+
+    def run(forward):
+        torch.manual_seed(1)
+        with context():
+            y = forward(layer, x)
+        learners = [x, *(param for param in layer.parameters() if param.requires_grad)]
+        return y, *torch.autograd.grad(y, learners, torch.randn_like(y), allow_unused=True)
+
+    ours = run(type(layer).forward)
+    torch.testing.assert_close(ours, run(type(layer).forward.__wrapped__), rtol=0, atol=0)
+    return ours[0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("alpha", [1 / 64, 4, 8, 12])
+def test_the_lora_shortcut_gives_the_bits_of_peft(models, device, dtype, alpha):
+    layer, x = lora_layer(models, device, dtype, lora_alpha=alpha, lora_dropout=0.1)
+    for adapter_dtype in (torch.float32, dtype):
+        layer.lora_A.to(adapter_dtype)
+        layer.lora_B.to(adapter_dtype)
+        base, _ = assert_as_peft(layer, x).grad_fn.next_functions[0]
+        assert type(base).__name__ == "Matmul4Backward"
+    assert_as_peft(layer, x, lambda: torch.autocast(device, torch.bfloat16))
+
+
+@pytest.mark.filterwarnings("ignore:Merge lora module")
+def test_the_lora_shortcut_leaves_the_rest_to_peft(models, device):
+    assert_as_peft(*lora_layer(models, device, torch.float32, use_dora=True))
+    layer, x = lora_layer(models, device, torch.float32)
+    adapted, plain = layer(x), layer.base_layer(x)
+    assert torch.equal(layer(x, adapter_names=["__base__"] * 2), plain)
+    if torch.__version__ >= "2.8":
+        assert torch.equal(torch.compile(layer, fullgraph=True, backend="aot_eager")(x), adapted)
+    layer.enable_adapters(False)
+    assert torch.equal(layer(x), plain)
+    layer.enable_adapters(True)
+    layer.merge()
+    assert_as_peft(layer, x)
 
 
 def test_two_processes_match_one(models, device, python, tmp_path):

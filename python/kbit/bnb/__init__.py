@@ -40,9 +40,9 @@ def is_enabled() -> bool:
     return os.environ.get("KBIT_BNB", "").strip().lower() not in _OFF
 
 
-def installed_version() -> tuple[int, ...]:
+def installed_version(package: str = "bitsandbytes") -> tuple[int, ...]:
     """Entry points run before bitsandbytes sets its __version__."""
-    return tuple(map(int, re.findall(r"\d+", metadata.version("bitsandbytes"))[:2]))
+    return tuple(map(int, re.findall(r"\d+", metadata.version(package))[:2]))
 
 
 def _device_counts() -> dict[str, int]:

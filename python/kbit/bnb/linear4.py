@@ -15,7 +15,7 @@ from kbit._blockwise import NESTED_BLOCK, pack_weight
 from kbit._errors import UnsupportedError
 from kbit._frameworks.pytorch import DTYPES, TorchCall, forget_with
 from kbit._types import FLOATS
-from kbit.bnb import installed_version, status
+from kbit.bnb import installed_version, lora, status
 from kbit.torch._ops import bias_gradient, needs_dispatcher, product4, stored_weight
 
 QuantState = Any
@@ -219,6 +219,7 @@ def wrap_forward(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
         """Takes the calls that need no cast, once `original` has led to the weight's check."""
         if needs_dispatcher(x):
             return original(self, x)
+        lora.patch_if_imported()
         # Attribute lookup on a module is slow. FSDP keeps weights elsewhere: the long way.
         parameters, dtype = self._parameters, x.dtype
         codes, bias = parameters.get("weight"), parameters.get("bias", False)

@@ -1,11 +1,14 @@
-"""Every change that kbit makes to bitsandbytes' Python: what its operators alone cannot give.
+"""Every change that kbit makes to the Python of bitsandbytes and peft: what operators cannot give.
 
 A patch first looks up all that it needs, so that one which does not fit changes nothing.
 """
 
+import contextlib
 import functools
 import inspect
+import sys
 from collections.abc import Callable
+from importlib import metadata
 from typing import Any
 
 import bitsandbytes as bnb
@@ -14,7 +17,7 @@ from bitsandbytes.autograd import _functions as autograd
 from bitsandbytes.nn.modules import Linear4bit
 from bitsandbytes.optim.optimizer import Optimizer8bit
 
-from kbit.bnb import int8, linear4, optimizers, status, symbols, warn
+from kbit.bnb import installed_version, int8, linear4, lora, optimizers, status, symbols, warn
 
 
 def _find(owner: Any, name: str, parameters: str) -> Callable[..., Any]:
@@ -75,6 +78,18 @@ def native_symbols() -> None:
     functional.lib = cextension.lib = library
 
 
+def peft_lora() -> None:
+    """No copy of each 4-bit output. Only speed is at stake, so a newer peft is left in silence."""
+
+    def patch() -> None:
+        with contextlib.suppress(AttributeError, TypeError, metadata.PackageNotFoundError):
+            if lora.OLDEST_PEFT <= installed_version("peft") <= lora.NEWEST_PEFT:
+                layer = sys.modules[lora.MODULE].Linear4bit
+                _wrap(lora.wrap_forward, "forward", "self x args kwargs", layer)
+
+    lora.waiting.append(patch)
+
+
 PATCHES = (
     no_repacking,
     matmul_4bit,
@@ -82,6 +97,7 @@ PATCHES = (
     int8_linear,
     optimizer_step,
     native_symbols,
+    peft_lora,
 )
 
 

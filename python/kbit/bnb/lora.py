@@ -1,0 +1,60 @@
+"""peft's LoRA layer round a Linear4bit, in fewer kernels and with the same results.
+
+peft copies the output of a 4-bit layer in case it is a view, which kbit's never is. That copy is
+dropped, and the scaling joins the sum where that rounds the same. Every submodule is still called,
+so hooks and sharding see what they did before.
+"""
+
+import contextlib
+import math
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kbit.torch._ops import needs_dispatcher
+
+MODULE = "peft.tuners.lora.bnb"
+OLDEST_PEFT, NEWEST_PEFT = (0, 17), (0, 22)
+
+# The patch, until peft has been imported. peft imports bitsandbytes, so it always comes later.
+waiting: list[Callable[[], None]] = []
+
+
+def patch_if_imported() -> None:
+    if waiting and MODULE in sys.modules:
+        # Another thread may have taken it.
+        with contextlib.suppress(IndexError):
+            waiting.pop()()
+
+
+def _commutes_with_rounding(factor: object, *dtypes: torch.dtype) -> bool:
+    """Powers of two do, but f16 has too little range for them."""
+    if not isinstance(factor, int | float):
+        return False
+    return factor == 1 or (math.frexp(factor)[0] == 0.5 and torch.float16 not in dtypes)
+
+
+def wrap_forward(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """Takes the calls with one plain adapter."""
+        if args or kwargs or needs_dispatcher(x) or self.disable_adapters or self.merged:
+            return original(self, x, *args, **kwargs)
+        # Attribute lookup on a module is slow.
+        names, modules = self.active_adapters, self._modules
+        if len(names) != 1 or names[0] in self.lora_variant or names[0] not in modules["lora_A"]:
+            return original(self, x)
+        name = names[0]
+        down, up, factor = modules["lora_A"][name], modules["lora_B"][name], self.scaling[name]
+        result = modules["base_layer"](x)
+        casts = not torch.is_autocast_enabled()
+        if casts:
+            x = self._cast_input_dtype(x, down.weight.dtype)
+        change = up(down(modules["lora_dropout"][name](x)))
+        if not _commutes_with_rounding(factor, change.dtype, result.dtype):
+            change, factor = change * factor, 1
+        return torch.add(result, change.to(result.dtype) if casts else change, alpha=factor)
+
+    return forward
