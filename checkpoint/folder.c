@@ -52,35 +52,59 @@ static kbit_status check_present(void *user, const json_member *member) {
                      member->key);
 }
 
+/* The index is read anew each time, so that it is not held while the headers are. */
+static kbit_status each_listed_tensor(index_reader *reader, json_member_fn visit) {
+    json_text *text = &reader->text;
+    TRY(json_text_read(reader->model->index_path, MAX_JSON_BYTES, text));
+    reader->weight_map = (text_span){0};
+    kbit_status status =
+        json_text_each_member(text, text->all, MAX_JSON_VALUES, find_weight_map, reader);
+    if (status == KBIT_OK)
+        status = reader->weight_map.start
+                     ? json_text_each_member(text, reader->weight_map, MAX_TENSORS, visit, reader)
+                     : MALFORMED("%s has no weight_map", text->label);
+    json_text_free(text);
+    return status;
+}
+
+static kbit_status survey_shards(const index_reader *reader, const folder_listing *listing) {
+    shard_totals totals = {.label = reader->model->path};
+    for (size_t i = 0; i < listing->count; i++) {
+        if (!json_object_get(reader->shard_names, listing->names[i]))
+            continue;
+        char *path;
+        TRY(path_join(reader->model->path, listing->names[i], &path));
+        const kbit_status status = safetensors_survey(path, &totals);
+        free(path);
+        TRY(status);
+    }
+    return KBIT_OK;
+}
+
 /* Takes shards in the folder's order, so that the order of the index's keys changes nothing. */
 static kbit_status add_indexed_shards(index_reader *reader, const folder_listing *listing) {
-    const json_text *text = &reader->text;
-    TRY(json_text_each_member(text, text->all, MAX_JSON_VALUES, find_weight_map, reader));
-    if (!reader->weight_map.start)
-        return MALFORMED("%s has no weight_map", text->label);
-    TRY(json_text_each_member(text, reader->weight_map, MAX_TENSORS, note_shard, reader));
+    const char *index = reader->model->index_path;
+    TRY(each_listed_tensor(reader, note_shard));
     if (json_object_size(reader->shard_names) == 0)
-        return MALFORMED("%s lists no tensors", text->label);
+        return MALFORMED("%s lists no tensors", index);
+    TRY(survey_shards(reader, listing));
     for (size_t i = 0; i < listing->count; i++)
         if (json_object_del(reader->shard_names, listing->names[i]) == 0)
             TRY(add_shard_named(reader->model, listing->names[i]));
     const char *missing = json_object_iter_key(json_object_iter(reader->shard_names));
     if (missing)
-        return FAIL(KBIT_ERROR_IO, "%s names the shard %s, which is missing", text->label, missing);
+        return FAIL(KBIT_ERROR_IO, "%s names the shard %s, which is missing", index, missing);
     TRY(model_sort_tensors(reader->model));
-    return json_text_each_member(text, reader->weight_map, MAX_TENSORS, check_present, reader);
+    return each_listed_tensor(reader, check_present);
 }
 
 static kbit_status read_index(kbit_checkpoint *model, const folder_listing *listing,
                               const char *name) {
     TRY(path_join(model->path, name, &model->index_path));
-    index_reader reader = {.model = model};
-    TRY(json_text_read(model->index_path, MAX_JSON_BYTES, &reader.text));
-    reader.shard_names = json_object();
+    index_reader reader = {.model = model, .shard_names = json_object()};
     const kbit_status status =
         reader.shard_names ? add_indexed_shards(&reader, listing) : OUT_OF_MEMORY();
     json_decref(reader.shard_names);
-    json_text_free(&reader.text);
     return status;
 }
 

@@ -177,35 +177,68 @@ static kbit_status read_header_length(const open_file *file, uint64_t *length) {
         known >= HEADER_LENGTH_BYTES && *length <= file->stamp.size - HEADER_LENGTH_BYTES;
     if (whole && *length <= MAX_JSON_BYTES)
         return KBIT_OK;
-    if (start[HEADER_LENGTH_BYTES] != '{') {
+    /* Either brace may be chance: the low byte of a length, or of a GGUF file's tensor count. */
+    const bool has_header = start[HEADER_LENGTH_BYTES] == '{';
+    if (!has_header || start[0] != '{')
         TRY(refuse_foreign_weights(file->path, start, known));
-        if (known > HEADER_LENGTH_BYTES)
-            return MALFORMED("%s is not a safetensors file", file->path);
-    }
+    if (!has_header && known > HEADER_LENGTH_BYTES)
+        return MALFORMED("%s is not a safetensors file", file->path);
     if (*length > MAX_JSON_BYTES)
         return MALFORMED("%s has a header of %llu bytes; the limit is %d MiB", file->path,
                          (unsigned long long)*length, MAX_JSON_BYTES >> 20);
     return MALFORMED("%s is cut short inside its header", file->path);
 }
 
-static kbit_status read_header(kbit_checkpoint *model, const open_file *file) {
-    uint64_t length;
-    TRY(read_header_length(file, &length));
+static kbit_status each_entry(const open_file *file, uint64_t length, json_text *header,
+                              json_member_fn visit, void *user) {
     char *label;
     TRY(format_text(&label, "the header of %s", file->path));
     char *text = malloc(length + 1);
     kbit_status status =
         text ? file_read(file, HEADER_LENGTH_BYTES, length, text) : OUT_OF_MEMORY();
-    header_reader reader = {model, file, {.label = label}, HEADER_LENGTH_BYTES + length};
-    const size_t first = model->tensor_count;
     if (status == KBIT_OK) {
-        reader.header.all = (text_span){text, text + length};
-        status = json_text_each_member(&reader.header, reader.header.all, MAX_TENSORS, read_entry,
-                                       &reader);
+        *header = (json_text){.label = label, .all = {text, text + length}};
+        status = json_text_each_member(header, header->all, MAX_TENSORS, visit, user);
     }
     free(text);
     free(label);
-    return status == KBIT_OK ? check_coverage(&reader, first) : status;
+    return status;
+}
+
+static kbit_status read_header(kbit_checkpoint *model, const open_file *file) {
+    uint64_t length;
+    TRY(read_header_length(file, &length));
+    header_reader reader = {model, file, .data_start = HEADER_LENGTH_BYTES + length};
+    const size_t first = model->tensor_count;
+    TRY(each_entry(file, length, &reader.header, read_entry, &reader));
+    return check_coverage(&reader, first);
+}
+
+static kbit_status count_entry(void *user, const json_member *member) {
+    shard_totals *totals = user;
+    totals->tensors += !same_text(member->key, METADATA_KEY);
+    if (totals->tensors > MAX_TENSORS)
+        return MALFORMED("%s has more than %d tensors", totals->label, MAX_TENSORS);
+    return KBIT_OK;
+}
+
+static kbit_status survey_header(const open_file *file, shard_totals *totals) {
+    uint64_t length;
+    TRY(read_header_length(file, &length));
+    totals->header_bytes += length;
+    if (totals->header_bytes > MAX_ALL_HEADER_BYTES)
+        return MALFORMED("%s has more than %d MiB of headers", totals->label,
+                         MAX_ALL_HEADER_BYTES >> 20);
+    json_text header;
+    return each_entry(file, length, &header, count_entry, totals);
+}
+
+kbit_status safetensors_survey(const char *path, shard_totals *totals) {
+    open_file file;
+    TRY(file_open(path, &file));
+    const kbit_status status = survey_header(&file, totals);
+    file_close(&file);
+    return status;
 }
 
 kbit_status safetensors_add_shard(kbit_checkpoint *model, char *path) {

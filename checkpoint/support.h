@@ -32,6 +32,7 @@
 enum {
     MAX_JSON_BYTES = 64 << 20,  /* a safetensors header or a shard index; all tensor names too */
     MAX_CONFIG_BYTES = 8 << 20, /* config.json or adapter_config.json */
+    MAX_ALL_HEADER_BYTES = 128 << 20,
     MAX_JSON_DEPTH = 64,
     MAX_JSON_VALUES = 1 << 18, /* decoded at one time */
     MAX_TENSORS = 1 << 19,

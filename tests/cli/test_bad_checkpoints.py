@@ -38,6 +38,7 @@ BAD_FILES = {
     "is empty": b"",
     "Git LFS pointer": LFS_POINTER,
     "is a GGUF file": b"GGUF\x03\0\0\0" + bytes(40),
+    "GGUF file, not safetensors": b"GGUF" + struct.pack("<IQ", 3, 256 + ord("{")) + bytes(40),
     "PyTorch pickle": b"PK\x03\x04" + b"\x08" * 40,
     "is a web page": b"<!DOCTYPE html><title>404</title>",
     "not a safetensors file": b"some other text entirely",
@@ -46,6 +47,9 @@ BAD_FILES = {
     "1 bytes after its last tensor": one_tensor() + b"x",
     "the limit is 64 MiB": struct.pack("<Q", 2**63) + b"{}",
     "not valid JSON": framed(b'{"t": {"dtype" "U8"}}'),
+    "near '}' (line 1, column 43)": framed(
+        b'{"t": {"a key that is long": "0123456789"}}'[:-2] + b",}}"
+    ),
     "an object expected": framed(b"[]"),
     "unable to decode": framed(b'{"\xff": 1}'),
     "nested more than 64": framed(b'{"t":' + b"[" * 100_000 + b"}"),
@@ -79,6 +83,7 @@ BAD_JSON = {
     "is empty": b"",
     "Git LFS pointer": LFS_POINTER,
     "UTF-16": "{}".encode("utf-16"),
+    "text after the end": b'{"weight_map": {}, "a key of some length": 1} x',
     "line 3": b'{\n"a": 1,\n}',
     "nested more than 64": b'{"a":' * 100 + b"1" + b"}" * 100,
 }
@@ -99,6 +104,9 @@ def test_malformed_json(refused, tmp_path, name, message):
         ("../other/model.safetensors", "no file name inside the folder"),
         ("{tmp}/other/model.safetensors", "no file name inside the folder"),
         ("..\\other\\model.safetensors", "no file name inside the folder"),
+        ("..", "no file name inside the folder"),
+        ("C:model.safetensors", "no file name inside the folder"),
+        ("model-00001-of-00002.safetensors\0/../x", "not valid JSON"),
         ("gone.safetensors", "gone.safetensors, which is missing"),
         ("model-00001-of-00002.safetensors", "'extra', which is in none of its shards"),
     ],

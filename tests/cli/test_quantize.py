@@ -143,6 +143,22 @@ def test_files_as_people_save_them(kbit, tmp_path):
     assert snapshot(tmp_path / "b c") == snapshot(tmp_path / "a")
 
 
+@pytest.mark.parametrize("escaped", [False, True])
+def test_other_key_order_and_text_that_is_not_ascii(kbit, tmp_path, escaped):
+    tensors = small_tensors() | {"模型.😀.weight": noise(2, 64)}
+    config = {"model_type": "llama", "_name_or_path": "C:\\Users\\Zoë\\模型 😀", "eps": 1e-5}
+    clean = save_model(tmp_path / "clean", tensors, config, shards=2)
+    typed = save_model(tmp_path / "typed", tensors, config, shards=2)
+    for file in typed.glob("*.json"):
+        backwards = json.loads(file.read_text(), object_pairs_hook=lambda pairs: dict(pairs[::-1]))
+        file.write_text(json.dumps(backwards, ensure_ascii=escaped, indent="\t"), encoding="utf-8")
+    kbit("quantize", clean, tmp_path / "a")
+    kbit("quantize", typed, tmp_path / "b")
+    first, second = snapshot(tmp_path / "a"), snapshot(tmp_path / "b")
+    assert json.loads(first.pop("config.json")) == json.loads(second.pop("config.json"))
+    assert first == second
+
+
 def test_side_files_are_copied_and_other_weights_are_named(kbit, tmp_path, source):
     kept = ["tokenizer.json", ".gitattributes", "1_Pooling/config.json", "2_Dense/model.bin"]
     for name in [*kept, "pytorch_model.bin", "onnx/model.onnx", "onnx/config.json", ".git/HEAD"]:

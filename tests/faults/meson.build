@@ -18,6 +18,8 @@ foreach name : ['conversions', 'ops']
     'test-' + name,
     'sweep.c',
     'test_@0@.c'.format(name),
+    # With a sanitizer each run takes five times as long.
+    c_args: '-DTRY_LASTING_FAULTS=@0@'.format(get_option('b_sanitize') == 'none' ? 1 : 0),
     include_directories: includes,
     link_whole: faults,
     link_with: [core_fixture, fuzz_support],

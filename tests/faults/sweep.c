@@ -51,7 +51,7 @@ void sweep(const scenario *test, fault_plan plan) {
         fail_msg("%s", kbit_last_error());
     assert_true(sound.faults.calls > 0 && sound.digest != before);
     int complaints = 0;
-    for (int lasting = 0; lasting < 2; lasting++) {
+    for (int lasting = 0; lasting <= TRY_LASTING_FAULTS; lasting++) {
         plan.lasting = lasting;
         for (plan.number = 1; plan.number <= sound.faults.calls; plan.number++) {
             const trial run = try_plan(test, plan);

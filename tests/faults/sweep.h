@@ -13,7 +13,7 @@ typedef struct {
 } scenario;
 
 /* A run must give the result of one without a fault, or else fail with the true cause and leave
- * what `inspect` finds before any run. Neither may leak. It tries single and lasting faults. */
+ * what `inspect` finds before any run. Neither may leak. */
 void sweep(const scenario *test, fault_plan plan);
 
 #endif
