@@ -4,7 +4,7 @@
 #include <omp.h>
 #include <stdlib.h>
 
-enum { MAX_SPARE_BYTES = 64 << 20 };
+enum { MAX_SPARE_BYTES = 64 << 20, SAMPLE_PARTS = 64 };
 
 struct cpu_scratch {
     int64_t bytes;
@@ -80,19 +80,40 @@ static void drain(task_queue *queue, int thread) {
     }
 }
 
+/* Does the first few tasks, to see how long the rest would take. */
+static bool is_shorter_than(task_queue *queue, double seconds) {
+    const int64_t sample = max64(queue->grain, queue->count / SAMPLE_PARTS);
+    const double start = omp_get_wtime();
+    queue->tasks(queue->job, 0, sample, 0);
+    atomic_store(&queue->next, sample);
+    return (omp_get_wtime() - start) * (double)(queue->count - sample) < seconds * (double)sample;
+}
+
+static void drain_as_team(task_queue *queue, cpu_crowding *crowding) {
+    const double start = omp_get_wtime();
+    double work = 0.0;
+#pragma omp parallel num_threads((int)queue->threads) reduction(+ : work)
+    {
+        const fenv_t environment = enter_default_arithmetic();
+        const double arrival = omp_get_wtime();
+        drain(queue, omp_get_thread_num());
+        work += omp_get_wtime() - arrival;
+        fesetenv(&environment);
+    }
+    crowding_note_team(crowding, start, omp_get_wtime(), work);
+}
+
 void cpu_parallel(const cpu_run *run, int64_t count, int64_t grain, cpu_tasks tasks,
                   const void *job) {
     /* One thread or all: libgomp ends and restarts threads whenever the team's size changes. */
-    const int threads = count > grain ? run->threads : 1;
-    task_queue queue = {0, count, grain, threads, tasks, job};
-    if (threads == 1) {
+    task_queue queue = {0, count, grain, count > grain ? run->threads : 1, tasks, job};
+    if (queue.threads > 1) {
+        const double patience = crowding_patience(&run->device->crowding, omp_get_wtime());
+        if (patience > 0.0 && is_shorter_than(&queue, patience))
+            queue.threads = 1;
+    }
+    if (queue.threads == 1)
         drain(&queue, 0);
-        return;
-    }
-#pragma omp parallel num_threads(threads)
-    {
-        const fenv_t environment = enter_default_arithmetic();
-        drain(&queue, omp_get_thread_num());
-        fesetenv(&environment);
-    }
+    else
+        drain_as_team(&queue, &run->device->crowding);
 }

@@ -5,6 +5,7 @@
 #include <fenv.h>
 #include <stdatomic.h>
 
+#include "backends/cpu/crowding.h"
 #include "backends/cpu/kernels.h"
 
 enum {
@@ -26,6 +27,7 @@ typedef struct {
     code_table nested_table;
     /* Kept between calls, since fresh pages would cost more than a small product does. */
     _Atomic(cpu_scratch *) spare_scratch;
+    cpu_crowding crowding;
 } cpu_device;
 
 typedef struct {
