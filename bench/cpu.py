@@ -27,6 +27,9 @@ NESTED_BLOCK = 256
 ADAM_VALUES = 1 << 24
 INT4_GROUP = 128
 MIN_ROUNDS = 2
+INT8_ACTIVATIONS = 8
+INT8_TOLERANCE = 2e-2
+MULTIPLY_ADDS = 1 << 28
 BF16_TOLERANCE = 6e-3  # against a product that is itself rounded to bf16
 
 Call = Callable[[], object]
@@ -51,9 +54,13 @@ class Bench:
     def copies(self, size: int) -> int:
         return math.ceil(self.rotation_bytes / size)
 
-    def kbit(self, op: str, variants: list[dict[str, Any]], suffix: str = "") -> Contenders:
+    def kbit(
+        self, op: str, variants: list[dict[str, Any]], suffix: str = "", flags: int = 0
+    ) -> Contenders:
         return {
-            name + suffix: [device.op(op, threads=self.threads, **args) for args in variants]
+            name + suffix: [
+                device.op(op, threads=self.threads, flags=flags, **args) for args in variants
+            ]
             for name, device in self.devices.items()
         }
 
@@ -128,15 +135,16 @@ def quantized(bench: Bench) -> dict[str, torch.Tensor]:
     return parts
 
 
-def build_reader() -> ctypes.CDLL:
-    source = Path(__file__).with_name("cpu_read.c")
+def build_limits() -> ctypes.CDLL:
+    source = Path(__file__).with_name("cpu_limits.c")
     with tempfile.TemporaryDirectory() as folder:
-        library = f"{folder}/read.so"
+        library = f"{folder}/limits.so"
         flags = ["-O3", "-march=native", "-fopenmp", "-shared", "-fPIC"]
         subprocess.run([os.environ.get("CC", "cc"), *flags, source, "-o", library], check=True)
-        reader = ctypes.CDLL(library)
-    reader.read_bytes.argtypes = (ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
-    return reader
+        limits = ctypes.CDLL(library)
+    limits.multiply_add.argtypes = (ctypes.c_int64, ctypes.c_int)
+    limits.read_bytes.argtypes = (ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+    return limits
 
 
 def product_args(x: torch.Tensor, weights: list[object]) -> list[dict[str, Any]]:
@@ -145,11 +153,11 @@ def product_args(x: torch.Tensor, weights: list[object]) -> list[dict[str, Any]]
     return [{**shape, "x": x, "weight": weight, "y": y} for weight in weights]
 
 
-def check_product(call: Call, y: object, expected: torch.Tensor) -> None:
+def check_product(call: Call, y: object, expected: torch.Tensor, tolerance: float) -> None:
     assert isinstance(y, torch.Tensor)
     call()
     error = (y.float() - expected).norm() / expected.norm()
-    if not error < BF16_TOLERANCE:
+    if not error < tolerance:
         raise SystemExit(f"kbit's product is off by {error:.2g}")
 
 
@@ -168,16 +176,23 @@ def time_matmul(bench: Bench) -> None:
     int4_scales = torch.rand(K // INT4_GROUP, N, 2).bfloat16()
     int4 = [(parts["codes"].view(N, -1).clone(), int4_scales.clone()) for _ in copies]
     ggml = bench.ggml and Ggml(bench.ggml, dense, len(copies), bench.threads)
-    reader = build_reader()
+    limits = build_limits()
     raw = [torch.ones(size, dtype=torch.uint8) for _ in copies]
 
     for m in bench.rows:
         x = torch.randn(m, K).bfloat16()
         variants = product_args(x, weights)
-        contenders = bench.kbit("matmul4", variants)
+        plain = bench.kbit("matmul4", variants)
+        # In another order, so that neither finds the other's weights in the cache.
+        half = len(variants) // 2
+        rounded = bench.kbit(
+            "matmul4", variants[half:] + variants[:half], " int8", INT8_ACTIVATIONS
+        )
         expected = torch.nn.functional.linear(x, dense).float()
-        for calls in contenders.values():
-            check_product(calls[0], variants[0]["y"], expected)
+        for group, tolerance in ((plain, BF16_TOLERANCE), (rounded, INT8_TOLERANCE)):
+            for calls in group.values():
+                check_product(calls[0], variants[0]["y"], expected, tolerance)
+        contenders = plain | rounded
         contenders["bitsandbytes"] = [partial(bnb.matmul_4bit, x, *w) for w in bnb_weights]
         if ggml:
             contenders["ggml"] = ggml.products(x)
@@ -188,7 +203,7 @@ def time_matmul(bench: Bench) -> None:
         contenders["dense bf16"] = [partial(torch.nn.functional.linear, x, w) for w in denses]
         for name, distance in (("read", 0), ("prefetched read", 4096)) if m == 1 else ():
             contenders[name] = [
-                partial(reader.read_bytes, r.data_ptr(), size, distance) for r in raw
+                partial(limits.read_bytes, r.data_ptr(), size, distance) for r in raw
             ]
         bench.race(f"matmul4 M={m}", contenders)
 
@@ -216,11 +231,17 @@ def time_variants(bench: Bench) -> None:
 def time_scaling(bench: Bench) -> None:
     m = max(bench.rows)
     (args,) = product_args(torch.randn(m, K).bfloat16(), [as_weight4(quantized(bench))])
+    limits = build_limits()
     cores = len(os.sched_getaffinity(0))
     # One race each, since OpenMP restarts its threads whenever their number changes.
     for threads in sorted({1, bench.threads, max(cores // 2, 1), cores}):
-        call = bench.device.op("matmul4", threads=threads, **args)
-        bench.race(f"matmul4 M={m} on {threads} threads", {"kbit": [call]})
+        product = partial(bench.device.op, "matmul4", threads, **args)
+        contenders: Contenders = {
+            "kbit": [product()],
+            "kbit int8": [product(flags=INT8_ACTIVATIONS)],
+            "multiply-adds": [partial(limits.multiply_add, MULTIPLY_ADDS, threads)],
+        }
+        bench.race(f"matmul4 M={m} on {threads} threads", contenders)
 
 
 def time_codec(bench: Bench) -> None:
