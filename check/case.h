@@ -83,7 +83,8 @@ typedef struct {
     kbit_op op;
     element_type type;
     placement place;
-    int threads; /* 0 is the context's setting */
+    int threads;           /* 0 is the context's setting */
+    bool int8_activations; /* every run has that flag */
     random_stream random;
     char text[CHECK_LINE_SIZE / 2];
     op_args args;

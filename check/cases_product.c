@@ -30,6 +30,10 @@ static bool sums_over_n(kbit_op op) {
     return op == KBIT_OP_MATMUL4_BACKWARD || op == KBIT_OP_MATMUL4_GROUPED_BACKWARD;
 }
 
+static double tolerance_of(const check_case *c) {
+    return c->int8_activations ? PRODUCT_INT8_TOLERANCE : product_tolerance(c->type);
+}
+
 static float *transposed(check_case *c, const float *values, int64_t rows, int64_t columns) {
     float *result = case_scratch(c, rows * columns, sizeof *result);
     for (int64_t row = 0; row < rows; row++)
@@ -104,7 +108,7 @@ static void dense_case(check_case *c, shape s) {
     fill_normal(c, w, 0.2);
     const float *weights = buffer_floats(c, w);
     expect_product(y, 0, s.m, buffer_floats(c, x), kn ? transposed(c, weights, s.k, s.n) : weights,
-                   s.k, fill_bias(c, bias));
+                   s.k, fill_bias(c, bias), tolerance_of(c));
     case_run(c);
 }
 
@@ -160,7 +164,7 @@ static void run_product4(check_case *c, shape s, product4 p) {
         if (first < end)
             expect_product(p.y, first, end, x,
                            p.backward ? transposed(c, matrix, s.n, s.k) : matrix, p.x->columns,
-                           bias ? bias + g * s.n : NULL);
+                           bias ? bias + g * s.n : NULL, tolerance_of(c));
     }
     case_run(c);
 }
@@ -284,8 +288,8 @@ static void int8_linear_case(check_case *c, shape s) {
         for (int64_t i = row * s.k; i < (row + 1) * s.k; i++)
             weights[i] = (float)(weights[i] * scale);
     }
-    expect_product(y, 0, s.m, through_int8(c, x, args->threshold), weights, s.k,
-                   fill_bias(c, bias));
+    expect_product(y, 0, s.m, through_int8(c, x, args->threshold), weights, s.k, fill_bias(c, bias),
+                   tolerance_of(c));
     case_run(c);
 }
 
@@ -370,6 +374,19 @@ static void wide_cases(check_suite *suite, kbit_op op, kbit_dtype dtype) {
                       crowded[i][0], crowded[i][1], crowded[i][2]);
 }
 
+static void int8_activation_cases(check_suite *suite, kbit_op op, kbit_dtype dtype) {
+    static const int64_t sizes[][3] = {
+        {1, 520, 256}, {1, 37, 4384},  {2, 70, 96},   {3, 200, 576}, {4, 131, 32}, {7, 80, 2112},
+        {16, 48, 160}, {19, 33, 1312}, {40, 67, 576}, {70, 9, 32},   {9, 65, 130}, {131, 40, 2048}};
+    for (int i = 0; i < COUNT_OF(sizes); i++) {
+        check_case *c = case_begin(suite, op, dtype, (i + dtype) % PLACE_COUNT);
+        c->int8_activations = true;
+        case_describe(c, " int8-activations");
+        build(c, (shape){sizes[i][0], sizes[i][1], sizes[i][2], case_pick(c, 2), case_pick(c, 2),
+                         GROW_NONE});
+    }
+}
+
 void cases_product(check_suite *suite, kbit_op op) {
     static const int64_t awkward[][3] = {
         {5, 37, 101}, {0, 0, 0},    {0, 8, 64},   {3, 0, 64},    {3, 5, 0},    {17, 64, 0},
@@ -394,6 +411,11 @@ void cases_product(check_suite *suite, kbit_op op) {
     }
     FOR_EACH_DTYPE(dtype) {
         wide_cases(suite, op, dtype);
+    }
+    if (op == KBIT_OP_MATMUL4 || op == KBIT_OP_MATMUL4_GROUPED) {
+        FOR_EACH_DTYPE(dtype) {
+            int8_activation_cases(suite, op, dtype);
+        }
     }
     if (op == KBIT_OP_INT8_MATMUL)
         for (int64_t m = 2; m < 64; m *= 17)

@@ -9,7 +9,7 @@ double product_tolerance(element_type type) {
     return type == ELEMENT_BF16 ? 4e-3 : type == ELEMENT_F16 ? 6e-4 : 1e-5;
 }
 
-double product_sum(element_type type, const float *x, const float *w, int64_t length, double bias,
+double product_sum(double tolerance, const float *x, const float *w, int64_t length, double bias,
                    double *error) {
     /* Separate lanes let the compiler use vectors. The squares only size the bound: f32 will do. */
     double sums[LANES] = {bias};
@@ -33,7 +33,7 @@ double product_sum(element_type type, const float *x, const float *w, int64_t le
         sum += sums[lane];
         variance += squares[lane];
     }
-    *error = DEVIATIONS * product_tolerance(type) * sqrt(variance);
+    *error = DEVIATIONS * tolerance * sqrt(variance);
     return sum;
 }
 
@@ -49,19 +49,19 @@ bool expect_repeated_row(buffer *y, int64_t first, int64_t row, const void *x, s
 }
 
 void expect_product(buffer *y, int64_t first, int64_t end, const float *x, const float *w,
-                    int64_t length, const float *bias) {
+                    int64_t length, const float *bias, double tolerance) {
     const int64_t outputs = y->columns;
     for (int64_t row = first; row < end; row++) {
         if (expect_repeated_row(y, first, row, x, (size_t)length * sizeof *x))
             continue;
         for (int64_t column = 0; column < outputs; column++) {
             double error;
-            const double sum = product_sum(y->type, x + row * length, w + column * length, length,
+            const double sum = product_sum(tolerance, x + row * length, w + column * length, length,
                                            bias ? bias[column] : 0.0, &error);
             expect_rounded(y, row, column, sum, error);
         }
     }
     if ((end - first) * outputs >= PRODUCT_ENOUGH_SAMPLES &&
         outputs * length >= PRODUCT_ENOUGH_SAMPLES)
-        y->norm_tolerance = product_tolerance(y->type);
+        y->norm_tolerance = tolerance;
 }

@@ -20,8 +20,11 @@ enum { PRODUCT_ROW_PERIOD = 7 };
 /* The formats' tolerance for the type. */
 double product_tolerance(element_type type);
 
+/* The tolerance for any type with KBIT_EXEC_INT8_ACTIVATIONS. */
+#define PRODUCT_INT8_TOLERANCE 2e-2
+
 /* The f64 sum of x[i] * w[i] and bias. `error` gets what a kernel's sum may be off by. */
-double product_sum(element_type type, const float *x, const float *w, int64_t length, double bias,
+double product_sum(double tolerance, const float *x, const float *w, int64_t length, double bias,
                    double *error);
 
 /* If that row of x repeats an earlier one from `first` on, expects the same of y and returns true.
@@ -31,6 +34,6 @@ bool expect_repeated_row(buffer *y, int64_t first, int64_t row, const void *x, s
 /* Expects rows [first, end) of y to be x · wᵀ + bias. x is [rows of y, length], w is
  * [columns of y, length], and bias may be NULL. */
 void expect_product(buffer *y, int64_t first, int64_t end, const float *x, const float *w,
-                    int64_t length, const float *bias);
+                    int64_t length, const float *bias, double tolerance);
 
 #endif

@@ -63,7 +63,7 @@ check_case *case_begin(check_suite *suite, kbit_op op, kbit_dtype dtype, placeme
     c->tiles = (tiling){0};
     c->audience = FOR_ALL;
     c->work = c->family = c->buffer_count = c->codebook_count = 0;
-    c->inexact = c->matches_cpu = false;
+    c->inexact = c->matches_cpu = c->int8_activations = false;
     c->image_bytes = c->scratch_bytes = 0;
     c->nan_guards = case_pick(c, 3) != 0;
     c->null_when_empty = case_pick(c, 2);
@@ -101,6 +101,8 @@ static kbit_status plan_run(run *r, kbit_plan *plan) {
         r->exec.num_threads = r->c->threads;
     if (r->mode == MODE_CONSTANT_WEIGHTS)
         r->exec.flags = KBIT_EXEC_CONSTANT_WEIGHTS;
+    if (r->c->int8_activations)
+        r->exec.flags |= KBIT_EXEC_INT8_ACTIVATIONS;
     if (r->mode == MODE_SIDE_STREAM || r->mode == MODE_GRAPH)
         r->exec.stream = r->t->side_stream;
     TRY(bind_case(r));

@@ -105,7 +105,7 @@ static kbit_status fetch_panel(const bench *b, const layer_buffers *buffers,
 }
 
 typedef struct {
-    double error_squares, squares;
+    double tolerance, error_squares, squares;
     bool each_close;
 } comparison;
 
@@ -115,8 +115,8 @@ static void compare_column(const layer_buffers *buffers, element_type type, int6
     const int64_t stride = blocks_of(buffers->m, VERIFIED_ROWS);
     for (int64_t row = buffers->m - 1; row >= 0; row -= stride) {
         double slack;
-        const double want = product_sum(type, buffers->host_x + row * buffers->k, weights,
-                                        buffers->k, bias, &slack);
+        const double want = product_sum(sums->tolerance, buffers->host_x + row * buffers->k,
+                                        weights, buffers->k, bias, &slack);
         const double off = buffers->host_y[row * buffers->n + column] - want;
         sums->each_close &= fabs(off) <= slack + element_spacing(type, want);
         sums->error_squares += off * off;
@@ -128,7 +128,11 @@ kbit_status layer_verify(bench *b, const layer_buffers *buffers, const kbit_laye
                          double *error, bool *right) {
     const element_type type = (element_type)b->dtype;
     const int64_t outputs = buffers->m * layer->n;
-    comparison sums = {.each_close = true};
+    kbit_context_options options = {.struct_size = sizeof options};
+    TRY(kbit_context_get_options(kbit_device_context(b->device), &options));
+    const bool may_round = options.activations == KBIT_ACTIVATIONS_INT8 && layer->weight4;
+    comparison sums = {.tolerance = may_round ? PRODUCT_INT8_TOLERANCE : product_tolerance(type),
+                       .each_close = true};
     kbit_plan plan;
     TRY(layer_call(b, buffers, layer, &plan));
     TRY(kbit_fill(b->device, buffers->y, FILL_NAN, (size_t)outputs * element_size(type),
@@ -145,7 +149,6 @@ kbit_status layer_verify(bench *b, const layer_buffers *buffers, const kbit_laye
                            layer->bias ? buffers->host_bias[first + i] : 0.0, &sums);
     }
     *error = sums.error_squares == 0.0 ? 0.0 : sqrt(sums.error_squares / sums.squares);
-    *right =
-        sums.each_close && (layer->n < PRODUCT_ENOUGH_SAMPLES || *error <= product_tolerance(type));
+    *right = sums.each_close && (layer->n < PRODUCT_ENOUGH_SAMPLES || *error <= sums.tolerance);
     return KBIT_OK;
 }

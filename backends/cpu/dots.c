@@ -8,7 +8,6 @@
 enum {
     BAND_ROWS = 16,
     MAX_STEP = 8 * MAX_LANES,
-    MAX_DEPTH = 1 << 16,
     SLICE_BYTES = 16 << 10, /* of activations, to stay in the first-level cache */
 
     MIN_TASK_WEIGHTS = 1 << 16,
@@ -17,22 +16,38 @@ enum {
 typedef struct {
     const cpu_kernels *kernels;
     const cpu_dot4_kernel *kernel;
+    const cpu_matrix_dot4_kernel *matrix; /* if the kernel is of that kind */
     const cpu_product *product;
-    int scale_shift; /* whole rows and whole blocks both hold a multiple of 2^this values */
+    int scale_shift;
     int64_t row_bytes, shared_bytes, thread_bytes;
     char *scratch;
 } dots_job;
 
+static void choose_kernel(dots_job *job) {
+    const cpu_kernels *kernels = job->kernels;
+    const cpu_product *product = job->product;
+    const cpu_matrix_dot4_kernel *matrix = &kernels->matrix_dot4_bf16;
+    if (cpu_product_rounds(kernels, product)) {
+        job->kernel = &kernels->rounded.dots;
+    } else if (product->activations.dtype != KBIT_BF16) {
+        job->kernel = &kernels->dot4_f32;
+    } else if (matrix->dots.name) {
+        job->matrix = matrix;
+        job->kernel = &matrix->dots;
+    } else {
+        job->kernel = &kernels->dot4_bf16;
+    }
+}
+
 static dots_job plan_codes4(const cpu_run *run, const cpu_product *product) {
-    const cpu_weight4 *weight = product->weights.data;
-    const bool is_bf16 = product->activations.dtype == KBIT_BF16;
-    const cpu_dot4_kernel *kernel = is_bf16 ? &run->kernels->dot4_bf16 : &run->kernels->dot4_f32;
-    dots_job job = {.kernels = run->kernels, .product = product};
-    if (product->m > kernel->max_rows || product->depth % CODE_GROUP || product->depth > MAX_DEPTH)
-        return job;
-    job.kernel = kernel;
-    job.scale_shift =
-        (int)min64(weight->block_shift, __builtin_ctzll((unsigned long long)product->depth));
+    dots_job job = {.kernels = run->kernels,
+                    .product = product,
+                    .scale_shift = weight4_scale_shift(product->weights.data, product->depth)};
+    choose_kernel(&job);
+    const cpu_dot4_kernel *kernel = job.kernel;
+    if (product->m > kernel->max_rows || product->depth % CODE_GROUP ||
+        product->depth > MAX_USUAL_DEPTH)
+        return (dots_job){0};
     job.row_bytes = round_up(product->depth, kernel->step) * dtype_bytes(kernel->dtype);
     job.shared_bytes = product->m * job.row_bytes;
     const int64_t scales = BAND_ROWS * (product->depth >> job.scale_shift) + MAX_LANES;
@@ -55,48 +70,44 @@ cpu_product_plan cpu_dots_plan(const cpu_run *run, const cpu_product *product) {
     return plan;
 }
 
+static void arrange_step(const dots_job *job, void *arranged, int64_t row, int64_t at) {
+    const cpu_operand *x = &job->product->activations;
+    const int64_t count = min64(job->kernel->step, job->product->depth - at);
+    float values[MAX_STEP];
+    job->kernels->widen(values, input_at(x->data, x->dtype, x->first + row * x->stride + at),
+                        x->dtype, count);
+    memset(values + count, 0, (size_t)(job->kernel->step - count) * sizeof *values);
+    job->kernel->arrange(arranged, values);
+}
+
 /* Rows go in sets of DOT_ROWS, each laid out as cpu_dot4.x. */
-static void arrange_activations(const dots_job *job) {
-    const cpu_product *product = job->product;
-    const cpu_operand *x = &product->activations;
+static void arrange_for_vectors(const void *context, int64_t first, int64_t end, int thread) {
+    (void)thread;
+    const dots_job *job = context;
     const int64_t step = job->kernel->step;
-    for (int64_t row = 0; row < product->m; row++) {
+    for (int64_t row = 0; row < job->product->m; row++) {
         const int64_t set = row - row % DOT_ROWS;
-        const int64_t set_rows = min64(DOT_ROWS, product->m - set);
-        for (int64_t at = 0; at < product->depth; at += step) {
-            float values[MAX_STEP];
-            const int64_t count = min64(step, product->depth - at);
-            job->kernels->widen(values,
-                                input_at(x->data, x->dtype, x->first + row * x->stride + at),
-                                x->dtype, count);
-            memset(values + count, 0, (size_t)(step - count) * sizeof *values);
-            job->kernel->arrange(output_at(job->scratch + set * job->row_bytes, job->kernel->dtype,
-                                           at * set_rows + (row - set) * step),
-                                 values);
-        }
+        const int64_t set_rows = min64(DOT_ROWS, job->product->m - set);
+        for (int64_t at = first * step; at < end * step; at += step)
+            arrange_step(job,
+                         output_at(job->scratch + set * job->row_bytes, job->kernel->dtype,
+                                   at * set_rows + (row - set) * step),
+                         row, at);
     }
 }
 
-/* The scales of `count` runs of 2^scale_shift values, from value `first`. */
-static void decode_scales(const dots_job *job, float *scales, int64_t first, int64_t count) {
-    const cpu_weight4 *weight = job->product->weights.data;
-    const int64_t block = first >> weight->block_shift;
-    if (job->scale_shift != weight->block_shift) {
-        for (int64_t i = 0; i < count; i++)
-            scales[i] =
-                weight4_scale(weight, (first + (i << job->scale_shift)) >> weight->block_shift);
-    } else if (weight->absmax) {
-        memcpy(scales, weight->absmax + block, (size_t)count * sizeof *scales);
-    } else {
-        for (int64_t at = block, run = 0; at < block + count; at += run) {
-            run = min64(KBIT_NESTED_BLOCK - at % KBIT_NESTED_BLOCK, block + count - at);
-            job->kernels->decode8(scales + (at - block), KBIT_F32, weight->scale_codes + at, run,
-                                  weight->nested_values,
-                                  weight->nested_absmax[at / KBIT_NESTED_BLOCK]);
-        }
-        job->kernels->add_constant(scales, weight->nested_offset, count);
+static void arrange_for_matrix(const void *context, int64_t first, int64_t end, int thread) {
+    (void)thread;
+    const dots_job *job = context;
+    const int64_t rows = job->product->m;
+    const int64_t words = job->kernel->step * dtype_bytes(job->kernel->dtype) / 4;
+    _Alignas(CACHE_LINE) uint32_t arranged[MAX_LANES][MAX_STEP];
+    for (int64_t step = first; step < end; step++) {
+        for (int64_t row = 0; row < rows; row++)
+            arrange_step(job, arranged[row], row, step * job->kernel->step);
+        job->kernels->transpose((uint32_t *)job->scratch + step * words * rows, rows, arranged,
+                                MAX_STEP, rows, words);
     }
-    memset(scales + count, 0, MAX_LANES * sizeof *scales);
 }
 
 static void prefetch_scales(const cpu_weight4 *weight, int64_t first, int64_t values) {
@@ -112,7 +123,9 @@ static void multiply_codes4_band(const dots_job *job, const cpu_sums *sums, floa
     const int64_t depth = product->depth;
     const int64_t first = product->weights.first + sums->column * depth;
     const int64_t band_values = sums->columns * depth;
-    decode_scales(job, scales, first, band_values >> job->scale_shift);
+    const int64_t scale_count = band_values >> job->scale_shift;
+    cpu_decode_scales(job->kernels, scales, weight, first, job->scale_shift, scale_count);
+    memset(scales + scale_count, 0, MAX_LANES * sizeof *scales);
     prefetch_scales(weight, first + band_values, band_values);
     const bool is_last = sums->column + 2 * sums->columns > product->n;
     const uint8_t *upcoming = weight->codes + (first + (is_last ? 0 : band_values)) / 2;
@@ -122,12 +135,14 @@ static void multiply_codes4_band(const dots_job *job, const cpu_sums *sums, floa
                     .scale_shift = job->scale_shift,
                     .rows = sums->columns,
                     .sums_stride = sums->stride};
-    for (int64_t set = 0; set < product->m; set += DOT_ROWS) {
-        dot.x_rows = (int)min64(DOT_ROWS, product->m - set);
+    const int64_t set_rows = job->matrix ? product->m : DOT_ROWS;
+    for (int64_t set = 0; set < product->m; set += set_rows) {
+        dot.x_rows = (int)min64(set_rows, product->m - set);
         dot.sums = (float *)sums->values + set * sums->stride;
         /* A power of two, so that a slice starts a block or lies within one. */
-        const int64_t slice =
-            SLICE_BYTES / dtype_bytes(kernel->dtype) / (dot.x_rows > 2 ? DOT_ROWS : dot.x_rows);
+        const int64_t slice = job->matrix ? depth
+                                          : SLICE_BYTES / dtype_bytes(kernel->dtype) /
+                                                (dot.x_rows > 2 ? DOT_ROWS : dot.x_rows);
         for (int64_t at = 0; at < depth; at += slice) {
             dot.codes = weight->codes + (first + at) / 2;
             dot.scales = scales + (at >> job->scale_shift);
@@ -157,6 +172,8 @@ static void multiply_bands(const void *context, int64_t first, int64_t end, int 
         float real[MAX_LANES * BAND_ROWS];
         int32_t whole[MAX_LANES * BAND_ROWS];
     } values;
+    if (job->matrix)
+        job->matrix->begin((int)product->m);
     for (int64_t band = first; band < end; band++) {
         const cpu_sums sums = {.values = &values,
                                .stride = BAND_ROWS,
@@ -172,6 +189,8 @@ static void multiply_bands(const void *context, int64_t first, int64_t end, int 
             multiply_int8_band(job, &sums);
         product->finish(product->context, &sums);
     }
+    if (job->matrix)
+        job->matrix->end();
 }
 
 void cpu_dots_run(const cpu_run *run, const cpu_product *product, char *scratch) {
@@ -180,7 +199,9 @@ void cpu_dots_run(const cpu_run *run, const cpu_product *product, char *scratch)
         job = plan_codes4(run, product);
     job.scratch = scratch;
     if (job.kernel)
-        arrange_activations(&job);
+        cpu_parallel(run, ceil_div(product->depth, job.kernel->step),
+                     grain_for(product->m * job.kernel->step),
+                     job.matrix ? arrange_for_matrix : arrange_for_vectors, &job);
     cpu_parallel(run, ceil_div(product->n, BAND_ROWS),
                  ceil_div(MIN_TASK_WEIGHTS, BAND_ROWS * product->depth), multiply_bands, &job);
 }

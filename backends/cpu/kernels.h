@@ -21,7 +21,8 @@ enum {
     PANEL_STRIDE = PANEL_WORDS + CACHE_LINE / 4, /* so that rows fall into different cache sets */
     MAX_LANES = 16,
     BLEND_COLUMNS = 3 * MAX_LANES,
-    DOT_ROWS = 4, /* the most rows of activations in one call of a dot kernel */
+    DOT_ROWS = 4,        /* the most rows of activations in one call of a dot kernel */
+    ROUNDED_GROUP = 256, /* values that share a scale in tiles with int8 activations */
 };
 
 CPU_INLINE int64_t min64(int64_t a, int64_t b) {
@@ -85,6 +86,11 @@ CPU_INLINE float weight4_scale(const cpu_weight4 *weight, int64_t block) {
                         weight->nested_offset);
 }
 
+/* Whole rows and whole blocks both hold a multiple of 2^this values. */
+CPU_INLINE int weight4_scale_shift(const cpu_weight4 *weight, int64_t row_values) {
+    return (int)min64(weight->block_shift, __builtin_ctzll((unsigned long long)row_values));
+}
+
 CPU_INLINE void weight4_prefetch_scale(const cpu_weight4 *weight, int64_t value) {
     const int64_t block = value >> weight->block_shift;
     if (weight->absmax)
@@ -109,6 +115,16 @@ typedef enum {
     WORD_OFFSET_I8, /* as WORD_I8, with INT8_OFFSET added to the weights to make them unsigned */
 } cpu_word;
 
+CPU_INLINE int64_t values_per_word(cpu_word word) {
+    if (word == WORD_F32)
+        return 1;
+    return word == WORD_BF16 || word == WORD_I16 ? 2 : 4;
+}
+
+/* A row of a panel that was rounded to int8 has notes after its words: for each group the f32
+ * scale, and for activations also INT8_OFFSET times their sum. */
+enum { NOTE_SCALES = 0, NOTE_EXCESS = 8, NOTE_WORDS = PANEL_STRIDE - PANEL_WORDS };
+
 /* One call of a tile kernel: sums[v][r][l] (+)= weights[r][..] . activations[v][..][l], for each
  * of its rows r and lanes l, and one or two vectors v. Sums are f32 or int32. */
 typedef struct {
@@ -121,7 +137,8 @@ typedef struct {
     bool accumulate;
     /* For a kernel that outruns the last-level cache: what to prefetch meanwhile. */
     const uint32_t *upcoming;
-    int64_t upcoming_lines; /* for each word_step */
+    int64_t upcoming_lines;           /* for each word_step */
+    const uint32_t *activation_notes; /* [vectors][NOTE_WORDS][lanes], if they were rounded */
 } cpu_tile;
 
 typedef struct {
@@ -161,6 +178,33 @@ typedef struct {
     void (*arrange)(void *arranged, const float *x);
     void (*multiply)(const cpu_dot4 *dot);
 } cpu_dot4_kernel;
+
+/* A dot kernel on a matrix unit. One call takes the whole depth and every row of x, whose steps
+ * are transposed to [words][x_rows], and overwrites MAX_LANES sums for each. */
+typedef struct {
+    cpu_dot4_kernel dots;
+    /* A thread calls these round its calls of `multiply`. */
+    void (*begin)(int x_rows);
+    void (*end)(void);
+} cpu_matrix_dot4_kernel;
+
+/* The scales of some rows of weights, as in cpu_dot4. */
+typedef struct {
+    const float *values;
+    int64_t stride;
+    int shift;
+} cpu_scale_rows;
+
+/* 4-bit products whose operands are rounded to int8, for depths that are multiples of CODE_GROUP.
+ * Both roundings fill rows of a panel up to a whole word_step, in an order of their own. */
+typedef struct {
+    cpu_dot4_kernel dots;
+    cpu_tile_kernel tile; /* its name is NULL if there are no such kernels */
+    void (*round_values)(uint32_t *row, cpu_word word, const float *x, int64_t count);
+    void (*round_codes)(uint32_t *panel, cpu_word word, const cpu_weight4 *weight,
+                        const cpu_region *region, const cpu_scale_rows *scales);
+    int64_t bf16_first, bf16_last; /* between these many rows, rounding bf16 gains nothing */
+} cpu_rounded_kernels;
 
 /* sums[i * sums_stride] = x[i][..] . w[..], for up to DOT_ROWS rows of x. */
 typedef struct {
@@ -221,6 +265,8 @@ typedef struct {
                        const code_table *table, uint32_t last_negative);
     void (*decode8)(void *dst, kbit_dtype dtype, const uint8_t *codes, int64_t count,
                     const float *values, float scale);
+    /* weight4_scale of `count` blocks, for a weight with nested scales. */
+    void (*nested_scales)(float *scales, const cpu_weight4 *weight, int64_t first, int64_t count);
     /* Optional: decode8, step and quantize8 in one, without skip_zeros. It also prefetches. For
      * unusual values or codebooks it writes nothing and returns false. */
     bool (*adam8)(const step_constants *constants, const cpu_adam8_block *block);
@@ -228,13 +274,15 @@ typedef struct {
     cpu_tile_kernel tile_f32, tile_bf16, tile_int8;
     cpu_dot4_kernel dot4_f32, dot4_bf16;
     cpu_dot_int8_kernel dot_int8;
+    /* Optional. */
+    cpu_matrix_dot4_kernel matrix_dot4_bf16;
+    cpu_rounded_kernels rounded;
 
     /* The rest are plain loops, which the compiler vectorises for each tier. */
     void (*add)(float *sums, const float *values, int64_t count);
     /* Adds each of `terms` rows times its factor to up to BLEND_COLUMNS sums. */
     void (*add_blend)(float *sums, int64_t count, const float (*rows)[BLEND_COLUMNS],
                       const float *factors, int64_t terms);
-    void (*add_constant)(float *values, float constant, int64_t count);
     float (*sum_squares)(const float *values, int64_t count);
     void (*step)(const step_constants *constants, const cpu_step_span *span);
     void (*round_randomly)(float *values, int64_t count, kbit_dtype dtype, uint32_t key,

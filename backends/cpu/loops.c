@@ -21,11 +21,6 @@ static void add_blend(float *sums, int64_t count, const float (*rows)[BLEND_COLU
     add(sums, blend, count);
 }
 
-static void add_constant(float *values, float constant, int64_t count) {
-    for (int64_t i = 0; i < count; i++)
-        values[i] += constant;
-}
-
 static float sum_squares(const float *values, int64_t count) {
     float partial[PARTIAL_SUMS] = {0};
     int64_t at = 0;
@@ -219,7 +214,6 @@ static void int8_to_words(void *dst, int64_t dst_stride, cpu_word word, const in
 void TIERED(cpu_fill_loops)(cpu_kernels *kernels) {
     kernels->add = add;
     kernels->add_blend = add_blend;
-    kernels->add_constant = add_constant;
     kernels->sum_squares = sum_squares;
     kernels->step = step;
     kernels->round_randomly = round_randomly;

@@ -29,6 +29,7 @@ typedef struct {
     cpu_weight4 weight;
     cpu_result result;
     cpu_product product;
+    bool may_round;
 } group_product;
 
 /* Every 4-bit product is described as a grouped one; backward, x is dy and y is dx. */
@@ -48,6 +49,7 @@ static void aim_at_group(group_product *group, const kbit_matmul4_grouped_args *
                     .first = index * args->n * args->k,
                     .stride = args->k,
                     .transposed = backward},
+        .may_round = group->may_round && !backward,
         .finish = cpu_store_sums,
         .context = &group->result,
     };
@@ -58,7 +60,9 @@ static group_product begin_groups(const cpu_run *run, const kbit_weight4 *weight
     kbit_weight4 readable = *weight;
     if (run->call->query)
         readable.device_nested_offset = NULL;
-    return (group_product){.weight = cpu_weight4_from(&readable), .result.kernels = run->kernels};
+    return (group_product){.weight = cpu_weight4_from(&readable),
+                           .result.kernels = run->kernels,
+                           .may_round = run->call->flags & KBIT_EXEC_INT8_ACTIVATIONS};
 }
 
 static kbit_status multiply_whole(void *device, const kbit_matmul4_grouped_args *args,

@@ -1,6 +1,10 @@
 #include "backends/cpu/panel.h"
 
-enum { SLAB_WORDS = MAX_LANES }; /* of depth, transposed at a time */
+enum {
+    SLAB_WORDS = MAX_LANES,         /* of depth, transposed at a time */
+    MAX_PANEL_ROWS = 2 * MAX_LANES, /* of an operand that is not transposed */
+    MAX_ROW_SCALES = 4 * PANEL_WORDS / CODE_GROUP,
+};
 
 /* `stride` is in words. */
 static void fetch_region(const cpu_kernels *kernels, uint32_t *dst, int64_t stride, cpu_word word,
@@ -60,17 +64,21 @@ static void fetch_transposed(const cpu_kernels *kernels, uint32_t *panel, cpu_wo
     }
 }
 
+static cpu_region region_of(const cpu_operand *operand, const cpu_panel_part *part) {
+    return (cpu_region){operand->first + part->row * operand->stride + part->depth_first,
+                        operand->stride,
+                        part->rows,
+                        part->depth,
+                        part->ahead,
+                        part->ahead_stride};
+}
+
 void cpu_panel_fetch(const cpu_kernels *kernels, uint32_t *panel, cpu_word word,
                      const cpu_operand *operand, const cpu_panel_part *part) {
     if (operand->transposed) {
         fetch_transposed(kernels, panel, word, operand, part);
     } else {
-        const cpu_region region = {operand->first + part->row * operand->stride + part->depth_first,
-                                   operand->stride,
-                                   part->rows,
-                                   part->depth,
-                                   part->ahead,
-                                   part->ahead_stride};
+        const cpu_region region = region_of(operand, part);
         fetch_region(kernels, panel, PANEL_STRIDE, word, operand, &region);
     }
     const size_t padded = (size_t)part->padded_words * sizeof *panel;
@@ -79,4 +87,36 @@ void cpu_panel_fetch(const cpu_kernels *kernels, uint32_t *panel, cpu_word word,
         memset((char *)(panel + row * PANEL_STRIDE) + used, 0, padded - used);
     for (int64_t row = part->rows; row < part->padded_rows; row++)
         memset(panel + row * PANEL_STRIDE, 0, padded);
+}
+
+static void round_codes(const cpu_kernels *kernels, uint32_t *panel, const cpu_operand *operand,
+                        const cpu_region *region) {
+    const cpu_weight4 weight = *(const cpu_weight4 *)operand->data;
+    float values[MAX_PANEL_ROWS * MAX_ROW_SCALES + MAX_LANES];
+    const int shift = weight4_scale_shift(&weight, operand->stride);
+    const int64_t count = ceil_div(region->columns, (int64_t)1 << shift);
+    for (int64_t row = 0; row < region->rows; row++) {
+        weight4_prefetch_scale(&weight, region->first + region->ahead + row * region->ahead_stride);
+        cpu_decode_scales(kernels, values + row * count, &weight,
+                          region->first + row * region->stride, shift, count);
+    }
+    memset(values + region->rows * count, 0, MAX_LANES * sizeof *values);
+    kernels->rounded.round_codes(panel, kernels->rounded.tile.word, &weight, region,
+                                 &(cpu_scale_rows){values, count, shift});
+}
+
+void cpu_panel_round(const cpu_kernels *kernels, uint32_t *panel, const cpu_operand *operand,
+                     const cpu_panel_part *part) {
+    const cpu_region region = region_of(operand, part);
+    if (operand->kind == OPERAND_CODES4)
+        round_codes(kernels, panel, operand, &region);
+    for (int64_t row = 0; operand->kind == OPERAND_FLOAT && row < part->rows; row++) {
+        float buffer[SPAN_VALUES];
+        kernels->rounded.round_values(panel + row * PANEL_STRIDE, kernels->rounded.tile.word,
+                                      as_f32(kernels, buffer, operand->data, operand->dtype,
+                                             region.first + row * region.stride, region.columns),
+                                      region.columns);
+    }
+    memset(panel + part->rows * PANEL_STRIDE, 0,
+           (size_t)(part->padded_rows - part->rows) * PANEL_STRIDE * sizeof *panel);
 }

@@ -14,14 +14,12 @@ typedef struct {
     int64_t ahead, ahead_stride; /* as in cpu_region */
 } cpu_panel_part;
 
-CPU_INLINE int64_t values_per_word(cpu_word word) {
-    if (word == WORD_F32)
-        return 1;
-    return word == WORD_BF16 || word == WORD_I16 ? 2 : 4;
-}
-
 /* The padding is zero bytes. */
 void cpu_panel_fetch(const cpu_kernels *kernels, uint32_t *panel, cpu_word word,
                      const cpu_operand *operand, const cpu_panel_part *part);
+
+/* The same for cpu_kernels.rounded.tile, with each row's notes. */
+void cpu_panel_round(const cpu_kernels *kernels, uint32_t *panel, const cpu_operand *operand,
+                     const cpu_panel_part *part);
 
 #endif

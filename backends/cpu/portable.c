@@ -187,6 +187,11 @@ static cpu_tile_kernel tile_kernel(cpu_word word, void (*multiply)(const cpu_til
                              .multiply = multiply};
 }
 
+static void nested_scales(float *scales, const cpu_weight4 *weight, int64_t first, int64_t count) {
+    for (int64_t i = 0; i < count; i++)
+        scales[i] = weight4_scale(weight, first + i);
+}
+
 void cpu_fill_portable(cpu_kernels *kernels) {
     *kernels = (cpu_kernels){
         .tier = "portable",
@@ -195,7 +200,7 @@ void cpu_fill_portable(cpu_kernels *kernels) {
         .transpose = portable_transpose,
         .quantize4 = portable_quantize4,
         .decode4 = decode4,
-
+        .nested_scales = nested_scales,
         .quantize8 = quantize8,
         .decode8 = portable_decode8,
         .tile_f32 = tile_kernel(WORD_F32, multiply_f32),

@@ -17,6 +17,27 @@ void cpu_store_sums(const void *context, const cpu_sums *sums) {
     }
 }
 
+bool cpu_product_rounds(const cpu_kernels *kernels, const cpu_product *product) {
+    const cpu_rounded_kernels *rounded = &kernels->rounded;
+    const bool gains = product->activations.dtype != KBIT_BF16 ||
+                       product->m < rounded->bf16_first || product->m > rounded->bf16_last;
+    return product->may_round && rounded->tile.name && gains && product->depth > 0 &&
+           product->depth % CODE_GROUP == 0 && product->depth <= MAX_USUAL_DEPTH;
+}
+
+void cpu_decode_scales(const cpu_kernels *kernels, float *scales, const cpu_weight4 *weight,
+                       int64_t first, int shift, int64_t count) {
+    const int64_t block = first >> weight->block_shift;
+    if (shift != weight->block_shift) {
+        for (int64_t i = 0; i < count; i++)
+            scales[i] = weight4_scale(weight, (first + (i << shift)) >> weight->block_shift);
+    } else if (weight->absmax) {
+        memcpy(scales, weight->absmax + block, (size_t)count * sizeof *scales);
+    } else {
+        kernels->nested_scales(scales, weight, block, count);
+    }
+}
+
 cpu_product_plan cpu_product_plan_for(const cpu_run *run, const cpu_product *product) {
     if (product->m == 0 || product->n == 0)
         return (cpu_product_plan){run->kernels->tier, 0};

@@ -7,6 +7,7 @@
 
 enum {
     MAX_SUMS_COLUMNS = 576,         /* of one cpu_sums */
+    MAX_USUAL_DEPTH = 1 << 16,      /* for dots, and for rounding */
     SHARED_SCRATCH = 32 << 20,      /* the most for rearranged activations */
     ALL_THREADS_SCRATCH = 28 << 20, /* the most for all threads' own buffers */
 };
@@ -33,6 +34,7 @@ typedef struct {
 typedef struct {
     int64_t m, n, depth;
     cpu_operand activations, weights;
+    bool may_round; /* both operands to int8; only for 4-bit weights that are not transposed */
     void (*finish)(const void *context, const cpu_sums *sums);
     const void *context;
 } cpu_product;
@@ -60,6 +62,13 @@ void cpu_product_run(const cpu_run *run, const cpu_product *product, char *scrat
 
 /* An op that is one product: plans it, and unless the call is a query, runs it. */
 kbit_status cpu_product_op(cpu_run *run, const cpu_product *product);
+
+/* Whether the product uses cpu_kernels.rounded. */
+bool cpu_product_rounds(const cpu_kernels *kernels, const cpu_product *product);
+
+/* The scales of `count` runs of 2^shift values, from value `first`. */
+void cpu_decode_scales(const cpu_kernels *kernels, float *scales, const cpu_weight4 *weight,
+                       int64_t first, int shift, int64_t count);
 
 cpu_product_plan cpu_tiles_plan(const cpu_run *run, const cpu_product *product);
 void cpu_tiles_run(const cpu_run *run, const cpu_product *product, char *scratch);

@@ -23,10 +23,11 @@ typedef struct {
     int64_t panel_rows;
     int64_t block_rows, block_columns; /* of the result, for one task */
     int64_t pass_rows;                 /* whose activations are packed at a time */
-    bool wide;
+    bool rounds, wide;
     bool too_deep; /* for even one vector: each task packs for itself */
     int64_t shared_bytes, thread_bytes;
     int64_t excess_at; /* in the shared scratch: what WORD_OFFSET_I8 adds to each row's sums */
+    int64_t notes_at;  /* there too: those of rounded activations */
     int64_t sums_at, panel_at, packed_at; /* in a thread's scratch */
 
     char *scratch;
@@ -58,7 +59,9 @@ static void choose_blocks(tiles_job *job, const cpu_run *run) {
     job->pass_rows = even_part(product->m, SHARED_SCRATCH / row_bytes, lanes, 1);
     /* With few columns, only shorter blocks give every thread some. */
     const int64_t stacked = ceil_div(run->threads, ceil_div(product->n, job->panel_rows));
-    const int64_t most_rows = min64(MAX_BLOCK_ROWS, budget / (job->panel_rows * word_bytes));
+    /* Rounding a panel costs more than decoding it, and multiplying it less. */
+    const int64_t most_rows =
+        min64(MAX_BLOCK_ROWS << job->rounds, budget / (job->panel_rows * word_bytes));
     job->block_rows =
         min64(even_part(job->pass_rows, most_rows, 2 * lanes, stacked), job->pass_rows);
 
@@ -73,7 +76,9 @@ static void choose_blocks(tiles_job *job, const cpu_run *run) {
 
 static tiles_job plan_job(const cpu_run *run, const cpu_product *product) {
     tiles_job job = {.kernels = run->kernels, .product = product};
-    job.kernel = kernel_for(run->kernels, &product->activations);
+    job.rounds = cpu_product_rounds(run->kernels, product);
+    job.kernel =
+        job.rounds ? &run->kernels->rounded.tile : kernel_for(run->kernels, &product->activations);
     job.slice_depth = PANEL_WORDS * values_per_word(job.kernel->word);
     job.slices = ceil_div(product->depth, job.slice_depth);
     job.panel_rows = product->weights.transposed ? TRANSPOSED_PANEL_ROWS : job.kernel->rows;
@@ -86,6 +91,8 @@ static tiles_job plan_job(const cpu_run *run, const cpu_product *product) {
                                       job.kernel->lanes * job.block_columns);
     job.shared_bytes = job.too_deep ? 0 : job.slices * job.pass_rows * slice_bytes;
     job.excess_at = scratch_part(&job.shared_bytes, job.pass_rows * word_bytes);
+    job.notes_at = scratch_part(
+        &job.shared_bytes, job.rounds ? job.slices * job.pass_rows * NOTE_WORDS * word_bytes : 0);
     job.panel_at = scratch_part(&job.thread_bytes, panel_words * word_bytes);
     job.sums_at = scratch_part(&job.thread_bytes, job.block_rows * job.block_columns * word_bytes);
     job.packed_at =
@@ -113,6 +120,11 @@ static uint32_t *shared_vector(const tiles_job *job, int64_t slice, int64_t vect
            (slice * job->vectors + vector) * PANEL_WORDS * job->kernel->lanes;
 }
 
+static uint32_t *vector_notes(const tiles_job *job, int64_t slice, int64_t vector) {
+    return (uint32_t *)(job->scratch + job->notes_at) +
+           (slice * job->vectors + vector) * NOTE_WORDS * job->kernel->lanes;
+}
+
 static cpu_panel_part slice_part(const tiles_job *job, int64_t slice) {
     cpu_panel_part part = {.depth_first = slice * job->slice_depth};
     part.depth = min64(job->slice_depth, job->product->depth - part.depth_first);
@@ -129,12 +141,20 @@ static void pack_vector(const tiles_job *job, uint32_t *packed, int64_t slice, i
     part.row = job->row + vector * lanes;
     part.rows = min64(lanes, job->rows - vector * lanes);
     part.padded_rows = lanes;
-    cpu_panel_fetch(job->kernels, panel, word, &job->product->activations, &part);
+    if (job->rounds) {
+        cpu_panel_round(job->kernels, panel, &job->product->activations, &part);
+        job->kernels->transpose(vector_notes(job, slice, vector), lanes, panel + PANEL_WORDS,
+                                PANEL_STRIDE, lanes, NOTE_WORDS);
+    } else {
+        cpu_panel_fetch(job->kernels, panel, word, &job->product->activations, &part);
+    }
     job->kernels->transpose(packed, lanes, panel, PANEL_STRIDE, lanes, part.padded_words);
 }
 
 static uint32_t *row_excess(const tiles_job *job) {
-    return job->kernel->word == WORD_OFFSET_I8 ? (uint32_t *)(job->scratch + job->excess_at) : NULL;
+    return job->kernel->word == WORD_OFFSET_I8 && !job->rounds
+               ? (uint32_t *)(job->scratch + job->excess_at)
+               : NULL;
 }
 
 static void find_excess(const void *context, int64_t first, int64_t end, int thread) {
@@ -209,7 +229,10 @@ static void multiply_slice(const tiles_job *job, const result_block *block, int6
         part.rows = min64(job->panel_rows, block->columns - column);
         part.padded_rows = round_up(part.rows, kernel->rows);
         aim_prefetch(job, block, &part);
-        cpu_panel_fetch(job->kernels, block->panel, kernel->word, weights, &part);
+        if (job->rounds)
+            cpu_panel_round(job->kernels, block->panel, weights, &part);
+        else
+            cpu_panel_fetch(job->kernels, block->panel, kernel->word, weights, &part);
         for (int64_t row = 0; row < part.rows; row += kernel->rows) {
             tile.weights = block->panel + row * PANEL_STRIDE;
             for (int64_t vector = 0; vector < block->vectors; vector += 2) {
@@ -217,6 +240,8 @@ static void multiply_slice(const tiles_job *job, const result_block *block, int6
                 tile.sums =
                     block->sums + vector * tile.sums_stride + (column + row) * kernel->lanes;
                 tile.vectors = (int)min64(2, block->vectors - vector);
+                if (job->rounds)
+                    tile.activation_notes = vector_notes(job, slice, block->vector + vector);
                 kernel->multiply(&tile);
                 if (tile.upcoming)
                     tile.upcoming += steps * tile.upcoming_lines * (CACHE_LINE / sizeof(uint32_t));

@@ -81,9 +81,9 @@ static void large_products_are_exact(void **state) {
 
 /* The operands are never read, so they can be the same small buffer. */
 static size_t scratch_for(kbit_device *device, kbit_dtype dtype, shape size, int32_t threads,
-                          int backward) {
+                          int backward, uint32_t flags) {
     static float operand[1];
-    const kbit_exec *exec = KBIT_ARGS(kbit_exec, .num_threads = threads);
+    const kbit_exec *exec = KBIT_ARGS(kbit_exec, .num_threads = threads, .flags = flags);
     const kbit_weight4 *weight = KBIT_ARGS(kbit_weight4, .type = KBIT_NF4, .block_size = 32,
                                            .codes = (uint8_t *)operand, .absmax = operand);
     /* NOLINTNEXTLINE(performance-no-int-to-ptr): far from the inputs, which it may not overlap */
@@ -114,8 +114,9 @@ static void plan_random_shapes(kbit_device *device) {
     for (int i = 0; i < 5000; i++) {
         const shape size = {random_size(&seed, 20), random_size(&seed, 23), random_size(&seed, 23)};
         const int32_t threads = (int32_t)random_size(&seed, 10);
-        assert_in_range(scratch_for(device, KBIT_F32 + i % 3, size, threads, i % 2), 1,
-                        SCRATCH_LIMIT);
+        assert_in_range(scratch_for(device, KBIT_F32 + i % 3, size, threads, i % 2,
+                                    i % 4 ? 0 : KBIT_EXEC_INT8_ACTIVATIONS),
+                        1, SCRATCH_LIMIT);
     }
 }
 

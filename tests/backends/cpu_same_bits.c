@@ -150,6 +150,10 @@ static void run_products(results *out) {
     for (int64_t m = 1; m < 100; m = m * 5 + 2) {
         RUN(matmul4, .dtype = out->dtype, .m = m, .n = N, .k = K, .x = out->grad, .weight = &weight,
             .y = real_output(out, m * N));
+        out->exec.flags = KBIT_EXEC_INT8_ACTIVATIONS;
+        RUN(matmul4, .dtype = out->dtype, .m = m, .n = N, .k = K, .x = out->grad, .weight = &weight,
+            .y = real_output(out, m * N));
+        out->exec.flags = 0;
         RUN(matmul4_backward, .dtype = out->dtype, .m = m, .n = N, .k = K, .dy = out->grad,
             .weight = &weight, .dx = real_output(out, m * K));
     }

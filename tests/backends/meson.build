@@ -1,4 +1,4 @@
-foreach name : ['blocking', 'same_bits', 'system']
+foreach name : ['blocking', 'crowding', 'int8_activations', 'same_bits', 'system']
   test(
     'cpu-' + name,
     executable(

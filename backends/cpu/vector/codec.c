@@ -108,9 +108,14 @@ static void decode8(void *dst, kbit_dtype dtype, const uint8_t *codes, int64_t c
                          scale);
 }
 
+static void nested_scales(float *scales, const cpu_weight4 *weight, int64_t first, int64_t count) {
+    decode_nested_scales(v_look_up8, scales, weight, first, count);
+}
+
 void TIERED(cpu_fill_codec)(cpu_kernels *kernels) {
     kernels->widen = widen;
     kernels->narrow = narrow;
     kernels->quantize8 = quantize8;
+    kernels->nested_scales = nested_scales;
     kernels->decode8 = decode8;
 }

@@ -15,17 +15,20 @@ CPU_INLINE vf product_of_f32(vf sums, vu weights, vu x) {
     return v_fma((vf)weights, (vf)x, sums);
 }
 
-/* One of `real` and `whole` is NULL. */
-CPU_INLINE void multiply_vectors(const cpu_tile tile, int vectors, real_product real,
-                                 whole_product whole) {
-    vf real_sums[2][TILE_ROWS] = {{{0}}};
-    vu whole_sums[2][TILE_ROWS] = {{{0}}};
-    for (int64_t word = 0; word < tile.words; word++) {
+CPU_INLINE vu product_of_i16(vu sums, vu weights, vu x) {
+    return sums + v_dot_pairs(weights, x);
+}
+
+/* One of `real` and `whole` is NULL, and so may its sums be. */
+CPU_INLINE void multiply_words(const cpu_tile *tile, int vectors, int64_t first, int64_t end,
+                               real_product real, vf real_sums[2][TILE_ROWS], whole_product whole,
+                               vu whole_sums[2][TILE_ROWS]) {
+    for (int64_t word = first; word < end; word++) {
         vu x[2];
         UNROLLED_FOR (int64_t v = 0; v < vectors; v++)
-            x[v] = v_load_words(tile.activations + (v * PANEL_WORDS + word) * LANES);
+            x[v] = v_load_words(tile->activations + (v * PANEL_WORDS + word) * LANES);
         UNROLLED_FOR (int64_t row = 0; row < TILE_ROWS; row++) {
-            const vu weight = v_splat(tile.weights[row * PANEL_STRIDE + word]);
+            const vu weight = v_splat(tile->weights[row * PANEL_STRIDE + word]);
             UNROLLED_FOR (int v = 0; v < vectors; v++) {
                 if (real)
                     real_sums[v][row] = real(real_sums[v][row], weight, x[v]);
@@ -34,6 +37,13 @@ CPU_INLINE void multiply_vectors(const cpu_tile tile, int vectors, real_product 
             }
         }
     }
+}
+
+CPU_INLINE void multiply_vectors(const cpu_tile tile, int vectors, real_product real,
+                                 whole_product whole) {
+    vf real_sums[2][TILE_ROWS] = {{{0}}};
+    vu whole_sums[2][TILE_ROWS] = {{{0}}};
+    multiply_words(&tile, vectors, 0, tile.words, real, real_sums, whole, whole_sums);
     const vu kept = v_splat(tile.accumulate ? UINT32_MAX : 0);
     UNROLLED_FOR (int64_t v = 0; v < vectors; v++) {
         UNROLLED_FOR (int64_t row = 0; row < TILE_ROWS; row++) {
@@ -72,15 +82,26 @@ CPU_INLINE cpu_tile_kernel tile_kernel(const char *name, cpu_word word,
         break;                                                                                     \
     }
 
+/* Adds the products of one vector of codes, times `scales`, to each row's sums. */
+typedef void (*dot4_stepper)(int x_rows, vf sums[DOT_ROWS], const code4_table *table, vu codes,
+                             vf scales, const vu *x);
+
 typedef struct {
     int parts; /* vectors that a step decodes to */
     void (*decode)(vu *values, const code4_table *table, vu codes, int half);
     real_product product;
+    /* Optional, in place of those two; the sums then count in `unit`. */
+    dot4_stepper step;
+    float unit;
 } dot4_style;
 
 /* The codes are multiplied unscaled, and each lane's sum is then scaled once. */
 CPU_INLINE void dot4_step(dot4_style style, int x_rows, vf sums[DOT_ROWS], const code4_table *table,
                           vu codes, vf scales, const vu *x) {
+    if (style.step) {
+        style.step(x_rows, sums, table, codes, scales, x);
+        return;
+    }
     vf partial[DOT_ROWS] = {{0}};
     UNROLLED_FOR (int half = 0; half < 2; half++) {
         vu weights[CODES_PER_LANE / 2];
@@ -132,7 +153,8 @@ CPU_INLINE void dot4_rows(dot4_style style, int x_rows, const code4_table *table
         if (x_rows == 1)
             sums[0] += sums[1];
         UNROLLED_FOR (int64_t i = 0; i < x_rows; i++)
-            dot.sums[i * dot.sums_stride + row] += v_sum(sums[i]);
+            dot.sums[i * dot.sums_stride + row] +=
+                v_sum(sums[i]) * (style.step ? style.unit : 1.0F);
     }
 }
 

@@ -28,10 +28,6 @@ static void multiply_f32(const cpu_tile *tile) {
     multiply_tile(tile, product_of_f32, NULL);
 }
 
-CPU_INLINE vu product_of_i16(vu sums, vu weights, vu x) {
-    return sums + v_dot_pairs(weights, x);
-}
-
 static void multiply_i16(const cpu_tile *tile) {
     multiply_tile(tile, NULL, product_of_i16);
 }
@@ -41,8 +37,9 @@ static void arrange(void *arranged, const float *x) {
 }
 
 static void dot4(const cpu_dot4 *dot) {
-    multiply_dot4(dot, v_table(dot->values),
-                  (dot4_style){CODES_PER_LANE, v_decode_step, product_of_f32});
+    multiply_dot4(
+        dot, v_table(dot->values),
+        (dot4_style){.parts = CODES_PER_LANE, .decode = v_decode_step, .product = product_of_f32});
 }
 
 CPU_INLINE vu product_of_int8(vu sums, const int8_t *w, const int8_t *x) {

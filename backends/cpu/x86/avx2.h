@@ -12,6 +12,18 @@
 
 enum { TILE_ROWS = 6, DOT4_MAX_ROWS = 12 };
 
+/* For the files of this folder that are built at both widths. */
+#define X86(intrinsic) _mm256_##intrinsic
+typedef __m256i vx;
+
+CPU_INLINE vx v_repeat_128(__m128i bits) {
+    return _mm256_broadcastsi128_si256(bits);
+}
+
+CPU_INLINE vx v_from_256(__m256i bits) {
+    return bits;
+}
+
 CPU_INLINE vf v_load(const void *src, kbit_dtype dtype, int64_t index) {
     if (dtype == KBIT_F32)
         return (vf)v_load_words((const float *)src + index);
@@ -109,6 +121,10 @@ CPU_INLINE vf v_look_up8(const float *values, const uint8_t *codes) {
     UNROLLED_FOR (int i = 0; i < LANES; i++)
         indices[i] = codes[i];
     return v_gather(values, indices);
+}
+
+CPU_INLINE vf v_gather8(const float *values, const uint8_t *codes) {
+    return v_look_up8(values, codes);
 }
 
 /* int8 values as pairs of int16, and the sum of the products of two such pairs. */

@@ -23,10 +23,11 @@ static void arrange(void *arranged, const float *x) {
 }
 
 static void dot4(const cpu_dot4 *dot) {
-    multiply_dot4(dot,
-                  v_table_of_words(v_round_to_bf16(v_load(dot->values, KBIT_F32, 0)),
-                                   v_round_to_bf16(v_load(dot->values, KBIT_F32, LANES))),
-                  (dot4_style){CODES_PER_LANE, decode_step, product_of_f32});
+    multiply_dot4(
+        dot,
+        v_table_of_words(v_round_to_bf16(v_load(dot->values, KBIT_F32, 0)),
+                         v_round_to_bf16(v_load(dot->values, KBIT_F32, LANES))),
+        (dot4_style){.parts = CODES_PER_LANE, .decode = decode_step, .product = product_of_f32});
 }
 
 void cpu_fill_avx2_bf16(cpu_kernels *kernels) {

@@ -10,6 +10,18 @@
 
 enum { TILE_ROWS = 12, DOT4_MAX_ROWS = 12 };
 
+/* For the files of this folder that are built at both widths. */
+#define X86(intrinsic) _mm512_##intrinsic
+typedef __m512i vx;
+
+CPU_INLINE vx v_repeat_128(__m128i bits) {
+    return _mm512_broadcast_i32x4(bits);
+}
+
+CPU_INLINE vx v_from_256(__m256i bits) {
+    return _mm512_zextsi256_si512(bits);
+}
+
 CPU_INLINE vf v_load(const void *src, kbit_dtype dtype, int64_t index) {
     if (dtype == KBIT_F32)
         return (vf)v_load_words((const float *)src + index);
@@ -87,6 +99,10 @@ CPU_INLINE vf v_gather(const float *table, const uint32_t indices[LANES]) {
 
 CPU_INLINE __m512i widen_codes(const uint8_t *codes) {
     return _mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)codes));
+}
+
+CPU_INLINE vf v_gather8(const float *values, const uint8_t *codes) {
+    return gather_lanes(values, widen_codes(codes));
 }
 
 /* Eight permutations and a tree of blends, since gathers are slow on Zen and older Intel cores. */

@@ -88,7 +88,9 @@ static void arrange(void *arranged, const float *x) {
 
 static void dot4(const cpu_dot4 *dot) {
     const code4_table table = {(vf)bf16_table(v_table(dot->values).values)};
-    multiply_dot4(dot, table, (dot4_style){STEP_PARTS, decode_step, product_of_bf16});
+    multiply_dot4(
+        dot, table,
+        (dot4_style){.parts = STEP_PARTS, .decode = decode_step, .product = product_of_bf16});
 }
 
 void cpu_fill_avx512_bf16(cpu_kernels *kernels) {

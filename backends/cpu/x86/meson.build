@@ -15,12 +15,13 @@ avx512_args = [
   '-mprefer-vector-width=512',
   '-DCPU_VECTOR_HEADER="backends/cpu/x86/avx512.h"',
 ]
+both_widths = [cpu_vector_sources, files('adam.c', 'rounded.c')]
 cpu_parts += {
-  'avx2': {'sources': [cpu_vector_sources, files('avx2_adam.c', 'avx2_bf16.c')], 'args': avx2_args},
-  'avx512': {'sources': [cpu_vector_sources, files('avx512_gather.c')], 'args': avx512_args},
+  'avx2': {'sources': [both_widths, files('avx2_bf16.c', 'avx2_rounded.c')], 'args': avx2_args},
+  'avx512': {'sources': [both_widths, files('avx512_gather.c')], 'args': avx512_args},
   'avx512vnni': {'sources': files('avx512_vnni.c'), 'args': [avx512_args, '-mavx512vnni']},
   'avx512bf16': {'sources': files('avx512_bf16.c'), 'args': [avx512_args, '-mavx512bf16']},
-  'amx': {'sources': files('amx.c'), 'args': amx_flags},
+  'amx': {'sources': files('amx.c', 'amx_dots.c'), 'args': [avx512_args, '-mavx512vbmi', amx_flags]},
 }
 cpu_tiers += ['avx2', 'avx512', 'avx512bf16', 'amx']
 cpu_tier_choice = files('tiers.c')

@@ -30,7 +30,9 @@ static bool add_avx2(cpu_kernels *kernels) {
     cpu_fill_codec_avx2(kernels);
     cpu_fill_codec4_avx2(kernels);
     cpu_fill_product_avx2(kernels);
-    cpu_fill_avx2_adam(kernels);
+    cpu_fill_adam_avx2(kernels);
+    cpu_fill_rounded_avx2(kernels);
+    cpu_fill_avx2_rounded(kernels);
     cpu_fill_avx2_bf16(kernels);
     return true;
 }
@@ -42,7 +44,8 @@ static bool add_avx512(cpu_kernels *kernels) {
     cpu_fill_loops_avx512(kernels);
     cpu_fill_codec_avx512(kernels);
     cpu_fill_codec4_avx512(kernels);
-    kernels->adam8 = NULL; /* it would keep this tier at half its width */
+    cpu_fill_adam_avx512(kernels);
+    cpu_fill_rounded_avx512(kernels);
     cpu_fill_product_avx512(kernels);
     if (__builtin_cpu_supports("avx512vnni"))
         cpu_fill_avx512_vnni(kernels);
@@ -58,10 +61,11 @@ static bool add_avx512bf16(cpu_kernels *kernels) {
 
 static bool add_amx(cpu_kernels *kernels) {
     if ((read_leaf(EXTENDED_FEATURES_LEAF).edx & AMX_BF16_TILE_INT8) != AMX_BF16_TILE_INT8 ||
-        !system_enable_amx())
+        !__builtin_cpu_supports("avx512vbmi") || !system_enable_amx())
         return false;
     cpu_fill_avx512_gather(kernels);
     cpu_fill_amx(kernels);
+    cpu_fill_amx_dots(kernels);
     return true;
 }
 

@@ -4,11 +4,16 @@
 
 #include "backends/cpu/kernels.h"
 
-void cpu_fill_avx2_adam(cpu_kernels *kernels);
+void cpu_fill_adam_avx2(cpu_kernels *kernels);
+void cpu_fill_adam_avx512(cpu_kernels *kernels);
+void cpu_fill_rounded_avx2(cpu_kernels *kernels);
+void cpu_fill_rounded_avx512(cpu_kernels *kernels);
+void cpu_fill_avx2_rounded(cpu_kernels *kernels);
 void cpu_fill_avx2_bf16(cpu_kernels *kernels);
 void cpu_fill_avx512_gather(cpu_kernels *kernels);
 void cpu_fill_avx512_vnni(cpu_kernels *kernels);
 void cpu_fill_avx512_bf16(cpu_kernels *kernels);
 void cpu_fill_amx(cpu_kernels *kernels);
+void cpu_fill_amx_dots(cpu_kernels *kernels);
 
 #endif

@@ -1,7 +1,7 @@
 /* Adam on a block of 8-bit state, in the order of operations of step_update and code_by_bucket.
  * Table look-ups keep the load units busy and little else, so the arithmetic, the divisions and
  * the prefetches are spread among them. */
-#include "backends/cpu/x86/avx2.h"
+#include CPU_VECTOR_HEADER
 #include "backends/cpu/x86/x86.h"
 
 enum { AHEAD_VALUES = 2 * KBIT_STATE_BLOCK, LINE_FLOATS = CACHE_LINE / sizeof(float) };
@@ -19,7 +19,7 @@ CPU_INLINE void prefetch_floats(const float *values) {
 
 /* With a count for each lane, which is faster than the shift that gcc picks for >>. */
 CPU_INLINE vu shift_right(vu words, uint32_t count) {
-    return (vu)_mm256_srlv_epi32((__m256i)words, (__m256i)v_splat(count));
+    return (vu)X86(srlv_epi32)((vx)words, (vx)v_splat(count));
 }
 
 /* The highest normalized value that gets a negative code. */
@@ -41,7 +41,8 @@ CPU_INLINE void advance(const step_constants *c, const cpu_adam8_block *block, m
     for (int64_t at = 0; at < KBIT_STATE_BLOCK; at += LANES) {
         prefetch_floats(block->grad + at);
         const vf g = v_load(block->grad, KBIT_F32, at) * c->gnorm_scale;
-        const vf old_m = v_look_up8(block->m.table->values, block->m.codes + at) * m_scale;
+        /* On AVX-512 the two look-ups keep different units busy. */
+        const vf old_m = v_gather8(block->m.table->values, block->m.codes + at) * m_scale;
         const vf new_m = c->beta1 * old_m + c->rest1 * g;
         const vf old_v = v_look_up8(block->v.table->values, block->v.codes + at) * v_scale;
         const vf new_v = c->beta2 * old_v + c->rest2 * (g * g);
@@ -72,7 +73,7 @@ CPU_INLINE void find_buckets(const cpu_adam8_block *block, moment *m, moment *v)
         /* keep_negative: adding 0 clears the sign of -0, and the maximum as integers then moves
          * only negative values, away from zero. */
         const vf boosted =
-            v_fma(v_load(m->values, KBIT_F32, at), _mm256_set1_ps(m_scaling.boost), (vf){0});
+            v_fma(v_load(m->values, KBIT_F32, at), X86(set1_ps)(m_scaling.boost), (vf){0});
         const vi bits = v_max((vi)(boosted * m_scaling.factor), limit);
         note_buckets(m, at, m_search, (vu)bits & F32_MAGNITUDE, (vu)(bits >> 31));
         const vf normal = (v_load(v->values, KBIT_F32, at) * v_scaling.boost) * v_scaling.factor;
@@ -85,7 +86,7 @@ CPU_INLINE void move_line(const step_constants *c, const cpu_adam8_block *block,
     prefetch_floats(block->p + first);
     UNROLLED_FOR (int64_t i = 0; i < LINE_FLOATS; i += LANES) {
         const int64_t at = first + i;
-        const vf root = _mm256_sqrt_ps(v_load(v->values, KBIT_F32, at) * c->correction2);
+        const vf root = X86(sqrt_ps)(v_load(v->values, KBIT_F32, at) * c->correction2);
         const vf u = (v_load(m->values, KBIT_F32, at) * c->correction1) / (root + c->eps);
         v_store(block->p, KBIT_F32, at,
                 v_load(block->p, KBIT_F32, at) * c->decay - block->rate * u);
@@ -130,6 +131,6 @@ static bool adam8(const step_constants *constants, const cpu_adam8_block *given)
     return true;
 }
 
-void cpu_fill_avx2_adam(cpu_kernels *kernels) {
+void TIERED(cpu_fill_adam)(cpu_kernels *kernels) {
     kernels->adam8 = adam8;
 }

@@ -1,0 +1,155 @@
+/* The dot kernel for bf16 on AMX, whose cost is that of decoding whatever the rows of activations.
+ * The vector units decode a step of the band's 16 rows into a ring of buffers, and between their
+ * instructions the matrix unit multiplies an earlier step.
+ *
+ * Register 0 holds the sums, 1 to 4 the weights, and 5 to 7 the activations. */
+#include "backends/cpu/vector/multiply.h"
+#include "backends/cpu/x86/amx.h"
+#include "backends/cpu/x86/x86.h"
+
+enum {
+    STEP_TILES = STEP / CODE_GROUP,
+    RING = 2,
+    FIRST_WEIGHT_TILE = 1,
+    USUAL_SCALE_SHIFT = 6,
+    A_AND_B_OR_C = 0xea,
+};
+
+/* About half a unit of bf16, so that cutting the low bits off a product rounds it. */
+#define HALF_UNIT_MORE 1.0028F
+
+typedef vu step_buffer[STEP_TILES][SIDE];
+
+static void begin(int x_rows) {
+    tile_shapes shapes = {.palette = 1};
+    for (int tile = 0; tile < TILES; tile++) {
+        const bool of_weights = tile >= FIRST_WEIGHT_TILE && tile < FIRST_WEIGHT_TILE + STEP_TILES;
+        shapes.rows[tile] = SIDE;
+        shapes.row_bytes[tile] = (uint16_t)(of_weights ? ROW_BYTES : 4 * x_rows);
+    }
+    tiles_may_read(&shapes);
+    _tile_loadconfig(&shapes);
+}
+
+static void end(void) {
+    _tile_release();
+}
+
+typedef struct {
+    vf values;
+    vu starts, nibble_bits, upper_bytes;
+} decoder;
+
+/* Each 64 bits of a decoded group come from 16 bits of its codes, from their two halves in turn.
+ * Both bytes of a value get its nibble times four, and so pick the upper half of an f32. */
+CPU_INLINE decoder decoder_for(const float *values) {
+    const vu lanes = v_lane_numbers();
+    decoder d = {.values = v_load(values, KBIT_F32, 0) * HALF_UNIT_MORE,
+                 .starts = (lanes / 4 * 16 + lanes % 2 * 8) * 0x01010101U + 0x3e3e0202U,
+                 .nibble_bits = v_splat(0x3c3c3c3cU),
+                 .upper_bytes = v_splat(0x03020302U)};
+    /* Or else gcc builds them anew for each row. */
+    __asm__("" : "+v"(d.starts), "+v"(d.nibble_bits), "+v"(d.upper_bytes));
+    return d;
+}
+
+CPU_INLINE vu decode_group(const decoder *d, const uint8_t *codes, float scale) {
+    const __m512i windows =
+        _mm512_multishift_epi64_epi8((__m512i)d->starts, broadcast_group(codes));
+    const __m512i indices = _mm512_ternarylogic_epi32(windows, (__m512i)d->nibble_bits,
+                                                      (__m512i)d->upper_bytes, A_AND_B_OR_C);
+    return (vu)_mm512_permutexvar_epi8(indices, (__m512i)(d->values * scale));
+}
+
+static void arrange(void *arranged, const float *x) {
+    /* Word i of the result is a pair of values, of which this is the first. */
+    const vu lanes = v_lane_numbers();
+    const vu firsts = lanes / 2 % 2 * 16 + lanes / 4 * 4 + lanes % 2 * 2;
+    for (int64_t at = 0; at < STEP; at += CODE_GROUP) {
+        const vf low = v_load(x, KBIT_F32, at);
+        const vf high = v_load(x, KBIT_F32, at + LANES);
+        ((vu *)arranged)[at / CODE_GROUP] =
+            (vu)_mm512_permutex2var_ps(low, (__m512i)firsts, high) >> 16 |
+            (vu)_mm512_permutex2var_ps(low, (__m512i)(firsts + 1), high);
+    }
+}
+
+/* The intrinsics paste register numbers into assembly, so only macros can pass them on. */
+#define MULTIPLY_CASE(tile, weights, activations)                                                  \
+    case tile:                                                                                     \
+        _tile_loadd(weights, (*buffer)[tile], ROW_BYTES);                                          \
+        _tile_loadd(activations, x + x_stride * SIDE * (tile), x_stride);                          \
+        _tile_dpbf16ps(0, weights, activations);                                                   \
+        break
+
+CPU_INLINE void multiply_one(const cpu_dot4 *dot, step_buffer *ring, uint64_t step, int tile) {
+    step_buffer *buffer = &ring[step % RING];
+    const int64_t x_stride = 4 * (int64_t)dot->x_rows;
+    const char *x = (const char *)dot->x + step * STEP_TILES * SIDE * x_stride;
+    tiles_may_read(buffer);
+    switch (tile) {
+        MULTIPLY_CASE(0, 1, 5);
+        MULTIPLY_CASE(1, 2, 6);
+        MULTIPLY_CASE(2, 3, 7);
+        MULTIPLY_CASE(3, 4, 6);
+    }
+}
+
+/* Decodes `groups` groups of each row, and zeros for the rest of the step. */
+CPU_INLINE void advance(const cpu_dot4 *dot, step_buffer *ring, const decoder *d, int64_t step,
+                        int64_t rows, int64_t groups, int scale_shift, bool multiplies) {
+    step_buffer *buffer = &ring[(uint64_t)step % RING];
+    const uint8_t *codes = dot->codes + step * VECTOR_BYTES;
+    const float *scales = dot->scales + (step * STEP >> scale_shift);
+    const uint8_t *upcoming = dot->upcoming + step * rows * VECTOR_BYTES;
+    UNROLLED_FOR (int64_t row = 0; row < SIDE; row++) {
+        vu decoded[STEP_TILES] = {{0}};
+        UNROLLED_FOR (int64_t group = 0; group < STEP_TILES; group++) {
+            if (row < rows && group < groups)
+                decoded[group] = decode_group(d, codes + group * CODE_GROUP / 2,
+                                              scales[group * CODE_GROUP >> scale_shift]);
+        }
+        UNROLLED_FOR (int64_t group = 0; group < STEP_TILES; group++)
+            (*buffer)[group][row] = decoded[group];
+        prefetch_at(upcoming, row * VECTOR_BYTES);
+        if (row + 1 < rows) {
+            codes += dot->code_stride;
+            scales += dot->scale_stride;
+            /* Or else gcc keeps 32 pointers, on the stack. */
+            __asm__("" : "+r"(codes), "+r"(scales));
+        }
+        if (multiplies && row % STEP_TILES == STEP_TILES - 1)
+            multiply_one(dot, ring, (uint64_t)(step - 1), (int)row / STEP_TILES);
+    }
+}
+
+static void multiply(const cpu_dot4 *given) {
+    const cpu_dot4 dot = *given;
+    const decoder d = decoder_for(dot.values);
+    const int64_t steps = ceil_div(dot.depth, STEP);
+    const int64_t whole_steps = dot.rows == SIDE ? dot.depth / STEP : 0;
+    step_buffer ring[RING];
+    _tile_zero(0);
+    for (int64_t step = 0; step < steps; step++) {
+        if (step >= whole_steps)
+            advance(&dot, ring, &d, step, dot.rows, (dot.depth - step * STEP) / CODE_GROUP,
+                    dot.scale_shift, step > 0);
+        else if (dot.scale_shift == USUAL_SCALE_SHIFT)
+            advance(&dot, ring, &d, step, SIDE, STEP_TILES, USUAL_SCALE_SHIFT, step > 0);
+        else
+            advance(&dot, ring, &d, step, SIDE, STEP_TILES, dot.scale_shift, step > 0);
+    }
+    UNROLLED_FOR (int tile = 0; tile < STEP_TILES; tile++)
+        multiply_one(&dot, ring, (uint64_t)(steps - 1), tile);
+    vf sums[SIDE] = {{0}};
+    tiles_may_read(sums);
+    _tile_stored(0, sums, ROW_BYTES);
+    v_transpose(sums);
+    for (int64_t i = 0; i < dot.x_rows; i++)
+        v_store(dot.sums, KBIT_F32, i * dot.sums_stride, sums[i]);
+}
+
+void cpu_fill_amx_dots(cpu_kernels *kernels) {
+    kernels->matrix_dot4_bf16 = (cpu_matrix_dot4_kernel){
+        {"amx-dots", SIDE, STEP, KBIT_BF16, arrange, multiply}, begin, end};
+}
