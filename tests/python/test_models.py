@@ -51,13 +51,34 @@ def assert_as_peft(layer, x, context=contextlib.nullcontext):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("alpha", [1 / 64, 4, 8, 12])
 def test_the_lora_shortcut_gives_the_bits_of_peft(models, device, dtype, alpha):
-    layer, x = lora_layer(models, device, dtype, lora_alpha=alpha, lora_dropout=0.1)
+    layer, x = lora_layer(models, device, dtype, lora_alpha=alpha, lora_dropout=0.1 * (alpha > 4))
     for adapter_dtype in (torch.float32, dtype):
         layer.lora_A.to(adapter_dtype)
         layer.lora_B.to(adapter_dtype)
         base, _ = assert_as_peft(layer, x).grad_fn.next_functions[0]
         assert type(base).__name__ == "Matmul4Backward"
     assert_as_peft(layer, x, lambda: torch.autocast(device, torch.bfloat16))
+
+
+@pytest.mark.parametrize("part", ["lora_dropout", "lora_A", "lora_B"])
+def test_the_lora_shortcut_calls_every_hook(models, part):
+    layer, x = lora_layer(models, "cpu", torch.float32)
+    module, everywhere, seen = getattr(layer, part)["default"], torch.nn.modules.module, []
+    for register in (
+        module.register_forward_hook,
+        module.register_forward_pre_hook,
+        module.register_full_backward_hook,
+        module.register_full_backward_pre_hook,
+        everywhere.register_module_forward_hook,
+        everywhere.register_module_forward_pre_hook,
+    ):
+        seen.clear()
+        with register(lambda called, tensors, *_: seen.append((called, tensors[0].dim()))):
+            layer(x).sum().backward()
+        assert (module, 3) in seen, register
+    module.forward = lambda x: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        layer(x)
 
 
 @pytest.mark.filterwarnings("ignore:Merge lora module")

@@ -1,8 +1,8 @@
 """peft's LoRA layer round a Linear4bit, in fewer kernels and with the same results.
 
 peft copies the output of a 4-bit layer in case it is a view, which kbit's never is. That copy is
-dropped, and the scaling joins the sum where that rounds the same. Every submodule is still called,
-so hooks and sharding see what they did before.
+dropped, and the scaling joins the sum where that rounds the same. A submodule that anything hooks
+or wraps is still called, and sees what it did before.
 """
 
 import contextlib
@@ -12,7 +12,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.functional import linear
+from torch.nn.modules import module as registry
 
 from kbit.torch._ops import needs_dispatcher
 
@@ -37,6 +39,31 @@ def _commutes_with_rounding(factor: object, *dtypes: torch.dtype) -> bool:
     return factor == 1 or (math.frexp(factor)[0] == 0.5 and torch.float16 not in dtypes)
 
 
+def _is_bare(module: nn.Module, kind: type) -> bool:
+    """Whether calling the module only runs the forward of `kind`."""
+    return type(module) is kind and not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in vars(module)
+        or registry._global_forward_hooks
+        or registry._global_forward_pre_hooks
+        or registry._global_backward_hooks
+        or registry._global_backward_pre_hooks
+    )
+
+
+def _through(x: Tensor, down: nn.Module, up: nn.Module) -> Tensor:
+    """Folds the rows once for both products, which spares autograd two views."""
+    if not (
+        _is_bare(down, nn.Linear) and _is_bare(up, nn.Linear) and x.dim() > 2 and x.is_contiguous()
+    ):
+        return up(down(x))
+    rows = linear(linear(x.flatten(end_dim=-2), down.weight, down.bias), up.weight, up.bias)
+    return rows.view(*x.shape[:-1], rows.shape[1])
+
+
 def wrap_forward(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """Takes the calls with one plain adapter."""
@@ -52,7 +79,8 @@ def wrap_forward(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
         casts = not torch.is_autocast_enabled()
         if casts:
             x = self._cast_input_dtype(x, down.weight.dtype)
-        change = up(down(modules["lora_dropout"][name](x)))
+        dropout = modules["lora_dropout"][name]
+        change = _through(x if _is_bare(dropout, nn.Identity) else dropout(x), down, up)
         if not _commutes_with_rounding(factor, change.dtype, result.dtype):
             change, factor = change * factor, 1
         return torch.add(result, change.to(result.dtype) if casts else change, alpha=factor)
