@@ -2,6 +2,7 @@
 #include "cli/commands.h"
 #include "cli/options.h"
 #include "cli/output.h"
+#include "cli/system.h"
 
 /* The lines of a --json run; both NULL otherwise. */
 typedef struct {
@@ -57,7 +58,7 @@ static int run_checks(const cli_arguments *arguments, check_options options) {
         lines = (transcript){json_array(), json_array()};
     /* Thousands of short ops alternate with serial work. Threads that spin between them make the
      * run ten times longer on a busy machine. */
-    setenv("OMP_WAIT_POLICY", "passive", 0);
+    cli_default_variable("OMP_WAIT_POLICY", "passive");
     options.context.backend = arguments->backend;
     options.listen = hear;
     options.user = &lines;

@@ -11,6 +11,9 @@ int cli_main(int argc, char **argv);
 /* NULL if it is unset. */
 const char *cli_variable(const char *name);
 
+/* Sets a variable that is unset, for libraries that are loaded later. Both texts are ASCII. */
+void cli_default_variable(const char *name, const char *value);
+
 bool cli_is_terminal(FILE *stream);
 
 /* Of the terminal behind stderr; 0 if unknown. */

@@ -15,6 +15,10 @@ const char *cli_variable(const char *name) {
     return getenv(name);
 }
 
+void cli_default_variable(const char *name, const char *value) {
+    setenv(name, value, 0);
+}
+
 bool cli_is_terminal(FILE *stream) {
     return isatty(fileno(stream));
 }

@@ -69,6 +69,11 @@ const char *cli_variable(const char *name) {
     return windows_variable(name);
 }
 
+void cli_default_variable(const char *name, const char *value) {
+    if (!getenv(name))
+        _putenv_s(name, value);
+}
+
 /* isatty would say so of NUL too. */
 bool cli_is_terminal(FILE *stream) {
     DWORD mode;

@@ -6,6 +6,14 @@ endif
 
 test_data = meson.current_source_dir() / 'data'
 
+if windows
+  if hip_targets.length() > 0
+    subdir('backends/hip')
+  endif
+  subdir('windows')
+  subdir_done()
+endif
+
 subdir('common')
 subdir('core')
 subdir('backends')

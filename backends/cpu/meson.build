@@ -22,6 +22,9 @@ endif
 cpu_optimization = get_option('b_sanitize') == 'none' ? '3' : '1'
 cpu_part_libraries = []
 foreach name, part : cpu_parts
+  if windows and name.startswith('amx')
+    part += {'args': [part['args'], '-include', meson.current_source_dir() / 'amx_windows.h']}
+  endif
   cpu_part_libraries += static_library(
     'kbit-cpu-' + name,
     part['sources'],
