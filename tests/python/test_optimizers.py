@@ -69,19 +69,19 @@ KINDS = {
 }
 
 
+def one_by_one(optimizer):
+    group = optimizer.param_groups[0]
+    if group["params"][0].is_cpu and bnb.__version__.startswith("0.49"):
+        pytest.skip("0.49 calls these operators only on a GPU")
+    for index, param in enumerate(group["params"]):
+        if not optimizer.state[param]:
+            optimizer.init_state(group, param, 0, index)
+        optimizer.update_step(group, param, 0, index)
+
+
 @pytest.mark.filterwarnings("ignore:Paged optimizers are not supported on CPU")
 @pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 def test_one_step_for_all_equals_an_operator_for_each(device, kind):
-    if device == "cpu" and bnb.__version__.startswith("0.49"):
-        pytest.skip("0.49 calls these operators only on a GPU")
-
-    def one_by_one(optimizer):
-        group = optimizer.param_groups[0]
-        for index, param in enumerate(group["params"]):
-            if not optimizer.state[param]:
-                optimizer.init_state(group, param, 0, index)
-            optimizer.update_step(group, param, 0, index)
-
     together = train(kind(parameters(device, torch.bfloat16)), range(4))
     assert torch.equal(
         together, train(kind(parameters(device, torch.bfloat16)), range(4), one_by_one)
@@ -272,12 +272,14 @@ def test_captures_that_would_be_wrong_are_refused(device):
     assert [optimizer.state[param]["step"] for param in params] == [3, 2]
 
 
-def test_state_with_unsorted_codebooks(device):
+@pytest.mark.parametrize("step", [None, one_by_one], ids=["together", "operator"])
+def test_state_with_unsorted_codebooks(device, step):
     def run(shuffled):
-        optimizer = optim.AdamW8bit(parameters(device))
+        optimizer = optim.AdamW8bit(parameters(device, torch.bfloat16, sizes=[8292]))
+        kbit.torch.use_stochastic_rounding(optimizer)
         if shuffled:
             maps = optimizer.name2qmap
             maps.update({name: values[torch.randperm(256)] for name, values in maps.items()})
-        return train(optimizer, range(3))
+        return train(optimizer, range(3), step)
 
     assert torch.equal(run(True), run(False))

@@ -13,6 +13,7 @@ from torch import Tensor
 from kbit._blockwise import CODEBOOK8_SIZE
 from kbit._devices import unsorted_codebooks
 from kbit._frameworks.pytorch import TorchCall
+from kbit._optimizer import OptimizerState, StepOptions
 
 
 class Sorted(NamedTuple):
@@ -42,3 +43,27 @@ def sorted_copy(name: str, codebook: Tensor | None) -> Sorted | None:
         return None
     handle = TorchCall(name, codebook).codebook(name, codebook, CODEBOOK8_SIZE)
     return _sort(handle, codebook.device) if handle in unsorted_codebooks else None
+
+
+class Translated(NamedTuple):
+    """An optimizer's 8-bit state, and the copy that a step works on."""
+
+    stored: Tensor
+    copy: Tensor
+    codebook: Sorted
+
+    def write_back(self) -> None:
+        self.stored.copy_(self.codebook.to_original(self.copy))
+
+
+def translate_state(state: OptimizerState, options: StepOptions) -> list[Translated]:
+    """Puts sorted copies in the place of unsorted codebooks, and of the codes that use them."""
+    parts = []
+    for part, name in (("state1", "codebook1"), ("state2", "codebook2")):
+        stored = getattr(state, part)
+        if stored is not None and (rising := sorted_copy(name, getattr(options, name))):
+            copy = rising.to_sorted(stored.to(rising.values.device))
+            setattr(state, part, copy)
+            setattr(options, name, rising.values)
+            parts.append(Translated(stored, copy, rising))
+    return parts

@@ -39,7 +39,7 @@ def _commutes_with_rounding(factor: object, *dtypes: torch.dtype) -> bool:
     return factor == 1 or (math.frexp(factor)[0] == 0.5 and torch.float16 not in dtypes)
 
 
-def _is_bare(module: nn.Module, kind: type) -> bool:
+def _is_bare(module: nn.Module, kind: type[nn.Module]) -> bool:
     """Whether calling the module only runs the forward of `kind`."""
     return type(module) is kind and not (
         module._forward_hooks

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import kbit
 from kbit.bnb import status, warn
-from kbit.bnb.codebooks import sorted_copy
+from kbit.bnb.codebooks import sorted_copy, translate_state
 from kbit.torch._ops import product4, stored_weight
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
@@ -213,7 +213,10 @@ def _step(
         rule=rule, codebook1=given.get("qmap1"), codebook2=given.get("qmap2")
     )
     vars(options).update((name, given[name]) for name in vars(options).keys() & given.keys())
+    translated = translate_state(state, options)
     kbit.optimizer_step([p], [g], [state], given["step"], options)
+    for part in translated:
+        part.write_back()
     if options.max_unorm > 0 and given.get("unorm_vec") is not None:
         record_update_norm(given["unorm_vec"], state, given["step"], options)
 
@@ -265,16 +268,7 @@ def optimizer_update_8bit_blockwise(
     gnorm_scale: float,
     skip_zeros: bool = False,
 ) -> None:
-    given = dict(locals())
-    state, translated = kbit.OptimizerState(state1, state2, absmax1, absmax2), []
-    for part, codebook in (("state1", "qmap1"), ("state2", "qmap2")):
-        if given[part] is not None and (rising := sorted_copy(codebook, given[codebook])):
-            given[codebook] = rising.values
-            setattr(state, part, rising.to_sorted(given[part].to(p.device)))
-            translated.append((part, rising))
-    _step(optimizer_name, g, p, state, given)
-    for part, rising in translated:
-        given[part].copy_(rising.to_original(getattr(state, part)))
+    _step(optimizer_name, g, p, kbit.OptimizerState(state1, state2, absmax1, absmax2), locals())
 
 
 def _schema_arguments(name: str) -> list[str] | None:

@@ -31,7 +31,7 @@ from kbit._optimizer import (
     run_step,
 )
 from kbit.bnb import status, step_count
-from kbit.bnb.codebooks import sorted_copy
+from kbit.bnb.codebooks import Translated, translate_state
 from kbit.bnb.operators import record_update_norm
 
 Config = dict[str, Any]
@@ -61,6 +61,7 @@ class _Batch:
     identity: list[Any] | None = None
     call: TorchCall | None = None
     """What holds the copies of a parameter that needs some. Such a batch is never used twice."""
+    translated: list[Translated] = field(default_factory=list)
     count: step_count.Count = field(default_factory=step_count.Count)
 
 
@@ -182,7 +183,8 @@ def _flatten_strides(state: State) -> None:
             state[key] = flat.view(held.shape)
 
 
-def _check(optimizer: Any, param: Tensor, label: str) -> tuple[TorchCall, Kind, tuple[int, ...]]:
+def _check(optimizer: Any, param: Tensor, label: str) -> tuple[_Batch, bytes]:
+    """An empty batch that would suit the parameter, and its TENSOR."""
     call, state = TorchCall(f"param{label}", param), optimizer.state[param]
     call.describe(f"param{label}", param)
     call.describe(f"grad{label}", param.grad)
@@ -194,14 +196,16 @@ def _check(optimizer: Any, param: Tensor, label: str) -> tuple[TorchCall, Kind, 
     first, second = map(state.get, _CODEBOOK_KEYS)
     options = StepOptions(rule=optimizer.optimizer_name, codebook1=first, codebook2=second)
     arrays = OptimizerState(*map(state.get, _STATE_KEYS))
-    return call, *describe_tensor(call, label, param, param.grad, arrays, options)
+    translated = translate_state(arrays, options)
+    kind, members = describe_tensor(call, label, param, param.grad, arrays, options)
+    kept = call if call.copies or translated else None
+    return _Batch(kind, call=kept, translated=translated), TENSOR.pack(*members)
 
 
 def _is_for_bitsandbytes(param: Tensor, state: State, config: Config) -> bool:
-    """0.49 has two options that no operator covers, and only the operator sorts a codebook."""
+    """0.49 has two options that no operator covers."""
     return (
         param.device.type not in status.devices
-        or any(sorted_copy(key, state.get(key)) for key in _CODEBOOK_KEYS)
         or config.get("percentile_clipping", 100) < 100
         or (not config.get("block_wise", True) and state["state1"].dtype == torch.uint8)
     )
@@ -222,15 +226,15 @@ def _sort_into_batches(optimizer: Any, group_index: int, group: Config) -> list[
             optimizer.prefetch_state(param)
             optimizer.update_step(group, param, group_index, index)
             continue
-        call, kind, members = _check(optimizer, param, f"[{group_index}][{index}]")
+        fresh, tensor = _check(optimizer, param, f"[{group_index}][{index}]")
         paged_values += param.numel() if optimizer.is_paged else 0
         overridden = id(param) in manager.pid2config or (group_index, index) in manager.index2config
         step = state["step"] if step_count.is_on_device(state["step"]) else int(state["step"])
-        shared = call.device, kind, step, paged_values // PAGED_BATCH_VALUES
-        key = index if call.copies or overridden or not stock_config else shared
-        batch = batches.setdefault(key, _Batch(kind, call=call if call.copies else None))
+        shared = param.device, fresh.kind, step, paged_values // PAGED_BATCH_VALUES
+        key = index if fresh.call or overridden or not stock_config else shared
+        batch = batches.setdefault(key, fresh)
         batch.indices.append(index)
-        batch.members.frombytes(TENSOR.pack(*members))
+        batch.members.frombytes(tensor)
     return list(batches.values())
 
 
@@ -302,6 +306,8 @@ def _step_batch(rule: str, work: _Work, config: Config, group: Config, number: i
     options = _options(rule, config, group, step, number)
     options.lr = _learning_rate(config["lr"], call.place.where)
     run_step(call, batch.kind, work.tensors(), step, options)
+    for part in batch.translated:
+        part.write_back()
     batch.count.record(states, step, call.place.where)
     if options.max_unorm > 0 and batch.kind.state_bits == 32:
         for state in states:
