@@ -21,12 +21,20 @@ static inline float widen_f16(uint16_t half) {
     return f32_from_bits(bits | (uint32_t)(half & 0x8000U) << 16);
 }
 
+/* Every step is exact or truncates, so the caller's rounding mode changes nothing. */
+static inline uint32_t round_to_subnormal(uint32_t magnitude) {
+    const float steps = f32_from_bits(magnitude) * 0x1p24F;
+    const int32_t whole = (int32_t)steps;
+    const int32_t rest = (int32_t)f32_magnitude_bits(steps - (float)whole);
+    return (uint32_t)(whole + (rest + (whole & 1) > (int32_t)f32_bits(0.5F)));
+}
+
 static inline uint16_t narrow_f16(float value) {
     const uint32_t magnitude = f32_magnitude_bits(value);
     const uint32_t rebiased = magnitude - F16_REBIAS;
-    const uint32_t subnormal = f32_bits(f32_from_bits(magnitude) + 0.5F) - f32_bits(0.5F);
+    const bool is_small = (int32_t)magnitude < (int32_t)f32_bits(0x1p-14F);
     uint32_t bits = (rebiased + 0xfffU + (rebiased >> 13 & 1U)) >> 13;
-    bits = select_bits((int32_t)magnitude < (int32_t)f32_bits(0x1p-14F), subnormal, bits);
+    bits = select_bits(is_small, round_to_subnormal(select_bits(is_small, magnitude, 0)), bits);
     bits = select_bits((int32_t)magnitude >= (int32_t)f32_bits(0x1p16F), 0x7c00U, bits);
     bits = select_bits((int32_t)magnitude > (int32_t)F32_INFINITY, 0x7e00U, bits);
     return (uint16_t)(bits | (f32_bits(value) >> 16 & 0x8000U));

@@ -1,4 +1,7 @@
-/* kbit_convert gives the bits of the scalar conversions, at any alignment. */
+/* kbit_convert gives the bits of the scalar conversions, at any alignment and in any rounding mode.
+ */
+#include <fenv.h>
+
 #include "common/scalar.h"
 #include "tests/core/fixture.h"
 
@@ -28,15 +31,24 @@ static uint32_t expected(uint32_t bits, kbit_dtype from, kbit_dtype to) {
                             : f32_to_bf16(value);
 }
 
-static void compare(kbit_dtype from, size_t count) {
+static void compare_in_mode(kbit_dtype from, size_t count, int rounding) {
     for (kbit_dtype to = KBIT_F32; to <= KBIT_BF16; to++) {
         memset(result, 1, sizeof result);
-        assert_ok(kbit_convert(result + 1, to, source + 1, from, (int64_t)count));
+        fesetround(rounding);
+        const kbit_status status = kbit_convert(result + 1, to, source + 1, from, (int64_t)count);
+        fesetround(FE_TONEAREST);
+        assert_ok(status);
         for (size_t i = 0; i < count; i++)
             assert_int_equal(load(result + 1, to, i),
                              expected(load(source + 1, from, i), from, to));
         assert_int_equal(result[1 + count * kbit_dtype_size(to)], 1);
     }
+}
+
+static void compare(kbit_dtype from, size_t count) {
+    static const int modes[] = {FE_TONEAREST, FE_UPWARD, FE_DOWNWARD, FE_TOWARDZERO};
+    for (size_t i = 0; i < COUNT_OF(modes); i++)
+        compare_in_mode(from, count, modes[i]);
 }
 
 static void every_16_bit_value(void **state) {
