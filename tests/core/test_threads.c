@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "tests/core/fixture.h"
+#include "tests/core/workload.h"
 
 enum { THREADS = 16, ROUNDS = 20, BLOCK = 64, CHILD_SECONDS = 60 };
 
@@ -18,6 +19,8 @@ typedef struct {
 } worker;
 
 static pthread_barrier_t start_line;
+static const int64_t row_counts[] = {2, 32};
+static uint64_t digests_when_alone[COUNT_OF(row_counts)];
 
 /* Every value is its block's absmax, so it must come back exactly. */
 static bool round_trip(kbit_device *device, float value, int64_t count, int threads) {
@@ -76,13 +79,37 @@ static void *work(void *argument) {
     return NULL;
 }
 
-static void run_workers(kbit_context *context) {
+/* Large enough that each op splits its work between its own two threads. */
+static bool run_every_op(kbit_context *context, int64_t rows, uint64_t *digest) {
+    workload ops = {.rows = rows, .side = 256, .threads = 2};
+    kbit_device *device;
+    kbit_device_usage usage = {.struct_size = sizeof usage};
+    const bool passed = !kbit_device_open(context, "cpu", &device) && !workload_run(&ops, device) &&
+                        !kbit_device_get_usage(device, &usage);
+    *digest = ops.digest;
+    return passed;
+}
+
+/* Few rows and many take different kernels. A quarter of the workers have their own context. */
+static void *work_on_every_op(void *argument) {
+    worker *self = argument;
+    kbit_context *own = NULL;
+    uint64_t digest;
+    pthread_barrier_wait(&start_line);
+    self->passed = (self->number > THREADS / 4 || !kbit_context_create(NULL, &own)) &&
+                   run_every_op(own ? own : self->context, row_counts[self->number % 2], &digest) &&
+                   digest == digests_when_alone[self->number % 2];
+    kbit_context_destroy(own);
+    return NULL;
+}
+
+static void run_workers(void *(*task)(void *), kbit_context *context) {
     pthread_t threads[THREADS];
     worker workers[THREADS];
     pthread_barrier_init(&start_line, NULL, THREADS);
     for (int i = 0; i < THREADS; i++) {
         workers[i] = (worker){context, i + 1, true};
-        assert_int_equal(pthread_create(&threads[i], NULL, work, &workers[i]), 0);
+        assert_int_equal(pthread_create(&threads[i], NULL, task, &workers[i]), 0);
     }
     for (int i = 0; i < THREADS; i++)
         pthread_join(threads[i], NULL);
@@ -96,7 +123,7 @@ static void threads_share_a_context(void **state) {
     add_plugin("kbit-bad.so", "undefined-data");
     fake_settings *fake = add_fake();
     fake->host_memory = true;
-    run_workers(new_context(OPTIONS(.log_level = KBIT_LOG_OFF)));
+    run_workers(work, new_context(OPTIONS(.log_level = KBIT_LOG_OFF)));
     assert_int_equal(fake->prepares, 1);
     assert_int_equal(fake->codebooks, 4);
 }
@@ -104,7 +131,14 @@ static void threads_share_a_context(void **state) {
 static void threads_make_and_destroy_contexts(void **state) {
     (void)state;
     add_plugin("kbit-bad.so", "undefined-data");
-    run_workers(NULL);
+    run_workers(work, NULL);
+}
+
+static void threads_run_every_op_on_the_cpu(void **state) {
+    (void)state;
+    for (size_t i = 0; i < COUNT_OF(row_counts); i++)
+        assert_true(run_every_op(new_context(OPTIONS()), row_counts[i], &digests_when_alone[i]));
+    run_workers(work_on_every_op, new_context(OPTIONS()));
 }
 
 static void a_threaded_op_works_after_fork(void **state) {
@@ -127,6 +161,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         FIXTURE_TEST(threads_share_a_context),
         FIXTURE_TEST(threads_make_and_destroy_contexts),
+        FIXTURE_TEST(threads_run_every_op_on_the_cpu),
         FIXTURE_TEST(a_threaded_op_works_after_fork),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
