@@ -71,12 +71,28 @@ static kbit_status add_file(void *user, const char *directory, const char *file)
     return KBIT_OK;
 }
 
-static kbit_status search(kbit_context *context, const char *given, kbit_log_level if_missing) {
-    text_append(context->searched, sizeof context->searched, "%s%s",
-                context->searched[0] ? ", " : "", given);
+/* A variable that comes from a file, or from cmd's `set`, keeps its quotes and its line end. */
+static char *without_wrapping(char *path) {
+    static const char wrapping[] = " \t\r\n\"'";
+    path += strspn(path, wrapping);
+    for (size_t end = strlen(path); end > 0 && strchr(wrapping, path[end - 1]); end--)
+        path[end - 1] = '\0';
+    return path;
+}
+
+static kbit_status search(kbit_context *context, char *given, kbit_log_level if_missing) {
     const int first = context->plugin_count;
     char reason[OS_REASON_CAPACITY] = "";
     TRY(os_each_file(given, add_file, context, reason));
+    if (reason[0]) {
+        given = without_wrapping(given);
+        if (!*given)
+            return KBIT_OK;
+        reason[0] = '\0';
+        TRY(os_each_file(given, add_file, context, reason));
+    }
+    text_append(context->searched, sizeof context->searched, "%s%s",
+                context->searched[0] ? ", " : "", given);
     if (reason[0])
         context_log(context, if_missing, "cannot search '%.1024s' for plugins: %s", given, reason);
     if (context->plugin_count > first)
@@ -91,7 +107,7 @@ static kbit_status search_plugin_path(kbit_context *context) {
         return OUT_OF_MEMORY();
     kbit_status status = KBIT_OK;
     char *rest = list;
-    for (const char *entry; !status && (entry = os_next_path(&rest));)
+    for (char *entry; !status && (entry = os_next_path(&rest));)
         status = search(context, entry, KBIT_LOG_WARN);
     free(list);
     return status;

@@ -82,11 +82,14 @@ static plugin_file *start_backend(selection *search, const char *backend) {
 }
 
 /* By kind, then by backend name, then by index. */
-static kbit_device *best_device(plugin_file *plugin, kbit_device *best) {
+static kbit_device *best_device(selection *search, plugin_file *plugin, kbit_device *best) {
     for (int32_t i = 0; plugin && i < plugin->device_count; i++) {
         kbit_device *device = &plugin->devices[i];
-        if (!best || device->info.kind > best->info.kind ||
-            (device->info.kind == best->info.kind && strcmp(plugin->name, best->info.backend) < 0))
+        if (device->info.unsupported)
+            NOTE(search, " [%s: its plugin does not support %.64s]", device->id, device->info.arch);
+        else if (!best || device->info.kind > best->info.kind ||
+                 (device->info.kind == best->info.kind &&
+                  strcmp(plugin->name, best->info.backend) < 0))
             best = device;
     }
     return best;
@@ -99,7 +102,7 @@ static kbit_device *choose_automatically(selection *search) {
     kbit_device *best = NULL;
     for (int i = 0; i < context->plugin_count; i++)
         if (is_first_of_its_name(&context->plugins[i]))
-            best = best_device(start_backend(search, context->plugins[i].name), best);
+            best = best_device(search, start_backend(search, context->plugins[i].name), best);
     return best;
 }
 
@@ -108,7 +111,7 @@ static kbit_device *choose(selection *search, const preference *wish) {
         return choose_automatically(search);
     plugin_file *plugin = start_backend(search, wish->backend);
     if (!plugin || wish->index == BEST_DEVICE)
-        return best_device(plugin, NULL);
+        return best_device(search, plugin, NULL);
     if (wish->index < plugin->device_count)
         return &plugin->devices[wish->index];
     NOTE(search, " [%s:%" PRId32 ": there is no such device; the last is %s]", wish->backend,

@@ -138,12 +138,17 @@ kbit_status hip_load_code(hip_device *device, bool starting) {
         return KBIT_OK;
     }
     hip_unload_code(device);
+    device->load_failed = true;
     return refuse(device, starting, KBIT_ERROR_PLUGIN,
                   "install a ROCm that supports this chip, and unset HSA_OVERRIDE_GFX_VERSION; "
                   "AMD_LOG_LEVEL=3 shows the runtime's own reason",
                   "cannot load the code object %s: HIP %d.%d gives %s for %s", device->code->target,
                   HIP_MAJOR(api->version), HIP_MINOR(api->version), api->hipGetErrorName(error),
                   step);
+}
+
+bool hip_is_unsupported(const hip_device *device) {
+    return device->load_failed || check_code_fits(device, false) != KBIT_OK;
 }
 
 void hip_unload_code(hip_device *device) {

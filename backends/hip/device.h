@@ -29,6 +29,7 @@ typedef struct {
     const hip_code_object *code; /* NULL if none fits */
     void *image;                 /* some runtimes read it for as long as the module lives */
     void *module;
+    bool load_failed;
     void *functions[HIP_KERNEL_COUNT];
     bool passed_self_test[HIP_TIER_COUNT];
     atomic_bool prepared;
@@ -50,6 +51,9 @@ kbit_status hip_describe(hip_device *device);
  * `starting`; otherwise the message includes it. */
 kbit_status hip_load_code(hip_device *device, bool starting);
 void hip_unload_code(hip_device *device);
+
+/* Whether no code object fits, or one has already failed to load. */
+bool hip_is_unsupported(const hip_device *device);
 
 /* Enqueues `groups` groups of a kernel whose one parameter is *params. */
 kbit_status hip_launch(const hip_device *device, int kernel, uint32_t groups, const void *params,

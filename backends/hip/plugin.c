@@ -120,6 +120,7 @@ static kbit_status get_device(void *instance, int32_t index, void **state, kbit_
     info->cache_bytes = properties->cache_bytes > 0 ? (uint64_t)properties->cache_bytes : 0;
     info->compute_units = device->gpu.compute_units;
     info->tier_count = 1 + (device->code ? HIP_TIER_DOT + device->code->has_matrix_kernels : 0);
+    info->unsupported = hip_is_unsupported(device);
     *state = device;
     return KBIT_OK;
 }

@@ -104,6 +104,8 @@ typedef struct kbit_device_info {
     int32_t compute_units;    /* multiprocessors, or the CPU threads that an op uses by default */
     int32_t tier_count;       /* kernel tiers that run here, after the KBIT_KERNELS cap */
     const char *const *tiers; /* their names, from "portable" upwards */
+    int32_t unsupported;      /* 1 if its plugin cannot run on it: only its index selects it */
+    uint32_t reserved;
 } kbit_device_info;
 
 KBIT_API kbit_status kbit_device_get_info(kbit_device *device, kbit_device_info *info);

@@ -143,6 +143,13 @@ def test_each_device_has_its_own_code(hip):
     assert "hip:0 (gfx803) has no code object" in refused.stderr
 
 
+@pytest.mark.parametrize("backend", ["auto", "hip"])
+@pytest.mark.parametrize(("gpus", "chosen"), [("gfx803,gfx1151", 1), ("gfx1151,gfx803", 0)])
+def test_an_unsupported_gpu_is_passed_over(hip, backend, gpus, chosen):
+    report = hip.doctor(STAND_IN_GPUS=gpus, KBIT_BACKEND=backend)
+    assert (report["selected"], report["ok"]) == (f"hip:{chosen}", True)
+
+
 @pytest.mark.parametrize(
     ("gpu", "usable"), [(STRIX_HALO, 130023424000), (STRIX_HALO_CARVED, 64 * GIB)]
 )

@@ -1,4 +1,5 @@
 /* KBIT_BACKEND and the other variables. */
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -45,6 +46,34 @@ static void any_gpu_comes_before_the_cpu(void **state) {
     (void)state;
     add_plugin("kbit-zed.so", "integrated");
     assert_string_not_equal(default_id(new_context(OPTIONS())), "cpu:0");
+}
+
+static void only_its_index_selects_an_unsupported_device(void **state) {
+    (void)state;
+    add_plugin("kbit-mixed.so", "one-unsupported");
+    add_plugin("kbit-old.so", "unsupported");
+    kbit_context *context = own_context();
+    assert_string_equal(default_id(context), "mixed:1");
+    assert_string_equal(kbit_device_id(open_device(context, "old,mixed")), "mixed:1");
+    assert_string_equal(kbit_device_id(open_device(context, "mixed:0")), "mixed:0");
+    kbit_device *device;
+    assert_status(kbit_device_open(context, "old", &device), KBIT_ERROR_NO_DEVICE,
+                  "[old:0: its plugin does not support chip0]");
+}
+
+static void plugin_paths_as_they_are_typed(void **state) {
+    (void)state;
+    static const char *const around[][2] = {
+        {"", "/"}, {"", "\r"}, {"\"", "\"\r\n"}, {" '", "/' "}, {" : ", " : "},
+    };
+    add_plugin("kbit-zed.so", "discrete");
+    for (size_t i = 0; i < COUNT_OF(around); i++) {
+        char path[FILENAME_MAX];
+        snprintf(path, sizeof path, "%s%s%s", around[i][0], folder(), around[i][1]);
+        setenv("KBIT_PLUGIN_PATH", path, 1);
+        assert_string_equal(default_id(own_context()), "zed:0");
+        assert_string_equal(logged(), "");
+    }
 }
 
 static void failure_gives_each_reason(void **state) {
@@ -180,11 +209,17 @@ static void trace_has_a_line_per_op(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        FIXTURE_TEST(forms_that_select),         FIXTURE_TEST(any_gpu_comes_before_the_cpu),
-        FIXTURE_TEST(failure_gives_each_reason), FIXTURE_TEST(malformed_lists_are_refused),
-        FIXTURE_TEST(option_then_kbit_then_bnb), FIXTURE_TEST(options_win_over_variables),
-        FIXTURE_TEST(bad_settings_are_named),    FIXTURE_TEST(kernels_cap_the_tier),
+        FIXTURE_TEST(forms_that_select),
+        FIXTURE_TEST(any_gpu_comes_before_the_cpu),
+        FIXTURE_TEST(failure_gives_each_reason),
+        FIXTURE_TEST(malformed_lists_are_refused),
+        FIXTURE_TEST(option_then_kbit_then_bnb),
+        FIXTURE_TEST(options_win_over_variables),
+        FIXTURE_TEST(bad_settings_are_named),
+        FIXTURE_TEST(kernels_cap_the_tier),
         FIXTURE_TEST(trace_has_a_line_per_op),
+        FIXTURE_TEST(only_its_index_selects_an_unsupported_device),
+        FIXTURE_TEST(plugin_paths_as_they_are_typed),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

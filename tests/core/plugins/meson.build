@@ -19,6 +19,9 @@ stubs = {
   'discrete': {},
   'integrated': {'c_args': '-DKINDS=KBIT_DEVICE_INTEGRATED_GPU'},
   'two-gpus': {'c_args': '-DKINDS=KBIT_DEVICE_INTEGRATED_GPU,KBIT_DEVICE_DISCRETE_GPU'},
+  'one-unsupported': {
+    'c_args': ['-DKINDS=KBIT_DEVICE_DISCRETE_GPU,KBIT_DEVICE_INTEGRATED_GPU', '-DFAULT_UNSUPPORTED'],
+  },
 }
 foreach name, arguments : libraries
   needed = shared_library(
@@ -30,7 +33,7 @@ foreach name, arguments : libraries
 endforeach
 foreach fault : [
   'crash', 'exit', 'failing-init', 'failing-prepare', 'hang', 'no-device', 'no-entry', 'other-abi',
-  'short-table', 'silent-init', 'undefined-data', 'undefined-function',
+  'short-table', 'silent-init', 'undefined-data', 'undefined-function', 'unsupported',
 ]
   stubs += {fault: {'c_args': '-DFAULT_' + fault.underscorify().to_upper()}}
 endforeach

@@ -50,6 +50,10 @@ static kbit_status get_device(void *instance, int32_t index, void **device,
     info->kind = kinds[index];
     info->memory_total = 1000000000;
     info->tier_count = 3;
+#if defined(FAULT_UNSUPPORTED)
+    info->arch = "chip0";
+    info->unsupported = info->kind == KBIT_DEVICE_DISCRETE_GPU;
+#endif
     return KBIT_OK;
 }
 
