@@ -106,12 +106,10 @@ def make_zip(build: Path, libraries: Path, version: str) -> None:
 
 def build_extension(build: Path) -> Path:
     extension = build / "_native.pyd"
-    run(
-        *(COMPILER, "-shared", "-s", "-std=c11", "-O2", "-Wall", "-o", extension),
-        *("-DMS_WIN64", f"-DPy_LIMITED_API={LIMITED_API}", "-isystem", build / "python/include"),
-        *(f"-I{ROOT}", f"-I{ROOT}/include", *sorted(ROOT.glob("python/native/*.c"))),
-        *(build / "installed/lib/libkbit.dll.a", build / "python/libs/python3.lib"),
-    )
+    flags = ["-shared", "-s", "-std=c11", "-O2", "-Wall", f"-I{ROOT}", f"-I{ROOT}/include"]
+    flags += ["-DMS_WIN64", f"-DPy_LIMITED_API={LIMITED_API}", f"-isystem{build}/python/include"]
+    linked = [build / "installed/lib/libkbit.dll.a", build / "python/libs/python3.lib"]
+    run(COMPILER, *flags, *sorted(ROOT.glob("python/native/*.c")), *linked, "-o", extension)
     return extension
 
 

@@ -100,11 +100,40 @@ def test_data():
     return Path(__file__).resolve().parents[1] / "data"
 
 
-@pytest.fixture
-def hip_sdk(build, folder):
-    """A folder for HIP_PATH, whose runtime is the stand-in."""
+def install_hip_sdk(build, folder):
+    """Makes a folder for HIP_PATH, whose runtime is the stand-in."""
     (folder / "bin").mkdir()
     built = build / "tests/backends/hip"
     shutil.copy(built / "libamdhip64-stand-in-6.dll", folder / "bin/amdhip64_6.dll")
     shutil.copy(built / "libfibers.dll", folder / "bin")
     return folder
+
+
+@pytest.fixture
+def hip_sdk(build, folder):
+    return install_hip_sdk(build, folder)
+
+
+@pytest.fixture(scope="session")
+def hip_check(windows, kbit, build, tmp_path_factory):
+    """The running `kbit check`. The highest tier also reaches the portable kernels."""
+    env = {"HIP_PATH": windows.path(install_hip_sdk(build, tmp_path_factory.mktemp("sdk")))}
+    options = ["--quick", "--backend", "hip", "--tier", "matrix", "--json"]
+    with windows.start(kbit.path, "check", *options, env=env) as process:
+        yield process
+        process.kill()
+
+
+def awaits_hip_check(test):
+    return "hip_check" in getattr(test, "fixturenames", ())
+
+
+# That check takes as long as all the other tests, so it starts first and is awaited last.
+@pytest.fixture(scope="session", autouse=True)
+def start_hip_check(request):
+    if any(map(awaits_hip_check, request.session.items)):
+        request.getfixturevalue("hip_check")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=awaits_hip_check)

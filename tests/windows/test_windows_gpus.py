@@ -1,5 +1,7 @@
 """The doctor on a stand-in dxgi.dll, and the hip plugin on the stand-in runtime."""
 
+import json
+
 import pytest
 
 HALO = "1002 1586 512 64000 u AMD Radeon™ 8060S;"
@@ -62,7 +64,9 @@ def test_a_remedy_is_in_the_words_of_cmd(kbit, with_runtime):
     assert "run: set HIP_VISIBLE_DEVICES=\n" in kbit("doctor", env=env).stdout
 
 
-def test_hip_passes_the_check(kbit, with_runtime):
-    report = kbit.json("check", "--quick", "--backend", "hip", env=with_runtime)
+def test_hip_passes_the_check(hip_check):
+    output, errors = hip_check.communicate(timeout=1200)
+    assert (hip_check.returncode, errors) == (0, ""), output
+    report = json.loads(output)
     assert (report["device"], report["failed"], report["skipped"]) == ("hip:0", 0, [])
     assert any(row["kernel"].startswith("matrix") for row in report["kernels"])

@@ -16,7 +16,14 @@ static fake_gpu gpus[MOST_GPUS];
 static int gpu_count;
 static _Thread_local int current;
 static _Thread_local hip_error last_error;
-static pthread_mutex_t lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
+static pthread_mutex_t lock;
+
+__attribute__((constructor)) static void make_lock(void) {
+    pthread_mutexattr_t kind;
+    pthread_mutexattr_init(&kind);
+    pthread_mutexattr_settype(&kind, PTHREAD_MUTEX_RECURSIVE);
+    pthread_mutex_init(&lock, &kind);
+}
 
 int lock_runtime(void) {
     return pthread_mutex_lock(&lock);

@@ -1,21 +1,18 @@
 /* Finds a kernel's source, compiled for this CPU, in the libraries in STAND_IN_KERNEL_DIR. */
-#include <dlfcn.h>
-#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "tests/backends/hip/fibers.h"
+#include "tests/backends/hip/host.h"
 #include "tests/backends/hip/stand_in.h"
 
 static void *find_in(const char *library, const kernel_metadata *kernel) {
-    char text[PATH_MAX];
-    snprintf(text, sizeof text, "%s/kernels-%s.so", STAND_IN_KERNEL_DIR, library);
-    void *handle = dlopen(text, RTLD_NOW | RTLD_LOCAL);
+    char text[METADATA_NAME_SIZE + sizeof "_argument_bytes"];
     snprintf(text, sizeof text, "%s_argument_bytes", kernel->name);
-    const size_t *bytes = handle ? dlsym(handle, text) : NULL;
+    const size_t *bytes = host_kernel_symbol(library, text);
     if (bytes && *bytes != kernel->argument_bytes)
         misuse("%s lays out its parameters differently on the GPU", kernel->name);
-    return bytes ? dlsym(handle, kernel->name) : NULL;
+    return bytes ? host_kernel_symbol(library, kernel->name) : NULL;
 }
 
 void *find_kernel(const void *image, const object_metadata *object, const kernel_metadata *kernel) {

@@ -2,9 +2,8 @@
  * bytes lie further up, and end just before a page that faults too. */
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
+#include "tests/backends/hip/host.h"
 #include "tests/backends/hip/stand_in.h"
 
 enum { ALIGNMENT = 256, MOST_ALLOCATIONS = 4096, LARGE_FILL = 1 << 20 };
@@ -45,7 +44,7 @@ static size_t device_bytes_free(void) {
 
 static hip_error allocate(hip_place place, size_t bytes, void **pointer) {
     LOCKED;
-    const size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    const size_t page = host_page_bytes();
     if (is_any_stream_capturing())
         return fail_with(HIP_ERROR_CAPTURE_UNSUPPORTED);
     if (allocation_count == MOST_ALLOCATIONS || bytes > SIZE_MAX / 4 ||
@@ -54,9 +53,8 @@ static hip_error allocate(hip_place place, size_t bytes, void **pointer) {
     const size_t span = round_up(bytes, page);
     allocation made = {
         .mapped_bytes = 2 * span + page, .bytes = bytes, .place = place, .ordinal = current_gpu()};
-    made.mapping = mmap(NULL, made.mapped_bytes, PROT_NONE,
-                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (made.mapping == MAP_FAILED || mprotect(made.mapping + span, span, PROT_READ | PROT_WRITE))
+    made.mapping = host_reserve_pages(made.mapped_bytes);
+    if (!made.mapping || !host_open_pages(made.mapping + span, span))
         return fail_with(HIP_ERROR_OUT_OF_MEMORY);
     made.backing = made.mapping + 2 * span - round_up(bytes, ALIGNMENT);
     made.address = place == HIP_PLACE_DEVICE ? made.backing - span : made.backing;
@@ -71,7 +69,7 @@ static hip_error release(void *pointer, bool on_host) {
     if (!found || found->address != pointer || (found->place == HIP_PLACE_HOST) != on_host)
         misuse("%p is not the kind of memory that this function frees", pointer);
     finish_all_streams();
-    munmap(found->mapping, found->mapped_bytes);
+    host_release_pages(found->mapping, found->mapped_bytes);
     *found = allocations[--allocation_count];
     return HIP_SUCCESS;
 }
@@ -152,13 +150,13 @@ hip_error hipMemsetAsync(void *dst, int value, size_t bytes, void *stream) {
 
 /* The harness keeps a stream busy by clearing gigabytes, which dropping pages does for nothing. */
 void run_fill(void *target, int value, size_t bytes) {
-    const size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    const size_t page = host_page_bytes();
     char *at = backing_of(target);
     if (value == 0 && bytes >= LARGE_FILL && allocation_at(target)) {
         const size_t head = round_up((uintptr_t)at, page) - (uintptr_t)at;
         const size_t whole = (bytes - head) / page * page;
         memset(at, 0, head);
-        madvise(at + head, whole, MADV_DONTNEED);
+        host_drop_pages(at + head, whole);
         at += head + whole;
         bytes -= head + whole;
     }

@@ -4,36 +4,27 @@ if not msgpack.found() or not hip_clang.version().version_compare('>= 19')
   subdir_done()
 endif
 
-test(
-  'hip-code-objects',
-  executable(
-    'test-code-objects',
-    'test_code_objects.c',
-    'metadata.c',
-    include_directories: includes,
-    dependencies: [cmocka, hip_code_dep, msgpack],
-  ),
-  suite: 'hip',
-)
-
 # Sanitizers cannot follow a switch of stacks, and an audit library runs before their runtime.
 unsanitized = ['b_sanitize=none', 'optimization=2']
 fibers = shared_library(
   'fibers',
   'fibers.c',
+  'stacks_@0@.c'.format(os),
   include_directories: includes,
   c_args: cc.get_supported_arguments('-fcf-protection=none'),
+  link_args: windows ? [] : ['-Wl,-Bsymbolic-functions'],
   override_options: unsanitized,
 )
-shared_module('hide-runtime', 'hide_runtime.c', name_prefix: '', override_options: unsanitized)
 
 # The kernels as the stand-in runs them. The tuned ones differ with the chip.
 tuned_source = files('../../../backends/hip/kernels/tuned.cl')
-host_kernel_sources = {
-  'portable': ['portable.cl'],
-  'planted_wave': ['planted_wave.cl'],
-  'planted_tuned': ['planted_tuned.cl', '-D__GFX11__'],
-}
+host_kernel_sources = {'portable': ['portable.cl']}
+if not windows
+  host_kernel_sources += {
+    'planted_wave': ['planted_wave.cl'],
+    'planted_tuned': ['planted_tuned.cl', '-D__GFX11__'],
+  }
+endif
 foreach target, macros : {
   'gfx908': ['-D__GFX9__', '-D__gfx908__'],
   'gfx90a': ['-D__GFX9__', '-D__gfx90a__'],
@@ -47,21 +38,32 @@ foreach target, macros : {
     host_kernel_sources += {target: [tuned_source, macros]}
   endif
 endforeach
+# The kernels take a long to have 64 bits. Cygwin's target has that, and Windows' calling convention.
+host_kernel_flags = windows ? ['--target=x86_64-pc-cygwin', '-ffreestanding', '-fbuiltin'] : [
+  '-fPIC',
+  '-fno-semantic-interposition',
+]
 host_kernels = []
 foreach name, source : host_kernel_sources
-  host_kernels += custom_target(
-    input: [source[0], fibers],
-    output: 'kernels-@0@.so'.format(name),
+  object = custom_target(
+    input: source[0],
+    output: 'kernels-@0@.o'.format(name),
     depfile: 'kernels-@0@.d'.format(name),
     command: [
-      [hip_clang, '-shared', '-fPIC', '-O2', '-march=native', '-ffp-contract=off'],
-      ['-fno-math-errno', '-fno-strict-aliasing', '-fno-semantic-interposition'],
-      ['-Wno-pass-failed', '-Wno-psabi', '-I' + meson.project_source_root(), hip_defines],
+      [hip_clang, '-c', host_kernel_flags, '-O2', '-march=native', '-ffp-contract=off'],
+      ['-fno-math-errno', '-fno-strict-aliasing', '-Wno-pass-failed', '-Wno-psabi'],
+      ['-I' + meson.project_source_root(), hip_defines],
       ['-DKB_DIALECT_HEADER="tests/backends/hip/host_dialect.h"', source.get(1, [])],
-      ['-MMD', '-MF', '@DEPFILE@', '-x', 'c', '@INPUT0@', '-x', 'none', '@INPUT1@', '-lm'],
-      ['-o', '@OUTPUT@'],
+      ['-MMD', '-MF', '@DEPFILE@', '-x', 'c', '@INPUT@', '-o', '@OUTPUT@'],
     ],
-    build_by_default: true,
+  )
+  host_kernels += shared_module(
+    'kernels-' + name,
+    object,
+    name_prefix: '',
+    link_with: fibers,
+    dependencies: libm,
+    override_options: unsanitized,
   )
 endforeach
 
@@ -71,18 +73,41 @@ foreach name, defines : {
   '6': ['-DSTAND_IN_MAJOR=6'],
   'incomplete': ['-DSTAND_IN_MAJOR=6', '-DSTAND_IN_LACKS_A_FUNCTION'],
 }
+  if windows and name != '6'
+    continue
+  endif
   stand_ins += {
     name: shared_library(
       'amdhip64-stand-in-' + name,
       ['devices.c', 'execute.c', 'memory.c', 'metadata.c', 'modules.c', 'streams.c'],
+      'host_@0@.c'.format(os),
       include_directories: includes,
       c_args: [defines, '-DSTAND_IN_KERNEL_DIR="@0@"'.format(meson.current_build_dir())],
       link_with: fibers,
       build_rpath: meson.current_build_dir(), # tests link to it from other folders
-      dependencies: [msgpack, threads, dependency('dl')],
+      dependencies: [msgpack, threads, libdl, utf8_dep],
     ),
   }
 endforeach
+
+# tests/windows runs the command on the stand-in instead.
+if windows
+  subdir_done()
+endif
+
+shared_module('hide-runtime', 'hide_runtime.c', name_prefix: '', override_options: unsanitized)
+
+test(
+  'hip-code-objects',
+  executable(
+    'test-code-objects',
+    'test_code_objects.c',
+    'metadata.c',
+    include_directories: includes,
+    dependencies: [cmocka, hip_code_dep, msgpack],
+  ),
+  suite: 'hip',
+)
 
 programs = {}
 foreach major : ['5', '6']
