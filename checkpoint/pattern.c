@@ -6,7 +6,8 @@
 
 #define OPERATORS "\\^$*+?()[]{}|"
 
-/* regcomp copies whatever is repeated, so nested repeats would multiply its memory. */
+/* regcomp copies whatever is repeated, and whatever follows an anchor in a group, so these would
+ * multiply its memory. */
 enum { MAX_PATTERN_BYTES = 512, MAX_EXPANSION = 256 };
 
 typedef struct {
@@ -54,6 +55,8 @@ static bool translate_next(translation *state) {
     state->depth += (c == '(') - (c == ')');
     if (c == '+' || c == '{')
         state->expansion *= c == '+' ? 2 : repeat_bound(state->at - 1);
+    if ((c == '^' || c == '$') && state->depth > 0)
+        state->expansion *= 2;
     if (c == '(' && starts_with(state->at, "?:"))
         state->at += strlen("?:");
     /* A lazy repeat finds the same whole matches. */
@@ -61,6 +64,47 @@ static bool translate_next(translation *state) {
         state->at++;
     const bool repeats_nothing = strchr("(|^$*+?}", c) && *state->at && strchr("*+?{", *state->at);
     return state->depth >= 0 && state->expansion <= MAX_EXPANSION && !repeats_nothing;
+}
+
+static void skip_past(const char **at, const char *closing) {
+    *at += strcspn(*at, closing);
+    *at += **at != '\0';
+}
+
+/* Reads up to the end of a group, and says whether it can match no text. glibc takes exponential
+ * time over repeats of such groups, as in (a*)*(a*)*, so they set *repeats_empty. */
+static bool can_be_empty(const char **at, bool *repeats_empty) {
+    bool empty = false;
+    bool branch_empty = true;
+    for (char c; (c = **at) && *(*at)++ != ')';) {
+        if (c == '|') {
+            empty = empty || branch_empty;
+            branch_empty = true;
+            continue;
+        }
+        const bool item_empty = c == '(' ? can_be_empty(at, repeats_empty) : c == '^' || c == '$';
+        *at += c == '[' && **at == '^';
+        *at += (c == '[' || c == '\\') && **at;
+        if (c == '[')
+            skip_past(at, "]");
+        const char repeat = **at;
+        const bool optional =
+            repeat == '*' || repeat == '?' || (repeat == '{' && strtoul(*at + 1, NULL, 10) == 0);
+        *repeats_empty |= item_empty && (repeat == '*' || repeat == '+' || repeat == '{');
+        branch_empty = branch_empty && (item_empty || optional);
+        if (repeat == '{')
+            skip_past(at, "}");
+        else
+            *at += optional || repeat == '+';
+    }
+    return empty || branch_empty;
+}
+
+static bool repeats_empty_group(const char *expression) {
+    bool found = false;
+    while (*expression)
+        can_be_empty(&expression, &found);
+    return found;
 }
 
 kbit_status pattern_compile(module_pattern *pattern, const char *key, const char *label) {
@@ -74,7 +118,7 @@ kbit_status pattern_compile(module_pattern *pattern, const char *key, const char
         valid = translate_next(&state);
     text_add_bytes(&state.text, ")$", sizeof ")$");
     int result = state.text.failed ? REG_ESPACE : REG_BADPAT;
-    if (valid && !state.text.failed)
+    if (valid && !state.text.failed && !repeats_empty_group(state.text.bytes))
         result = regcomp(&pattern->compiled, state.text.bytes, REG_EXTENDED | REG_NOSUB);
     free(state.text.bytes);
     if (result == 0)
@@ -83,7 +127,7 @@ kbit_status pattern_compile(module_pattern *pattern, const char *key, const char
         return OUT_OF_MEMORY();
     return FAIL(KBIT_ERROR_UNSUPPORTED,
                 "%s: cannot read the pattern '%s': kbit takes up to %d bytes of names, sets, "
-                "groups, |, ^, $, \\d, \\w and short repeats",
+                "groups, |, ^, $, \\d, \\w and short repeats of what cannot be empty",
                 label, key, MAX_PATTERN_BYTES);
 }
 

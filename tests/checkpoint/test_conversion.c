@@ -157,6 +157,18 @@ static void bad_options_write_nothing(void **state) {
     kbit_checkpoint_close(source);
 }
 
+static void assert_same_file(const fixture *test, const char *name, const char *other) {
+    FILE *files[] = {fopen(in_scratch(test, name).text, "rb"),
+                     fopen(in_scratch(test, other).text, "rb")};
+    assert_true(files[0] && files[1]);
+    for (int byte = 0; byte != EOF;) {
+        byte = getc(files[0]);
+        assert_int_equal(byte, getc(files[1]));
+    }
+    fclose(files[0]);
+    fclose(files[1]);
+}
+
 /* meson.build compiles the locale where it can. */
 static void a_decimal_comma_changes_nothing(void **state) {
     const fixture *test = *state;
@@ -175,6 +187,9 @@ static void a_decimal_comma_changes_nothing(void **state) {
     assert_ok(kbit_layer_load(written, 0, test->device, 0, &layer));
     setlocale(LC_NUMERIC, "C");
     assert_true(layer->weight4->nested_offset == 0.0518951416015625F);
+    assert_ok(quantize_to(test, source, in_scratch(test, "point").text, NULL));
+    assert_same_file(test, "comma/config.json", "point/config.json");
+    assert_same_file(test, "comma/model.safetensors", "point/model.safetensors");
     kbit_layer_destroy(layer);
     kbit_checkpoint_close(written);
     kbit_checkpoint_close(source);

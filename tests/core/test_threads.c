@@ -81,7 +81,7 @@ static void *work(void *argument) {
 
 /* Large enough that each op splits its work between its own two threads. */
 static bool run_every_op(kbit_context *context, int64_t rows, uint64_t *digest) {
-    workload ops = {.rows = rows, .side = 256, .threads = 2};
+    workload ops = {.rows = rows, .side = 192, .threads = 2};
     kbit_device *device;
     kbit_device_usage usage = {.struct_size = sizeof usage};
     const bool passed = !kbit_device_open(context, "cpu", &device) && !workload_run(&ops, device) &&

@@ -1,6 +1,7 @@
 #include "tests/core/workload.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "core/error.h"
 #include "tests/unit.h"
@@ -21,8 +22,14 @@ typedef struct {
 } bench;
 
 uint64_t digest_bytes(uint64_t digest, const void *bytes, size_t size) {
-    for (size_t i = 0; i < size; i++)
-        digest = digest * 1099511628211U + ((const unsigned char *)bytes)[i];
+    for (size_t at = 0; at < size; at += sizeof digest) {
+        uint64_t word = 0;
+        if (size - at >= sizeof word)
+            memcpy(&word, (const char *)bytes + at, sizeof word);
+        else
+            memcpy(&word, (const char *)bytes + at, size - at);
+        digest = (digest ^ digest >> 29 ^ word) * 1099511628211U;
+    }
     return digest;
 }
 
