@@ -26,7 +26,14 @@ foreach name : ['conversions', 'ops']
     dependencies: [checkpoint_dep, cmocka],
     export_dynamic: true,
   )
-  test(name, program, depends: [plugins, test_plugins], suite: 'faults', timeout: 300)
+  test(
+    name,
+    program,
+    depends: [plugins, test_plugins],
+    env: {'MALLOC_PERTURB_': '0'}, # it would fill a buffer of 8 MiB in each of 7,000 runs
+    suite: 'faults',
+    timeout: 300,
+  )
 endforeach
 
 # For tests/cli/test_faults.py.

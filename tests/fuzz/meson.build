@@ -2,20 +2,16 @@ if host_machine.system() != 'linux'
   subdir_done()
 endif
 
-doctor_sources = []
-foreach source : cli_sources
-  if import('fs').name(source) != 'main.c'
-    doctor_sources += source
-  endif
-endforeach
-
 fuzz_support = static_library(
   'fuzz-support',
   '../../core/pe_check.c',
   'examine.c',
   'model.c',
   'target.c',
-  objects: [kbit_command.extract_objects(doctor_sources), libkbit.extract_objects('elf_check.c')],
+  objects: [
+    kbit_command.extract_all_objects(recursive: false),
+    libkbit.extract_objects('elf_check.c'),
+  ],
   include_directories: includes,
   dependencies: cli_dependencies,
 )
@@ -29,7 +25,8 @@ foreach name : ['adapter', 'elf', 'index', 'pe', 'quant_state', 'safetensors', '
     name + '.c',
     with_libfuzzer ? [] : 'replay.c',
     include_directories: includes,
-    link_args: with_libfuzzer ? '-fsanitize=fuzzer' : [],
+    # The command's objects hold a main too; the first, which is the target's, stands.
+    link_args: ['-Wl,--allow-multiple-definition', with_libfuzzer ? '-fsanitize=fuzzer' : []],
     link_with: fuzz_support,
     dependencies: [cli_dependencies, cmocka],
   )
