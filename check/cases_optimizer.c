@@ -5,7 +5,7 @@
 #include "check/case.h"
 #include "check/step_reference.h"
 
-enum { MAX_TENSORS = 150, FLAG_SETS = 4 };
+enum { MAX_TENSORS = 150, FLAG_SETS = 4, FAINT_BLOCK = 5 };
 
 /* What summing the norms in f32, in any order, may change the factor of max_unorm by. */
 #define CLIP_TOLERANCE 1e-5
@@ -88,7 +88,8 @@ static void fill_state(const step_case *s, const tensor *t, int slot) {
     fill_between(c, t->absmax[slot], size / 2, size * 2);
 }
 
-/* Some gradients are zero, a whole block of them too, and some are far below their neighbours. */
+/* Some gradients are zero, a whole block of them too, and some are far below their neighbours.
+ * One block is so faint that its roots and quotients need all the care of IEEE arithmetic. */
 static void fill_tensor(const step_case *s, const tensor *t) {
     static const double specials[] = {NAN, INFINITY, -INFINITY, 1e30};
     check_case *c = s->c;
@@ -97,7 +98,8 @@ static void fill_tensor(const step_case *s, const tensor *t) {
     fill_normal(c, t->param, case_pick(c, 4) ? 0.5 : 1e-5);
     for (int64_t i = 0; i < count; i++) {
         const int kind = i / KBIT_STATE_BLOCK == 2 ? 0 : case_pick(c, 16);
-        const double size = kind == 0 ? 0.0 : kind == 1 ? 1e-7 : 1.0;
+        const double usual = i / KBIT_STATE_BLOCK == FAINT_BLOCK ? 1e-17 : 1.0;
+        const double size = kind == 0 ? 0.0 : kind == 1 ? 1e-7 : usual;
         buffer_set(t->grad, 0, i, size * GRADIENT_SIZE * random_normal(&c->random));
     }
     for (int i = 0; s->special && count && i < 3; i++) {

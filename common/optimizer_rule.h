@@ -67,18 +67,31 @@ KB_FN void step_set_time(step_constants *c, step_beta beta1, step_beta beta2, in
     c->correction2 = rule_has_v(c->rule) ? bias_correction(beta2, step) : 1.0F;
 }
 
+/* For the rules that have v: the update is direction / (sqrt(square) + eps). */
+typedef struct {
+    float direction, square;
+} step_moments;
+
+KB_FN step_moments step_advance_moments(const step_constants *c, int rule, step_state *state,
+                                        float g) {
+    state->m = c->beta1 * state->m + c->rest1 * g;
+    state->v = c->beta2 * state->v + c->rest2 * (g * g);
+    step_moments moments;
+    moments.direction = state->m * c->correction1;
+    moments.square = state->v * c->correction2;
+    if (rule == RULE_ADEMAMIX) {
+        state->s = c->beta3 * state->s + c->rest3 * g;
+        moments.direction = moments.direction + c->alpha * state->s;
+    }
+    return moments;
+}
+
 /* Advances the state and returns the update u, for p = p * decay - (lr * clip) * u. `g` is the
  * gradient times gnorm_scale. `rule` is c->rule, apart so that it can be a constant. */
 KB_FN float step_update(const step_constants *c, int rule, step_state *state, float p, float g) {
     if (rule_has_v(rule)) {
-        state->m = c->beta1 * state->m + c->rest1 * g;
-        state->v = c->beta2 * state->v + c->rest2 * (g * g);
-        float direction = state->m * c->correction1;
-        if (rule == RULE_ADEMAMIX) {
-            state->s = c->beta3 * state->s + c->rest3 * g;
-            direction = direction + c->alpha * state->s;
-        }
-        return direction / (f32_sqrt(state->v * c->correction2) + c->eps);
+        const step_moments moments = step_advance_moments(c, rule, state, g);
+        return moments.direction / (f32_sqrt(moments.square) + c->eps);
     }
     if (rule == RULE_LION) {
         const float blend = c->beta1 * state->m + c->rest1 * g;

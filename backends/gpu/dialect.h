@@ -26,9 +26,14 @@
 #define KB_PARAM_AT(type, array, index) (array)[index]
 #endif
 
-/* A hint to bring that address into the cache. */
-#ifndef KB_PREFETCH
-#define KB_PREFETCH(address) ((void)(address))
+/* For kernels/adam8.h. The root and the quotient are correctly rounded, but only for the operands
+ * that it calls ordinary. KB_ALIGNED tells the compiler that an address is a multiple of 16. */
+#ifndef KB_ORDINARY_IS_FASTER
+#define KB_ORDINARY_IS_FASTER 0
+#define KB_WHOLE_WAVE(condition) false
+#define KB_ALIGNED(address) (address)
+#define ordinary_sqrt(value) f32_sqrt(value)
+#define ordinary_divide(top, bottom) ((top) / (bottom))
 #endif
 
 #ifndef KB_UNROLL

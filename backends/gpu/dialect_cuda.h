@@ -14,8 +14,6 @@
     extern "C" __global__ void __launch_bounds__(GPU_GROUP, resident)                              \
         kbit_##name(const __grid_constant__ params_type p)
 
-#define KB_PREFETCH(address) asm volatile("prefetch.global.L2 [%0];" ::"l"(address))
-
 typedef uint4 u32x4;
 
 KB_FN uint32_t thread_id(void) {
@@ -36,11 +34,22 @@ KB_FN void group_barrier(void) {
 
 /* From Hopper on a kernel starts while the one before it drains. Until this call it may touch only
  * its parameters and codebooks. */
-KB_FN void wait_for_inputs(void) {
+KB_FN void wait_for_earlier_kernel(void) {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+/* Only after that wait, so that no more than two kernels overlap. */
+KB_FN void let_next_kernel_start(void) {
+#if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;");
 #endif
+}
+
+KB_FN void wait_for_inputs(void) {
+    wait_for_earlier_kernel();
+    let_next_kernel_start();
 }
 
 KB_FN uint32_t shuffle_xor(uint32_t value, uint32_t mask) {
@@ -61,6 +70,26 @@ KB_FN float f32_sqrt(float value) {
 
 KB_FN float f32_fma(float a, float b, float c) {
     return __fmaf_rn(a, b, c);
+}
+
+/* The usual root and quotient test their operands and branch, which doubles their cost. */
+#define KB_ORDINARY_IS_FASTER 1
+#define KB_WHOLE_WAVE(condition) __all_sync(0xffffffffU, condition)
+#define KB_ALIGNED(address) ((uint8_t *)__builtin_assume_aligned(address, 16))
+
+KB_FN float ordinary_sqrt(float value) {
+    float inverse; /* of a value that is not zero; the sum changes no other */
+    asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(value + 0x1p-126F));
+    const float root = value * inverse;
+    return f32_fma(f32_fma(-root, root, value), 0.5F * inverse, root);
+}
+
+KB_FN float ordinary_divide(float top, float bottom) {
+    float inverse;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(bottom));
+    inverse = f32_fma(inverse, f32_fma(-bottom, inverse, 1.0F), inverse);
+    const float quotient = top * inverse;
+    return f32_fma(-inverse, f32_fma(bottom, quotient, -top), quotient);
 }
 
 KB_FN float f16_to_f32(uint16_t half) {

@@ -6,19 +6,11 @@
  *
  * max_unorm needs each tensor's norms first. That pass runs as a launch of its own when there is
  * workspace for the sums, and otherwise in the group that then updates the whole tensor. */
-#include "backends/gpu/kernels/encode8.h"
-#include "backends/gpu/kernels/reduce.h"
-
-#define STATE_BLOCK (GPU_RUN * GPU_TEAM)
+#include "backends/gpu/kernels/adam8.h"
 
 #define STEP_STATE32 0
 #define STEP_STATE8 1
 #define STEP_ADAM8 2 /* Adam with the usual codebooks, and neither max_unorm nor skip_zeros */
-
-typedef struct {
-    uint32_t search1[CODE_TABLE_BUCKETS], search2[CODE_TABLE_BUCKETS];
-    float values1[CODE_TABLE_SIZE], values2[CODE_TABLE_SIZE];
-} state_tables;
 
 /* What a thread knows while it works through one segment. */
 typedef struct {
@@ -96,51 +88,6 @@ KB_FN void step_tile32(const step_params *p, stepper *s, const step_tensor_param
     }
 }
 
-/* One run of one 8-bit state. */
-typedef struct {
-    KB_GLOBAL uint8_t *codes;
-    KB_GLOBAL float *absmax;
-    u32x4 old_codes;
-    float old_absmax;
-} state_run;
-
-KB_FN state_run load_state_run(KB_GLOBAL void *codes, KB_GLOBAL float *absmax, int64_t index,
-                               int64_t block, bool used, int valid) {
-    state_run run;
-    run.codes = (KB_GLOBAL uint8_t *)codes + index;
-    run.absmax = absmax + block;
-    run.old_codes = used ? load_chunk(run.codes, valid) : make_chunk(0, 0, 0, 0);
-    run.old_absmax = used && valid ? *run.absmax : 0.0F;
-    return run;
-}
-
-/* `values` is indexed by the code as a signed byte, so that one dot product makes the address. */
-KB_FN float state_value(const state_run *run, KB_LOCAL const float *values, int i) {
-    const int32_t offset = dot4(chunk_word(run->old_codes, i / 4), 4U << (8 * (i % 4)), 0);
-    KB_LOCAL const uint8_t *middle = (KB_LOCAL const uint8_t *)(values + CODE_TABLE_SIZE / 2);
-    return *(KB_LOCAL const float *)(middle + offset) * run->old_absmax;
-}
-
-KB_FN void store_state_run(const state_run *run, const codebook_params *codebook, int search,
-                           KB_LOCAL const uint32_t *table, bool keeps_sign, int valid,
-                           const float *values, KB_LOCAL uint32_t *scratch) {
-    float largest = 0.0F;
-    KB_UNROLL
-    for (int i = 0; i < GPU_RUN; i++)
-        largest = __builtin_fmaxf(largest, __builtin_fabsf(values[i]));
-    const float absmax = f32_from_bits(reduce(REDUCE_MAX, f32_bits(largest), GPU_TEAM, scratch));
-    if (valid && thread_id() % GPU_TEAM == 0)
-        *run->absmax = absmax;
-    uint32_t codes[GPU_RUN];
-    find_run_codes(codebook, search, table, values, absmax, codes);
-    if (keeps_sign) {
-        KB_UNROLL
-        for (int i = 0; i < GPU_RUN; i++)
-            codes[i] = keep_negative(codes[i], values[i], codebook->search.last_negative);
-    }
-    store_chunk(run->codes, valid, pack_run(codes));
-}
-
 KB_FN void step_tile8(const step_params *p, stepper *s, const step_tensor_params *tensor,
                       int64_t tile, KB_LOCAL const state_tables *tables,
                       KB_LOCAL uint32_t *scratch) {
@@ -158,14 +105,6 @@ KB_FN void step_tile8(const step_params *p, stepper *s, const step_tensor_params
     const state_run run_slow =
         load_state_run(tensor->state1, tensor->absmax1, tensor->count + index,
                        divide_up(tensor->count, STATE_BLOCK) + block, has_slow, valid);
-    /* This group takes the next tile too, and has no registers to load it into yet. */
-    if (s->plain && index + GPU_TILE < tensor->count) {
-        const int64_t next = (index + GPU_TILE) * dtype_bytes(s->dtype);
-        KB_PREFETCH((KB_GLOBAL const uint8_t *)tensor->param + next);
-        KB_PREFETCH((KB_GLOBAL const uint8_t *)tensor->grad + next);
-        KB_PREFETCH(run_m.codes + GPU_TILE);
-        KB_PREFETCH(run_v.codes + GPU_TILE);
-    }
     float m[GPU_RUN], v[GPU_RUN], slow[GPU_RUN];
     KB_UNROLL
     for (int part = 0; part < 2; part++) {
@@ -193,12 +132,17 @@ KB_FN void step_tile8(const step_params *p, stepper *s, const step_tensor_params
         return;
     const int search1 = s->plain ? SEARCH_SIGNED : SEARCH_ANY;
     const int search2 = s->plain ? SEARCH_POSITIVE : SEARCH_ANY;
-    store_state_run(&run_m, &p->codebook1, search1, tables->search1, true, valid, m, scratch);
+    store_chunk(
+        run_m.codes, valid,
+        encode_state_run(&run_m, &p->codebook1, search1, tables->search1, true, valid, m, scratch));
     if (has_v)
-        store_state_run(&run_v, &p->codebook2, search2, tables->search2, false, valid, v, scratch);
+        store_chunk(run_v.codes, valid,
+                    encode_state_run(&run_v, &p->codebook2, search2, tables->search2, false, valid,
+                                     v, scratch));
     if (has_slow)
-        store_state_run(&run_slow, &p->codebook1, search1, tables->search1, true, valid, slow,
-                        scratch);
+        store_chunk(run_slow.codes, valid,
+                    encode_state_run(&run_slow, &p->codebook1, search1, tables->search1, true,
+                                     valid, slow, scratch));
 }
 
 KB_FN uint32_t find_tensor(const step_params *p, uint32_t segment) {
@@ -245,6 +189,7 @@ KB_FN void step_segment(const step_params *p, stepper *s, int kind, uint32_t pos
         }
         finish_norms(p, s, segment, scratch);
     }
+    const bool quick = KB_ORDINARY_IS_FASTER && s->plain && may_be_ordinary(p, tensor);
     const uint32_t last_pass = s->plain ? STEP_PASS_UPDATE : p->last_pass;
     KB_NO_UNROLL
     for (uint32_t pass = s->plain ? STEP_PASS_UPDATE : p->first_pass; pass <= last_pass; pass++) {
@@ -253,7 +198,9 @@ KB_FN void step_segment(const step_params *p, stepper *s, int kind, uint32_t pos
         for (int64_t tile = start; tile < end; tile += GPU_TILE) {
             if (kind == STEP_STATE32)
                 step_tile32(p, s, tensor, tile);
-            else
+            else if (!(quick && tile + GPU_TILE <= end &&
+                       step_ordinary_tile(p, &s->constants, s->dtype, tensor, tile, tables,
+                                          scratch)))
                 step_tile8(p, s, tensor, tile, tables, scratch);
         }
         if (s->measuring)
