@@ -10,7 +10,8 @@ import triton.language as tl
 
 Call = Callable[[], object]
 
-ROTATION_BYTES = 200 << 20  # four times an H100's L2
+# Twenty times an H100's L2. Four times is too little: under an eviction hint, some of it stays.
+ROTATION_BYTES = 1000 << 20
 GRAPH_MICROSECONDS = 1500
 REPLAYS = 5
 READ_WORDS = 4096
