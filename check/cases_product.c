@@ -350,8 +350,8 @@ static void wide_case(check_case *c, audience who, int64_t m, int64_t width, int
  * several tiles only when there are more still. The ladder offers such shapes, cheapest first. */
 static void wide_cases(check_suite *suite, kbit_op op, kbit_dtype dtype) {
     enum { FEWEST = 1 << 16, MOST_OUTPUTS = 9 << 20, MOST_WEIGHTS = 9 << 20 };
-    static const int64_t row_counts[] = {12, 28, 61, 125, 189, 253, 381, 509, 1021, 1149, 2045};
-    static const int64_t widths[] = {256, 512, 1024, 2048, 4096, 8448, 16896};
+    static const int64_t row_counts[] = {3, 12, 28, 61, 125, 189, 253, 381, 509, 1021, 1149, 2045};
+    static const int64_t widths[] = {256, 512, 1024, 2048, 4096, 8448, 10240, 16896};
     static const int64_t depths[] = {128, 512, 2048, 4096};
     static const int64_t crowded[][3] = {{3, 13120, 256}, {13, 34880, 128}, {1100, 4224, 192}};
     for (int64_t budget = FEWEST; budget < 2 * (int64_t)(MOST_OUTPUTS + MOST_WEIGHTS);
@@ -372,6 +372,11 @@ static void wide_cases(check_suite *suite, kbit_op op, kbit_dtype dtype) {
         if (i == 0 || (i + (int)op + (int)dtype) % 2)
             wide_case(case_begin(suite, op, dtype, PLACE_ALIGNED), FOR_TUNED_GPU_TIERS,
                       crowded[i][0], crowded[i][1], crowded[i][2]);
+    /* So deep that a block which holds the scales of many rows at once has to renew them. */
+    static const int64_t deep[][3] = {{5, 40, 17600}, {2, 8720, 1088}};
+    for (int i = 0; op == KBIT_OP_MATMUL4 && dtype != KBIT_F32 && i < COUNT_OF(deep); i++)
+        wide_case(case_begin(suite, op, dtype, PLACE_ALIGNED), FOR_TUNED_GPU_TIERS, deep[i][0],
+                  deep[i][1], deep[i][2]);
 }
 
 static void int8_activation_cases(check_suite *suite, kbit_op op, kbit_dtype dtype) {

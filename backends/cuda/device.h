@@ -59,6 +59,15 @@ int cuda_resident_clusters(const cuda_grid *grid);
 /* Loads a kernel now, so that its first launch can be captured, and raises its shared memory. */
 kbit_status cuda_load_kernel(const cuda_device *device, const void *function, int shared_bytes);
 
+/* An operand of two or three dimensions, innermost first, as the copy engine reads it. */
+typedef struct {
+    const void *base;
+    cuuint64_t extent[3], pitch[2];
+    cuuint32_t box[3]; /* the last is 0 in two dimensions */
+} cuda_boxes;
+
+kbit_status cuda_map_boxes(const cuda_device *device, const cuda_boxes *boxes, CUtensorMap *map);
+
 /* Adds what NVML can read of the device, if that library is installed. */
 void cuda_read_sensors(const cuda_device *device, kbit_device_usage *usage);
 
@@ -67,6 +76,8 @@ kbit_status stream_prepare(cuda_device *device);
 enum { STREAM_MOST_ROWS = 32 }; /* up to here it beats the portable kernels */
 int stream_best_rows(const matmul_params *product, const kbit_call *call); /* and the tiles */
 kbit_status stream_matmul4(cuda_device *device, const matmul_params *product, kbit_call *call);
+kbit_status slab_prepare(cuda_device *device); /* after tile_prepare, which counts the clusters */
+kbit_status slab_matmul4(cuda_device *device, const matmul_params *product, kbit_call *call);
 kbit_status tile_prepare(cuda_device *device);
 kbit_status tile_matmul4(cuda_device *device, const matmul_params *product, kbit_call *call);
 kbit_status tile_int8(cuda_device *device, const int8_product_params *product, kbit_call *call);

@@ -65,7 +65,11 @@ foreach variant, toolkit : cuda_toolkits
     cuda_units += {family: [files('portable.cu'), cuda_codes + family_args]}
   endforeach
   if '90' in cuda_architectures
-    cuda_units += {'tile_wgmma': [files('tile_wgmma.cu'), ['-gencode=arch=compute_90a,code=sm_90a']]}
+    hopper_code = ['-gencode=arch=compute_90a,code=sm_90a']
+    cuda_units += {
+      'slab': [files('slab.cu'), hopper_code],
+      'tile_wgmma': [files('tile_wgmma.cu'), hopper_code],
+    }
   endif
 
   cuda_objects = []
@@ -89,11 +93,13 @@ foreach variant, toolkit : cuda_toolkits
   plugins += shared_module(
     'kbit-' + variant,
     'launch.c',
+    'plan_slab.c',
     'plan_stream.c',
     'plan_tile.c',
     'plugin.c',
     'runtime.c',
     'sensors.c',
+    'tensor_map.c',
     'tile_choice.c',
     gpu_planner_sources,
     cuda_objects,

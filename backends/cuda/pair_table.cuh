@@ -12,13 +12,13 @@ struct pair_table {
     uint4 copies[256 * ENTRY_BYTES / sizeof(uint4)];
     float nested_values[CODE_TABLE_SIZE];
 
-    /* By the whole block, of at least 256 threads. The caller adds the barrier. */
-    template <int DTYPE> KB_MEMBER void build(const weight_params &weight) {
+    /* By the block's first threads, at least 256. The caller adds the barrier. */
+    template <int DTYPE> KB_MEMBER void build(const weight_params &weight, int threads) {
         constexpr int PER_ENTRY = ENTRY_BYTES / sizeof(uint4);
         const bool copies_nested = !weight.absmax && threadIdx.x < CODE_TABLE_SIZE;
         const float nested_value = copies_nested ? weight.nested_values[threadIdx.x] : 0.0F;
         const float value = weight.values[threadIdx.x % 16];
-        for (int i = threadIdx.x; i < 256 * PER_ENTRY; i += blockDim.x) {
+        for (int i = threadIdx.x; i < 256 * PER_ENTRY; i += threads) {
             const float first = __shfl_sync(0xffffffffU, value, i / PER_ENTRY >> 4);
             const float second = __shfl_sync(0xffffffffU, value, i / PER_ENTRY & 15);
             const uint32_t even =

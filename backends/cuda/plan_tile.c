@@ -39,33 +39,28 @@ kbit_status tile_prepare(cuda_device *device) {
     return cuda_load_kernel(device, split_f32_kernel, 0);
 }
 
-static bool map_source(const cuda_device *device, tile_source *source, int box_rows,
-                       int box_bytes) {
-    const cuuint64_t extent[] = {(cuuint64_t)source->row_bytes, (cuuint64_t)source->rows};
-    const cuuint64_t pitch = (cuuint64_t)source->pitch;
-    const cuuint32_t box[] = {(cuuint32_t)box_bytes, (cuuint32_t)box_rows};
-    const cuuint32_t unit_strides[] = {1, 1};
-    const CUtensorMapSwizzle swizzle = box_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
-                                       : box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
-                                                         : CU_TENSOR_MAP_SWIZZLE_32B;
-    return device->driver.encode_tensor_map(&source->map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2,
-                                            (void *)source->base, extent, &pitch, box, unit_strides,
-                                            CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                                            CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                                            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+static kbit_status map_source(const cuda_device *device, tile_source *source, int box_rows,
+                              int box_bytes) {
+    const cuda_boxes boxes = {.base = source->base,
+                              .extent = {(uint64_t)source->row_bytes, (uint64_t)source->rows},
+                              .pitch = {(uint64_t)source->pitch},
+                              .box = {(uint32_t)box_bytes, (uint32_t)box_rows}};
+    return cuda_map_boxes(device, &boxes, &source->map);
 }
 
 static kbit_status launch(cuda_device *device, const tile_problem *problem, tile_params *params,
                           const tile_launch *choice, const kbit_call *call) {
     const tile_kernel *kernel = choice->kernel;
+    /* Rows are spread evenly, because the copy engine is slow to fill in those past the last. */
+    const int64_t row_tiles = gpu_divide_up(problem->m, kernel->height);
+    params->tile_rows = (int32_t)(problem->groups ? gpu_min(problem->m, kernel->height)
+                                                  : gpu_divide_up(problem->m, row_tiles));
     if (call->tier >= CUDA_TIER_WGMMA) {
-        CUcontext previous = cuda_enter(device);
-        const bool mapped = map_source(device, &params->x, kernel->height, TILE_ROW_BYTES) &&
-                            map_source(device, &params->w, kernel->w_box_rows, kernel->w_box_bytes);
-        cuda_leave(device, previous);
-        if (!mapped)
-            return cuda_check(device, cudaErrorInvalidValue,
-                              "describe a matrix to the copy engine");
+        kbit_status status = map_source(device, &params->x, params->tile_rows, TILE_ROW_BYTES);
+        if (status == KBIT_OK)
+            status = map_source(device, &params->w, kernel->w_box_rows, kernel->w_box_bytes);
+        if (status != KBIT_OK)
+            return status;
     }
     params->first_column_tile += params->column_tiles;
     params->column_tiles = (int32_t)choice->column_tiles;
@@ -110,10 +105,11 @@ static int64_t stored_rows(const matmul_params *product) {
 }
 
 static kbit_status multiply_4bit(cuda_device *device, const tile_problem *problem,
-                                 const matmul_params *product, tile_source x, kbit_call *call) {
+                                 const matmul_params *product, const tile_source *x,
+                                 kbit_call *call) {
     const int64_t row_bytes = product->ld_w / 2;
     tile_params params = {
-        .x = x,
+        .x = *x,
         .w = source_of(product->weight.codes, stored_rows(product), row_bytes, row_bytes),
         .product = *product,
         .offsets = product->offsets,
@@ -154,9 +150,9 @@ static kbit_status multiply_f32(cuda_device *device, tile_problem problem, matmu
         };
         if (!call->query)
             status = cuda_launch(device, &grid, &split, call->stream);
+        const tile_source x = source_of(terms, problem.m, pitch, pitch);
         if (status == KBIT_OK)
-            status = multiply_4bit(device, &problem, &product,
-                                   source_of(terms, problem.m, pitch, pitch), call);
+            status = multiply_4bit(device, &problem, &product, &x, call);
         product.y = (float *)product.y + problem.m * product.ld_y;
     }
     return status;
@@ -178,7 +174,7 @@ kbit_status tile_matmul4(cuda_device *device, const matmul_params *product, kbit
     if (product->dtype == KBIT_F32)
         return multiply_f32(device, problem, *product, call);
     const tile_source x = source_of(product->x, product->m, 2 * product->depth, 2 * product->ld_x);
-    return multiply_4bit(device, &problem, product, x, call);
+    return multiply_4bit(device, &problem, product, &x, call);
 }
 
 kbit_status tile_int8(cuda_device *device, const int8_product_params *product, kbit_call *call) {

@@ -45,7 +45,9 @@ static kbit_status tuned_matmul4(gpu_device *device, const matmul_params *produc
                            "rows of x and of the weights must start on 16 bytes");
     cuda_device *cuda = (cuda_device *)device;
     kbit_status status = KBIT_ERROR_UNSUPPORTED;
-    if (product->m <= stream_best_rows(product, call))
+    if (call->tier >= CUDA_TIER_WGMMA)
+        status = slab_matmul4(cuda, product, call);
+    if (status == KBIT_ERROR_UNSUPPORTED && product->m <= stream_best_rows(product, call))
         status = stream_matmul4(cuda, product, call);
     if (status == KBIT_ERROR_UNSUPPORTED)
         status = tile_matmul4(cuda, product, call);
@@ -218,6 +220,8 @@ static kbit_status load_kernels(cuda_device *device) {
         status = stream_prepare(device);
     if (status == KBIT_OK && device->tier_count > CUDA_TIER_MMA)
         status = tile_prepare(device);
+    if (status == KBIT_OK && device->tier_count > CUDA_TIER_WGMMA)
+        status = slab_prepare(device);
     return status;
 }
 

@@ -27,6 +27,11 @@ KB_FN int warp_id() {
     return __shfl_sync(0xffffffffU, threadIdx.x / WARP, 0);
 }
 
+/* The assembler would work a value out again in every round of a loop, but not across a shuffle. */
+KB_FN uint32_t kept_in_register(uint32_t value) {
+    return __shfl_sync(0xffffffffU, value, lane_id());
+}
+
 KB_FN uint32_t shared_address(const void *pointer) {
     return (uint32_t)__cvta_generic_to_shared(pointer);
 }
@@ -36,6 +41,21 @@ KB_FN void copy_async(uint32_t to, const void *from, int valid = 16) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                  "r"(valid)
                  : "memory");
+}
+
+/* Safe even while an earlier kernel writes the line, since all writes pass through that cache. */
+KB_FN void prefetch_line(const void *address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+/* Where a byte of a box lies, if its rows have PITCH bytes: as the copy engine spreads the 16-byte
+ * pieces of neighbouring rows over the banks. */
+template <int PITCH> KB_FN uint32_t swizzled(uint32_t offset) {
+    return offset ^ (offset >> 7 & (PITCH / 16 - 1)) << 4;
+}
+
+template <class Value> KB_FN Value load_shared(uint32_t address) {
+    return *(const Value *)__cvta_shared_to_generic(address);
 }
 
 /* Four 8 x 16-byte matrices; lane 8 i + r names row r of matrix i. */
@@ -51,6 +71,15 @@ template <bool TRANSPOSED> KB_FN uint4 load_matrices(uint32_t row_address) {
                      : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
                      : "r"(row_address)
                      : "memory");
+    return v;
+}
+
+KB_FN uint4 load_two_matrices(uint32_t row_address) {
+    uint4 v = {};
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(v.x), "=r"(v.y)
+                 : "r"(row_address)
+                 : "memory");
     return v;
 }
 
@@ -83,12 +112,34 @@ template <int DTYPE> KB_FN uint32_t multiply_pairs(uint32_t a, uint32_t b) {
     }
 }
 
+/* Both of a by one half of b, which the instruction picks at no cost. */
+template <int DTYPE> KB_FN uint32_t multiply_by_half(uint32_t a, uint32_t b, int which) {
+    if constexpr (DTYPE == GPU_F16) {
+        const __half2 both = *(const __half2 *)&b;
+        const __half2 factor = which ? __high2half2(both) : __low2half2(both);
+        return multiply_pairs<DTYPE>(a, *(const uint32_t *)&factor);
+    } else {
+        const __nv_bfloat162 both = *(const __nv_bfloat162 *)&b;
+        const __nv_bfloat162 factor = which ? __high2bfloat162(both) : __low2bfloat162(both);
+        return multiply_pairs<DTYPE>(a, *(const uint32_t *)&factor);
+    }
+}
+
 KB_FN uint32_t low_halves(uint32_t a, uint32_t b) {
     return __byte_perm(a, b, 0x5410);
 }
 
 KB_FN uint32_t high_halves(uint32_t a, uint32_t b) {
     return __byte_perm(a, b, 0x7632);
+}
+
+/* Barrier `name` of the block, for some of its warps. Those that only arrive do not wait. */
+template <int THREADS> KB_FN void named_barrier(int name) {
+    asm volatile("bar.sync %0, %1;" ::"r"(name), "n"(THREADS) : "memory");
+}
+
+template <int THREADS> KB_FN void named_barrier_arrive(int name) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(name), "n"(THREADS) : "memory");
 }
 
 KB_FN void barrier_init(uint64_t *barrier, uint32_t arrivals) {
@@ -99,6 +150,14 @@ KB_FN void barrier_init(uint64_t *barrier, uint32_t arrivals) {
 KB_FN void barrier_arrive(uint64_t *barrier) {
     asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(
                      shared_address(barrier))
+                 : "memory");
+}
+
+/* Without a branch, which costs a lone warp some thirty cycles. */
+KB_FN void barrier_arrive_if(uint64_t *barrier, bool condition) {
+    asm volatile("{ .reg .b64 state; .reg .pred go; setp.ne.u32 go, %1, 0;"
+                 " @go mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(shared_address(barrier)),
+                 "r"((uint32_t)condition)
                  : "memory");
 }
 

@@ -98,8 +98,7 @@ template <int PASS_ROWS> struct piece_ring {
         asm volatile("cp.async.wait_group %0;" ::"n"(STREAM_RING - 1) : "memory");
         KB_UNROLL
         for (int half = 0; half < 2; half++)
-            halves[half] = *(const uint4 *)__cvta_shared_to_generic(base + head +
-                                                                    half * STREAM_PIECE_BYTES / 2);
+            halves[half] = load_shared<uint4>(base + head + half * STREAM_PIECE_BYTES / 2);
     }
 };
 
@@ -191,7 +190,7 @@ template <class Math> KB_FN void stream(const stream_params &params) {
     else
         prefetch_to_l2(weight.scale_codes + share.first_scale, share.scale_count);
     prefetch_to_l2(share.codes, min(share.rows * share.depth / 2, PREFETCH_BYTES));
-    table.build<Math::DTYPE>(weight);
+    table.build<Math::DTYPE>(weight, blockDim.x);
     __syncthreads();
 
     if (!params.constant_weights)

@@ -42,6 +42,7 @@ typedef struct {
     };
     const int64_t *offsets;
     int32_t groups, m, width;
+    int32_t tile_rows; /* of x; in shared memory the rest of the height is stale */
     int32_t first_column_tile, column_tiles; /* of this launch */
     int32_t stages;                          /* along the whole depth */
     int32_t splits;      /* blocks of a cluster that share a tile, each with a part of the depth */

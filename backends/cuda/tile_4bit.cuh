@@ -47,20 +47,35 @@ template <class Shape, int DTYPE, bool BACKWARD> struct tile_4bit : Shape {
     int warp;
     /* Of this lane's first load from a box of weights, and of its byte in a word. */
     uint32_t box_offset, selector;
+    const scale *slice; /* this lane's first scale of a stage */
+
+    /* What a lane loads for a step. Backward it has a pair of scales for each octet of the depth,
+     * and forward one for each half. */
+    uint4 words[BACKWARD ? 2 : 4];
+    struct alignas(BACKWARD ? 16 : sizeof(pair)) step_scales {
+        pair of[BACKWARD ? 8 : 2];
+    } own_scales;
 
     KB_MEMBER tile_4bit(const tile_params &, const shared &memory)
         : lookup(memory.pairs), warp(warp_id()) {
         box_offset = swizzled<W_BOX_BYTES>(BACKWARD ? lane_id() * W_BOX_BYTES + warp / 2 * 16
                                                     : own_column() * W_BOX_BYTES);
         selector = byte_selector(BACKWARD ? warp % 2 : lane_in_quad());
-        /* The assembler would work these out again in every step, but not across a shuffle. */
-        box_offset = __shfl_sync(0xffffffffU, box_offset, lane_id());
-        selector = __shfl_sync(0xffffffffU, selector, lane_id());
+        box_offset = kept_in_register(box_offset);
+        selector = kept_in_register(selector);
     }
 
-    static KB_MEMBER void start(const tile_params &p, shared &memory) {
-        memory.ring.start();
-        memory.pairs.template build<DTYPE>(p.product.weight);
+    static KB_MEMBER void start_barriers(shared &memory) {
+        memory.ring.start_barriers();
+    }
+
+    static KB_MEMBER void make_tables(const tile_params &p, shared &memory) {
+        memory.pairs.template build<DTYPE>(p.product.weight, CONSUMERS);
+    }
+
+    static KB_MEMBER void prefetch(const tile_params &p, const schedule<HEIGHT> &work) {
+        if (!p.offsets)
+            scales::prefetch(p, work.at(blockIdx.x / p.splits), work.first_stage * STAGE_DEPTH);
     }
 
     static KB_MEMBER int2 weight_box(const tile_params &p, const tile &t, int stage) {
@@ -96,77 +111,107 @@ template <class Shape, int DTYPE, bool BACKWARD> struct tile_4bit : Shape {
             return which ? high_halves(a, b) : low_halves(a, b);
     }
 
-    /* These give the 16 operand pairs of a step, and what to multiply each by. */
-    KB_MEMBER void look_up_forward(const tile_params &p, const uint8_t *w, const scale *slice,
-                                   int step, pair *values, pair *factors) const {
-        KB_UNROLL
-        for (int half = 0; half < 2; half++) {
-            const pair both =
-                *(const pair *)(slice + half * p.fine_scales * scales::SLICE + own_column());
-            KB_UNROLL
-            for (int row = 0; row < 2; row++) {
-                /* Both rows lie in one line of the swizzle. */
-                const uint32_t at = box_offset ^ (row * W_BOX_BYTES + step * 32 + half * 16);
-                const uint4 words = *(const uint4 *)(w + at);
-                KB_UNROLL
-                for (int i = 0; i < 4; i++) {
-                    values[8 * half + 2 * i + row] = lookup(chunk_word(words, i), selector);
-                    factors[8 * half + 2 * i + row] = join(both, both, row);
-                }
-            }
-        }
-    }
-
-    KB_MEMBER void look_up_backward(const tile_params &p, const uint8_t *w, const scale *slice,
-                                    int step, pair *values, pair *factors) const {
-        struct alignas(16) row_scales {
-            pair of_octet[8];
-        };
+    KB_MEMBER void take_scales(const tile_params &p, shared &memory) {
         const int place = warp >> (2 - p.fine_scales);
-        const row_scales mine =
-            ((const row_scales *)(slice + place * scales::SLICE))[lane_in_quad()];
+        slice = reader.take(p, memory.ring, STEPS) +
+                (BACKWARD ? place * scales::SLICE + 16 * lane_in_quad() : own_column());
+    }
+
+    KB_MEMBER void load_step(const tile_params &p, const uint8_t *w, int step) {
         KB_UNROLL
         for (int half = 0; half < 2; half++) {
-            const int row = step * TILE_STEP_DEPTH + half * WARP;
-            const uint4 words =
-                load_matrices<true>(shared_address(w) + box_offset + row * W_BOX_BYTES);
-            KB_UNROLL
-            for (int i = 0; i < 4; i++) {
-                const pair even = lookup(chunk_word(words, i), selector);
-                const pair odd = lookup(chunk_word(words, i), selector << 16);
+            if constexpr (BACKWARD) {
+                const int row = step * TILE_STEP_DEPTH + half * WARP;
+                words[half] =
+                    load_matrices<true>(shared_address(w) + box_offset + row * W_BOX_BYTES);
+            } else {
+                /* Both rows lie in one line of the swizzle. */
                 KB_UNROLL
-                for (int column = 0; column < 2; column++) {
-                    values[8 * half + 2 * i + column] = join(even, odd, column);
-                    factors[8 * half + 2 * i + column] = mine.of_octet[4 * half + i];
-                }
+                for (int row = 0; row < 2; row++)
+                    words[2 * half + row] =
+                        *(const uint4 *)(w + (box_offset ^
+                                              (row * W_BOX_BYTES + step * 32 + half * 16)));
+            }
+        }
+        const scale *at = slice + step * scales::step_stride(p);
+        if constexpr (BACKWARD)
+            own_scales = *(const step_scales *)at;
+        else
+            own_scales = {*(const pair *)at, *(const pair *)(at + p.fine_scales * scales::SLICE)};
+    }
+
+    /* The 16 operand pairs of the loaded step, before their scales. */
+    KB_MEMBER void look_up(pair *values) const {
+        KB_UNROLL
+        for (int i = 0; i < 8; i++) {
+            if constexpr (BACKWARD) {
+                const pair even = lookup(chunk_word(words[i / 4], i % 4), selector);
+                const pair odd = lookup(chunk_word(words[i / 4], i % 4), selector << 16);
+                values[2 * i] = join(even, odd, 0);
+                values[2 * i + 1] = join(even, odd, 1);
+            } else {
+                values[2 * i] = lookup(chunk_word(words[i / 4 * 2], i % 4), selector);
+                values[2 * i + 1] = lookup(chunk_word(words[i / 4 * 2 + 1], i % 4), selector);
             }
         }
     }
 
-    /* The table loads of this step have overlapped the multiplications of the one before. */
-    template <class Box>
-    static KB_MEMBER void multiply_step(uint32_t (&values)[16], const uint32_t *factors,
-                                        const Box *x, float (&sums)[HEIGHT / 2]) {
-        engine::free_operand(values);
-        uint32_t a[16];
+    KB_MEMBER pair scaled(const pair *values, int i) const {
+        const pair both = own_scales.of[BACKWARD ? i / 2 : i / 8];
+        if constexpr (F32) {
+            const float2 factor = BACKWARD ? both : join(both, both, i % 2);
+            return make_float2(values[i].x * factor.x, values[i].y * factor.y);
+        } else {
+            return BACKWARD ? multiply_pairs<DTYPE>(values[i], both)
+                            : multiply_by_half<DTYPE>(values[i], both, i % 2);
+        }
+    }
+
+    template <class Stage>
+    KB_MEMBER void begin_tile(const tile_params &p, const Stage &first, shared &memory) {
+        take_scales(p, memory);
+        if (!F32)
+            load_step(p, first.w, 0);
+    }
+
+    /* While wgmma reads x, every trip to shared memory takes long. So a step makes just one that
+     * it must wait for, to the table, and that overlaps the multiplications of the step before. */
+    template <class Cursor>
+    KB_MEMBER void multiply_steps(const tile_params &p, Cursor &cursor, shared &memory,
+                                  float (&sums)[HEIGHT / 2]) {
+        const auto &stage = cursor.stage();
         KB_UNROLL
-        for (int i = 0; i < 16; i++)
-            a[i] = multiply_pairs<DTYPE>(values[i], factors[i]);
-        engine::template multiply<DTYPE>(sums, a, *x);
+        for (int step = 0; step < STEPS; step++) {
+            uint32_t values[16], a[16];
+            look_up(values);
+            if (step + 1 == STEPS && cursor.advance())
+                take_scales(p, memory);
+            engine::free_operand(values);
+            KB_UNROLL
+            for (int i = 0; i < 16; i++)
+                a[i] = scaled(values, i);
+            load_step(p, cursor.stage().w, (step + 1) % STEPS);
+            engine::template multiply<DTYPE>(sums, a, stage.x[step]);
+            if (step == 0)
+                cursor.release_earlier();
+        }
     }
 
     /* Tensor cores truncate as they add, so each step starts from zero, with its smallest terms. */
-    template <class Box>
-    static KB_MEMBER void multiply_step(float2 (&values)[16], const float2 *factors, const Box *x,
-                                        float (&sums)[HEIGHT / 2]) {
+    template <class Stage>
+    KB_MEMBER void multiply_terms(const tile_params &p, const Stage &stage,
+                                  float (&sums)[HEIGHT / 2]) {
+        static_assert(STEPS == 1);
+        float2 values[16];
+        load_step(p, stage.w, 0);
+        look_up(values);
         uint32_t a[TILE_F32_TERMS][16];
         KB_UNROLL
         for (int i = 0; i < 16; i++) {
-            float low = values[i].x * factors[i].x;
-            float high = values[i].y * factors[i].y;
+            float2 rest = scaled(values, i);
             KB_UNROLL
             for (int term = 0; term < TILE_F32_TERMS; term++)
-                a[term][i] = take_terms(low, high);
+                a[term][i] = take_terms(rest.x, rest.y);
         }
         float step_sums[HEIGHT / 2] = {};
         engine::fix_operands(a, step_sums);
@@ -174,7 +219,7 @@ template <class Shape, int DTYPE, bool BACKWARD> struct tile_4bit : Shape {
         for (int order = TILE_F32_TERMS - 1; order >= 0; order--) {
             KB_UNROLL
             for (int term = 0; term <= order; term++)
-                engine::template multiply<GPU_BF16>(step_sums, a[term], x[order - term]);
+                engine::template multiply<GPU_BF16>(step_sums, a[term], stage.x[order - term]);
         }
         engine::finish_multiplying(step_sums);
         KB_UNROLL
@@ -182,22 +227,16 @@ template <class Shape, int DTYPE, bool BACKWARD> struct tile_4bit : Shape {
             sums[i] += step_sums[i];
     }
 
-    template <class Stage, class Release>
-    KB_MEMBER void multiply_stage(const tile_params &p, const Stage &stage, shared &memory,
-                                  float (&sums)[HEIGHT / 2], Release release) {
-        const scale *slice = reader.take(p, memory.ring, STEPS);
-        if (F32)
-            release();
-        KB_UNROLL
-        for (int step = 0; step < STEPS; step++, slice += scales::step_stride(p)) {
-            pair values[16], factors[16];
-            if (BACKWARD)
-                look_up_backward(p, stage.w, slice, step, values, factors);
-            else
-                look_up_forward(p, stage.w, slice, step, values, factors);
-            multiply_step(values, factors, stage.x + step * X_BOXES / STEPS, sums);
-            if (!F32 && step == 0)
-                release();
+    template <class Cursor>
+    KB_MEMBER void multiply_stage(const tile_params &p, Cursor &cursor, shared &memory,
+                                  float (&sums)[HEIGHT / 2]) {
+        if constexpr (F32) {
+            cursor.release_earlier();
+            multiply_terms(p, cursor.stage(), sums);
+            if (cursor.advance())
+                take_scales(p, memory);
+        } else {
+            multiply_steps(p, cursor, memory, sums);
         }
     }
 

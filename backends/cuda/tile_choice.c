@@ -37,12 +37,16 @@ static int64_t most_row_tiles(const tile_problem *problem, int height) {
 
 /* A step is bound by the tensor cores in a high tile, and by decoding or reading the weights in a
  * low one. Two blocks on one multiprocessor hide some of each other's latency. */
-static double step_cycles(tile_op op, double height, bool paired) {
+static double step_cycles(const tile_kernel *kernel, bool paired) {
+    const tile_op op = kernel->op;
+    const double height = kernel->height;
     if (op == TILE_INT8)
         return fmax(700 + 2 * height, 4.4 * height);
     if (op == TILE_FORWARD_F32 || op == TILE_BACKWARD_F32)
         return 500 + 24 * height;
-    return paired ? 310 + 3.3 * height : 380 + 2.6 * height;
+    if (paired)
+        return 310 + 3.3 * height;
+    return (kernel->stage_depth > TILE_STEP_DEPTH ? 290 : 350) + 2.6 * height;
 }
 
 static double estimate(const cuda_device *device, const tile_problem *problem,
@@ -57,8 +61,8 @@ static double estimate(const cuda_device *device, const tile_problem *problem,
     if (kernel->resident > 1 && splits > 1 && 2 * tiles * splits > units)
         blocks = fmax(blocks, splits > 2 ? 2 : 1.1);
     const bool paired = kernel->resident > 1 && blocks >= 2;
-    return blocks * steps * step_cycles(problem->op, height, paired) +
-           ceil(blocks / kernel->resident) * ending + LAUNCH_CYCLES;
+    return blocks * steps * step_cycles(kernel, paired) + ceil(blocks / kernel->resident) * ending +
+           LAUNCH_CYCLES;
 }
 
 static bool is_better(const tile_launch *launch, const tile_launch *than) {

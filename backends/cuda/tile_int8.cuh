@@ -38,12 +38,13 @@ template <class Shape> struct tile_int8 : Shape {
 
     KB_MEMBER tile_int8(const tile_params &, const shared &) : warp(warp_id()) {}
 
-    static KB_MEMBER void start(const tile_params &, shared &memory) {
-        if (threadIdx.x == 0) {
-            barrier_init(&memory.full, ASSISTANTS);
-            barrier_init(&memory.empty, CONSUMERS);
-        }
+    static KB_MEMBER void start_barriers(shared &memory) {
+        barrier_init(&memory.full, ASSISTANTS);
+        barrier_init(&memory.empty, CONSUMERS);
     }
+
+    static KB_MEMBER void make_tables(const tile_params &, shared &) {}
+    static KB_MEMBER void prefetch(const tile_params &, const schedule<HEIGHT> &) {}
 
     static KB_MEMBER int2 weight_box(const tile_params &, const tile &t, int stage) {
         return make_int2(stage * STAGE_DEPTH, t.column);
@@ -102,11 +103,15 @@ template <class Shape> struct tile_int8 : Shape {
         });
     }
 
-    template <class Stage, class Release>
-    KB_MEMBER void multiply_stage(const tile_params &, const Stage &stage, const shared &,
-                                  int32_t (&sums)[HEIGHT / 2], Release release) const {
-        engine::multiply_int8(sums, stage.w, warp, stage.x[0]);
-        release();
+    template <class Stage>
+    static KB_MEMBER void begin_tile(const tile_params &, const Stage &, shared &) {}
+
+    template <class Cursor>
+    KB_MEMBER void multiply_stage(const tile_params &, Cursor &cursor, shared &,
+                                  int32_t (&sums)[HEIGHT / 2]) const {
+        engine::multiply_int8(sums, cursor.stage().w, warp, cursor.stage().x[0]);
+        cursor.release_earlier();
+        cursor.advance();
     }
 
     /* This lane has that column of the tile, and the one eight further. */

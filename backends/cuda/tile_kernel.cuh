@@ -2,8 +2,8 @@
  *
  * It computes the transposed product: the weights are operand A, which may come from registers, so
  * they are decoded once and never written back; x is operand B, whose height is free. A tile is 128
- * output columns by Op::HEIGHT rows of x. Eight consumer warps take 16 columns each. Of the four
- * producer warps, Op::COPY_WARPS fill a ring of stages in turn, and the others assist the Op.
+ * output columns by up to Op::HEIGHT rows of x. Eight consumer warps take 16 columns each. Of the
+ * four producer warps, Op::COPY_WARPS fill a ring of stages in turn, and the others assist the Op.
  * Blocks are persistent, and the producers run ahead into the next tile.
  *
  * `Op` knows the operands (tile_4bit.cuh, tile_int8.cuh), and its `engine` the instructions that
@@ -16,20 +16,17 @@
 constexpr int CONSUMER_WARPS = 8;
 constexpr int CONSUMERS = CONSUMER_WARPS * WARP;
 constexpr int PRODUCER_WARPS = (TILE_THREADS - CONSUMERS) / WARP;
+constexpr int SHORT_RUN_STEPS = 32;
 constexpr int STAGE_ALIGNMENT = 1024; /* the period of the widest swizzle */
 
-/* Where a byte of a box lies, if its rows have PITCH bytes: as the copy engine spreads the 16-byte
- * pieces of neighbouring rows over the banks. */
-template <int PITCH> KB_FN uint32_t swizzled(uint32_t offset) {
-    return offset ^ (offset >> 7 & (PITCH / 16 - 1)) << 4;
-}
+enum { AT_START = 1, AMONG_PRODUCERS, AMONG_CONSUMERS, AMONG_WARP_PAIRS };
 
 KB_FN void warp_pair_barrier(int warp) {
-    asm volatile("bar.sync %0, %1;" ::"r"(2 + warp / 2), "n"(2 * WARP) : "memory");
+    named_barrier<2 * WARP>(AMONG_WARP_PAIRS + warp / 2);
 }
 
 KB_FN void consumer_barrier() {
-    asm volatile("bar.sync 1, %0;" ::"n"(CONSUMERS) : "memory");
+    named_barrier<CONSUMERS>(AMONG_CONSUMERS);
 }
 
 template <class Op> struct tile_shared {
@@ -39,6 +36,7 @@ template <class Op> struct tile_shared {
     } stages[Op::STAGES];
     typename Op::shared extra;
     uint64_t full[Op::STAGES], empty[Op::STAGES];
+    uint64_t received; /* the sums from the other blocks of a split */
     uint16_t group_ends[Op::GROUPED ? TILE_MOST_GROUPS : 1]; /* row tiles up to each group's end */
 };
 
@@ -63,13 +61,16 @@ KB_FN void copy_stages(const tile_params &p, const schedule<Op::HEIGHT> &work,
     /* More warps than stages could get a whole lap ahead, which parities cannot tell. */
     static_assert(Op::COPY_WARPS <= Op::STAGES);
     const auto copy_weights = [&](const tile &t, int stage, int slot) {
-        engine::begin_copies(&shared.full[slot], sizeof shared.stages[slot]);
+        engine::begin_copies(&shared.full[slot], sizeof shared.stages[slot].w +
+                                                     Op::X_BOXES * p.tile_rows * TILE_ROW_BYTES);
         engine::template copy_box<Op::W_BOX_ROWS, Op::W_BOX_BYTES>(
             p.w, Op::weight_box(p, t, stage), shared.stages[slot].w, &shared.full[slot]);
     };
     ring_position<Op::STAGES> ring = {warp, 1};
     bool waited = p.offsets != nullptr;
     int skip = warp;
+    const bool is_short = Op::COPY_WARPS == 1 && p.splits > 1 &&
+                          (work.end_stage - work.first_stage) * Op::STEPS <= SHORT_RUN_STEPS;
     work.for_each_tile([&](const tile &t) {
         int stage = work.first_stage + skip;
         int copied_until = 0;
@@ -90,6 +91,9 @@ KB_FN void copy_stages(const tile_params &p, const schedule<Op::HEIGHT> &work,
         for (; stage < work.end_stage; stage += Op::COPY_WARPS, ring.advance(Op::COPY_WARPS)) {
             uint64_t *full = &shared.full[ring.slot];
             barrier_wait(&shared.empty[ring.slot], ring.parity);
+            /* In a short run, the first scales must not queue behind a whole ring of copies. */
+            if (is_short && stage == work.first_stage + 1)
+                barrier_wait(&shared.full[0], 0);
             if (stage >= copied_until)
                 copy_weights(t, stage, ring.slot);
             KB_UNROLL
@@ -104,45 +108,93 @@ KB_FN void copy_stages(const tile_params &p, const schedule<Op::HEIGHT> &work,
     });
 }
 
+/* The producers ask for their first data while the consumers make their tables. */
 template <class Op> KB_FN void produce(const tile_params &p, tile_shared<Op> &shared, int warp) {
+    if (warp == 0) {
+        if (lane_id() < Op::STAGES) {
+            barrier_init(&shared.full[lane_id()], 1);
+            barrier_init(&shared.empty[lane_id()], CONSUMER_WARPS);
+        }
+        if (lane_id() == 0) {
+            barrier_init(&shared.received, 1);
+            Op::start_barriers(shared.extra);
+        }
+        Op::engine::start(p);
+        if (Op::GROUPED && p.offsets) {
+            wait_for_inputs();
+            schedule<Op::HEIGHT>::count_row_tiles(p, shared.group_ends);
+        }
+    }
+    named_barrier<PRODUCER_WARPS * WARP>(AMONG_PRODUCERS);
     const schedule<Op::HEIGHT> work(p, shared.group_ends);
-    if (warp < Op::COPY_WARPS)
+    if (warp < Op::COPY_WARPS) {
+        named_barrier_arrive<TILE_THREADS>(AT_START);
         copy_stages(p, work, shared, warp);
-    else
+    } else {
+        Op::prefetch(p, work);
+        named_barrier<TILE_THREADS>(AT_START);
         Op::assist(p, work, shared.extra);
+    }
     if (p.splits > 1)
         work.for_each_tile([](const tile &) { Op::engine::join_split(); });
 }
 
+/* A consumer warp's way through the stages. Each stage it advances once, and releases the stage
+ * before once the multiplications that read it have finished. */
+template <class Op> struct stage_cursor {
+    tile_shared<Op> &shared;
+    ring_position<Op::STAGES> ring = {Op::STAGES - 1, 1};
+    int stages_left = 0; /* of this tile, after the current one */
+    int earlier = -1;
+
+    KB_MEMBER const auto &stage() const {
+        return shared.stages[ring.slot];
+    }
+
+    /* Waits for the tile's next stage, or stays if there is none. */
+    KB_MEMBER bool advance() {
+        if (--stages_left < 0)
+            return false;
+        ring.advance(1);
+        barrier_wait(&shared.full[ring.slot], ring.parity);
+        return true;
+    }
+
+    KB_MEMBER void release_earlier() {
+        __syncwarp();
+        barrier_arrive_if(&shared.empty[earlier], earlier >= 0 && lane_id() == 0);
+    }
+};
+
 template <class Op> KB_FN void consume(const tile_params &p, tile_shared<Op> &shared) {
     using engine = typename Op::engine;
+    Op::make_tables(p, shared.extra);
+    named_barrier<TILE_THREADS>(AT_START);
     wait_for_inputs();
     const schedule<Op::HEIGHT> work(p, shared.group_ends);
     Op op(p, shared.extra);
-    ring_position<Op::STAGES> ring = {0, 0};
+    stage_cursor<Op> cursor = {shared};
     work.for_each_tile([&](const tile &t) {
         typename Op::sum_type sums[Op::HEIGHT / 2];
         KB_UNROLL
         for (int i = 0; i < Op::HEIGHT / 2; i++)
             sums[i] = 0;
-        /* A stage is in use until the multiplications that it started have finished. */
-        int in_use = -1;
-        const auto release = [&] {
-            if (in_use >= 0)
-                barrier_arrive_warp(&shared.empty[in_use]);
-        };
+        cursor.stages_left = work.end_stage - work.first_stage;
+        cursor.earlier = -1;
+        cursor.advance();
+        op.begin_tile(p, cursor.stage(), shared.extra);
         KB_NO_UNROLL
-        for (int stage = work.first_stage; stage < work.end_stage; stage++, ring.advance(1)) {
-            barrier_wait(&shared.full[ring.slot], ring.parity);
-            op.multiply_stage(p, shared.stages[ring.slot], shared.extra, sums, release);
-            in_use = ring.slot;
-        }
+        do {
+            const int slot = cursor.ring.slot;
+            op.multiply_stage(p, cursor, shared.extra, sums);
+            cursor.earlier = slot;
+        } while (cursor.stages_left >= 0);
         engine::finish_multiplying(sums);
-        release();
+        cursor.release_earlier();
         /* A bit for each eight rows of x that this block stores. */
         uint32_t owned = ~0U;
         if (p.splits > 1)
-            owned = engine::add_splits(p.splits, sums, shared.stages);
+            owned = engine::add_splits(p.splits, sums, shared.stages, &shared.received);
         op.store(p, t, shared.extra, sums, owned);
     });
 }
@@ -151,18 +203,7 @@ template <class Op> KB_FN void run_tiles(const tile_params &p) {
     using engine = typename Op::engine;
     extern __shared__ __align__(STAGE_ALIGNMENT) uint8_t shared_bytes[];
     tile_shared<Op> &shared = *(tile_shared<Op> *)shared_bytes;
-    if (threadIdx.x < Op::STAGES) {
-        barrier_init(&shared.full[threadIdx.x], 1);
-        barrier_init(&shared.empty[threadIdx.x], CONSUMER_WARPS);
-        engine::start(p);
-    }
-    Op::start(p, shared.extra);
     const int warp = warp_id();
-    if (Op::GROUPED && p.offsets && warp == 0) {
-        wait_for_inputs();
-        schedule<Op::HEIGHT>::count_row_tiles(p, shared.group_ends);
-    }
-    __syncthreads();
     if (warp >= CONSUMER_WARPS) {
         engine::template become_producer<Op::RESIDENT>();
         produce(p, shared, warp - CONSUMER_WARPS);

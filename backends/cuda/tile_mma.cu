@@ -76,7 +76,7 @@ struct ampere {
     /* Without clusters the depth is never split. */
     static KB_MEMBER void join_split() {}
     template <class Sums, class Stages>
-    static KB_MEMBER uint32_t add_splits(int, Sums &, Stages &) {
+    static KB_MEMBER uint32_t add_splits(int, Sums &, Stages &, uint64_t *) {
         return ~0U;
     }
 };

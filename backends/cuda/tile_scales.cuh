@@ -31,10 +31,29 @@ template <int DTYPE, bool BACKWARD, int WINDOWS> struct scale_ring {
         return BACKWARD ? (int)p.product.depth : p.width;
     }
 
-    KB_MEMBER void start() {
-        if (threadIdx.x < WINDOWS) {
-            barrier_init(&full[threadIdx.x], WARPS * WARP);
-            barrier_init(&empty[threadIdx.x], CONSUMERS);
+    KB_MEMBER void start_barriers() {
+        for (int i = 0; i < WINDOWS; i++) {
+            barrier_init(&full[i], WARPS * WARP);
+            barrier_init(&empty[i], CONSUMERS);
+        }
+    }
+
+    /* Asks for the line that each stored row of the window at depth k starts in. */
+    static KB_MEMBER void prefetch(const tile_params &p, const tile &t, int k) {
+        const weight_params &weight = p.product.weight;
+        const int first_row = BACKWARD ? k : t.column;
+        const int end_row = min(first_row + (BACKWARD ? SCALES / 2 : TILE_WIDTH), stored_rows(p));
+        KB_NO_UNROLL
+        for (int row = first_row + threadIdx.x - (TILE_THREADS - WARPS * WARP); row < end_row;
+             row += WARPS * WARP) {
+            const int64_t block =
+                (row * p.product.ld_w + (BACKWARD ? t.column : k)) >> weight.block_shift;
+            if (weight.absmax) {
+                prefetch_line(weight.absmax + block);
+            } else {
+                prefetch_line(weight.scale_codes + block);
+                prefetch_line(weight.nested_absmax + (block >> NESTED_BLOCK_SHIFT));
+            }
         }
     }
 
@@ -98,22 +117,27 @@ template <int DTYPE, bool BACKWARD, int WINDOWS> struct scale_ring {
     /* A consumer warp's place. */
     struct reader {
         ring_position<WINDOWS> ring = {0, 0};
-        int step = 0; /* taken from the window that it holds; 0 if it holds none */
+        int steps_left = -1; /* in the window that it holds; negative if it holds none */
+        const scale *next = nullptr;
 
         KB_MEMBER void release(scale_ring &scales) {
             barrier_arrive(&scales.empty[ring.slot]);
             ring.advance(1);
-            step = 0;
+            steps_left = -1;
         }
 
         /* The first slice of the next `steps` steps. */
         KB_MEMBER const scale *take(const tile_params &p, scale_ring &scales, int steps) {
-            if (step == steps_per_window(p))
-                release(scales);
-            if (step == 0)
+            next += steps * step_stride(p);
+            if (steps_left <= 0) {
+                if (steps_left == 0)
+                    release(scales);
                 barrier_wait(&scales.full[ring.slot], ring.parity);
-            step += steps;
-            return scales.windows[ring.slot] + (step - steps) * step_stride(p);
+                steps_left = steps_per_window(p);
+                next = scales.windows[ring.slot];
+            }
+            steps_left -= steps;
+            return next;
         }
     };
 

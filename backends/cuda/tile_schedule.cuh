@@ -72,8 +72,8 @@ template <int HEIGHT> struct schedule {
             t.row = group_start(p, t.group);
             end = group_start(p, t.group + 1);
         }
-        t.row += row_tile * HEIGHT;
-        t.rows = min(end - t.row, HEIGHT);
+        t.row += row_tile * p.tile_rows;
+        t.rows = min(end - t.row, p.tile_rows);
         return t;
     }
 

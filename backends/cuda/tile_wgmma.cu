@@ -1,5 +1,6 @@
 /* Tiles on Hopper: the copy engine fills the stages, wgmma multiplies, and the blocks of a cluster
  * can split the depth. This file is built for sm_90a alone. */
+#include "backends/cuda/hopper.cuh"
 #include "backends/cuda/tile_4bit.cuh"
 #include "backends/cuda/tile_int8.cuh"
 #include "backends/cuda/wgmma.cuh"
@@ -21,15 +22,6 @@ template <class Value, int COUNT> KB_FN void pin_all(Value (&values)[COUNT]) {
         pin(values[i]);
 }
 
-/* Orders nothing in memory, which makes it cheaper. */
-KB_FN void cluster_meeting() {
-    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
-}
-
-KB_FN void cluster_barrier() {
-    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-}
-
 struct hopper {
     static constexpr int SCALE_WINDOWS = 3;
     template <int RESIDENT> static constexpr int SHARED_BYTES = (228 / RESIDENT - 1) << 10;
@@ -43,42 +35,34 @@ struct hopper {
     }
 
     static KB_MEMBER void start(const tile_params &p) {
-        asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-        asm volatile("prefetch.tensormap [%0];" ::"l"(threadIdx.x % 2 ? &p.x.map : &p.w.map));
+        publish_barriers();
+        if (lane_id() < 2)
+            prefetch_map(lane_id() ? p.x.map : p.w.map);
     }
 
-    /* The producers hand their registers to the consumers. */
     template <int RESIDENT> static KB_MEMBER void become_producer() {
-        asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(RESIDENT == 1 ? 56 : 48));
+        give_up_registers<RESIDENT == 1 ? 56 : 48>();
     }
 
     template <int RESIDENT> static KB_MEMBER void become_consumer() {
-        asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(RESIDENT == 1 ? 224 : 96));
+        take_registers<RESIDENT == 1 ? 224 : 96>();
     }
 
     static KB_MEMBER void begin_copies(uint64_t *full, uint32_t bytes) {
-        if (lane_id() == 0)
-            asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(shared_address(full)),
-                         "r"(bytes)
-                         : "memory");
+        if (is_elected())
+            barrier_expect(full, bytes);
     }
 
     template <int ROWS, int BYTES>
     static KB_MEMBER void copy_box(const tile_source &source, int2 corner, uint8_t *to,
                                    uint64_t *full) {
-        if (lane_id() == 0)
-            asm volatile(
-                "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                " [%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(to)),
-                "l"(&source.map), "r"(corner.x), "r"(corner.y), "r"(shared_address(full))
-                : "memory");
+        if (is_elected())
+            load_box(source.map, corner, shared_address(to), full);
     }
 
     static KB_MEMBER void prefetch_box(const tile_source &source, int2 corner) {
-        if (lane_id() == 0)
-            asm volatile(
-                "cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&source.map),
-                "r"(corner.x), "r"(corner.y));
+        if (is_elected())
+            prefetch_box_to_l2(source.map, corner);
     }
 
     static KB_MEMBER void end_copies(uint64_t *) {}
@@ -130,17 +114,18 @@ struct hopper {
         pin_all(sums);
     }
 
-    /* The producers' part in add_splits. */
+    /* Once the whole cluster has come here, all its stages are idle. */
     static KB_MEMBER void join_split() {
-        cluster_meeting();
-        cluster_barrier();
+        cluster_arrive();
+        cluster_wait();
     }
 
     /* Each block of the cluster owns some octets of rows. The others send it their sums, into its
-     * stages, which are idle since a split block has one tile. It adds them in the order of rank.
-     */
+     * stages, which are idle since a split block has one tile. It adds them to its own in the order
+     * of rank. */
     template <class Sum, int SUMS, class Stages>
-    static KB_MEMBER uint32_t add_splits(int splits, Sum (&sums)[SUMS], Stages &stages) {
+    static KB_MEMBER uint32_t add_splits(int splits, Sum (&sums)[SUMS], Stages &stages,
+                                         uint64_t *received) {
         struct alignas(16) quad {
             Sum values[4];
         };
@@ -148,33 +133,29 @@ struct hopper {
         static_assert(sizeof stages >= (OCTETS + TILE_MOST_SPLITS - 1) * CONSUMERS * sizeof(quad));
         const int rank = blockIdx.x % splits;
         const int share = (OCTETS + splits - 1) / splits;
+        const int own_count = min(max(OCTETS - rank * share, 0), share);
         quad *inbox = (quad *)&stages + threadIdx.x;
-        cluster_meeting();
+        if (threadIdx.x == 0)
+            barrier_arrive_expecting(received, own_count * (splits - 1) * CONSUMERS * sizeof(quad));
+        join_split();
         int owner = 0, within = 0;
         KB_UNROLL
         for (int octet = 0; octet < OCTETS; octet++) {
-            uint32_t to;
-            asm("mapa.shared::cluster.u32 %0, %1, %2;"
-                : "=r"(to)
-                : "r"(shared_address(inbox + (rank * share + within) * CONSUMERS)), "r"(owner));
             const uint32_t *words = (const uint32_t *)&sums[4 * octet];
-            asm volatile("st.shared::cluster.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(to),
-                         "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
-                         : "memory");
+            if (owner != rank)
+                send_to_block(owner, inbox + (rank * share + within) * CONSUMERS,
+                              make_uint4(words[0], words[1], words[2], words[3]), received);
             if (++within == share) {
                 within = 0;
                 owner++;
             }
         }
-        cluster_barrier();
+        barrier_wait(received, 0);
         const uint32_t owned = (uint32_t)(((1ULL << share) - 1) << (rank * share));
-        KB_UNROLL
-        for (int i = 0; i < SUMS; i++)
-            sums[i] = 0;
         for (int from = 0; from < splits; from++) {
             KB_UNROLL
             for (int octet = 0; octet < OCTETS; octet++) {
-                if (owned >> octet & 1) {
+                if (from != rank && (owned >> octet & 1)) {
                     const quad part = inbox[((from - rank) * share + octet) * CONSUMERS];
                     KB_UNROLL
                     for (int i = 0; i < 4; i++)
@@ -188,11 +169,13 @@ struct hopper {
 
 } // namespace
 
+/* The copy engine takes some 2.5 cycles for each row of a box, however short. Two steps a stage
+ * halve that for the weights, wherever enough such stages fit. */
 extern "C" const tile_kernel wgmma_tile_kernels[] = {
     TILE_4BIT_KERNELS("wgmma_tile16", tile_shape<hopper, 16, 2, 5, 2>),
     TILE_4BIT_KERNELS("wgmma_tile32", tile_shape<hopper, 32, 2, 4, 2>),
-    TILE_4BIT_KERNELS("wgmma_tile64", tile_shape<hopper, 64, 1, 5, 2>),
-    TILE_4BIT_KERNELS("wgmma_tile128", tile_shape<hopper, 128, 1, 8, 1>),
+    TILE_4BIT_KERNELS("wgmma_tile64", tile_shape<hopper, 64, 2, 7, 1>),
+    TILE_4BIT_KERNELS("wgmma_tile128", tile_shape<hopper, 128, 2, 4, 1>),
     TILE_4BIT_KERNELS("wgmma_tile192", tile_shape<hopper, 192, 1, 6, 1>),
     TILE_4BIT_KERNELS("wgmma_tile256", tile_shape<hopper, 256, 1, 5, 1>),
     TILE_F32_KERNELS("wgmma_tile32_f32", tile_shape<hopper, 32, 1, 8, 1>),

@@ -53,6 +53,10 @@ static inline int64_t gpu_divide_up(int64_t a, int64_t b) {
     return a / b + (a % b != 0);
 }
 
+static inline int64_t gpu_max(int64_t a, int64_t b) {
+    return a > b ? a : b;
+}
+
 static inline int64_t gpu_min(int64_t a, int64_t b) {
     return a < b ? a : b;
 }

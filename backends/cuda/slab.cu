@@ -1,0 +1,150 @@
+/* x · Wᵀ for up to 32 rows of x on Hopper, at the speed at which the weights can be read.
+ *
+ * A block owns a slab of consecutive weight rows, as many as its share, or a part of the slab's
+ * depth if it is in a cluster. One warp has the copy engine fill a ring of stages, each 256 deep,
+ * and three decode the scales. Each of the other eight takes 32 of a stage's depth for all the
+ * rows, so that x is read once: the order along the depth is free, and ldmatrix gives a lane four
+ * bytes of a row, which match 16 bytes of x.
+ *
+ * A block takes half a multiprocessor. The next kernel can then start beside it, build its table
+ * and ask for its weights, and memory stays busy between the two. */
+#include "backends/cuda/slab_multiplier.cuh"
+
+namespace {
+
+template <int UNITS> KB_FN void copy_stages(const slab_params &p, const slab &s) {
+    const auto corner = [&](int stage) {
+        return make_int2((s.first_stage + stage) * SLAB_BOX_BYTES, s.first_row);
+    };
+    const auto copy_weights = [&](int stage, int slot) {
+        load_box_once(p.w, corner(stage), s.slot_address(p, slot), &s.controls.full[slot]);
+    };
+    const int early = p.constant_weights ? min((int)p.slots, s.stages) : 0;
+    KB_NO_UNROLL
+    for (int stage = 0; stage < min(max((int)p.head_start, early), s.stages); stage++) {
+        if (!is_elected())
+            continue;
+        if (stage < early)
+            copy_weights(stage, stage);
+        else
+            prefetch_box_to_l2(p.w, corner(stage));
+    }
+    wait_for_earlier_kernel();
+    const int handover = max(s.stages - 1 - (int)p.handover, 0);
+    slot_cursor ring = {0, 1};
+    KB_NO_UNROLL
+    for (int stage = 0; stage < s.stages; stage++, ring.advance(p)) {
+        barrier_wait(&s.controls.empty[ring.slot], ring.parity);
+        if (is_elected()) {
+            barrier_arrive_expecting(&s.controls.full[ring.slot], p.copy_bytes);
+            if (stage >= early)
+                copy_weights(stage, ring.slot);
+            load_box(p.x, make_int3(0, 0, (s.first_stage + stage) * STAGE_STEPS),
+                     s.slot_address(p, ring.slot) + UNITS * UNIT_BYTES,
+                     &s.controls.full[ring.slot]);
+        }
+        if (stage == handover)
+            let_next_kernel_start();
+    }
+}
+
+KB_FN void prefetch_scales(const slab_params &p, const slab &s, int thread) {
+    constexpr int LINE = 128;
+    const weight_params &weight = p.product.weight;
+    const int64_t first = s.first_row * p.product.depth >> weight.block_shift;
+    const int count = s.rows * (int)p.product.depth >> weight.block_shift;
+    const uint8_t *start =
+        weight.absmax ? (const uint8_t *)(weight.absmax + first) : weight.scale_codes + first;
+    const int bytes = weight.absmax ? count * (int)sizeof(float) : count;
+    if (!weight.absmax && thread * (LINE / 4 << NESTED_BLOCK_SHIFT) < count)
+        prefetch_line(weight.nested_absmax + (first >> NESTED_BLOCK_SHIFT) + thread * (LINE / 4));
+    for (int at = (thread * p.splits + s.rank) * LINE; at < bytes;
+         at += DECODER_WARPS * WARP * p.splits * LINE)
+        prefetch_line(start + at);
+}
+
+/* The multipliers decode the first window themselves. */
+template <class Scales> KB_FN void decode_scales(const slab_params &p, const slab &s, int warp) {
+    if (!p.constant_weights)
+        wait_for_earlier_kernel();
+    const Scales scales(p.product, s.first_row, s.rows);
+    int window = 1;
+    KB_NO_UNROLL
+    for (int stage = Scales::STAGES; stage < s.stages; stage += Scales::STAGES, window ^= 1) {
+        KB_NO_UNROLL
+        for (int quad = warp; quad < QUADS; quad += DECODER_WARPS)
+            scales.fill(s.table, s.controls.windows[window], s.first_stage + stage, quad);
+        window_barrier();
+    }
+}
+
+KB_FN void start_barriers(const slab_params &p, const slab &s) {
+    if (lane_id() < p.slots) {
+        barrier_init(&s.controls.full[lane_id()], 1);
+        barrier_init(&s.controls.empty[lane_id()], SLAB_WARPS);
+    }
+    if (lane_id() == 0)
+        barrier_init(&s.controls.received, 1);
+    publish_barriers();
+    __syncwarp();
+}
+
+template <int DTYPE, int BATCHES, int UNITS>
+__global__ void __launch_bounds__(SLAB_THREADS, 2)
+    slab_product(const __grid_constant__ slab_params p) {
+    using scales = slab_scales<DTYPE, UNITS>;
+    extern __shared__ __align__(1024) uint8_t shared[];
+    const slab s(p, shared);
+    const int warp = warp_id();
+    if (warp >= SLAB_WARPS) {
+        give_up_registers<32>();
+        if (warp == COPIER) {
+            if (lane_id() < 2)
+                prefetch_map(lane_id() ? p.x : p.w);
+            start_barriers(p, s);
+        }
+        if (p.splits > 1)
+            cluster_arrive();
+        if (warp == COPIER) {
+            named_barrier_arrive<SLAB_THREADS>(AT_START);
+            copy_stages<UNITS>(p, s);
+        } else {
+            prefetch_scales(p, s, threadIdx.x - (COPIER + 1) * WARP);
+            named_barrier<SLAB_THREADS>(AT_START);
+            decode_scales<scales>(p, s, warp - COPIER - 1);
+        }
+        if (p.splits > 1)
+            cluster_wait();
+        return;
+    }
+    if (p.splits > 1)
+        cluster_arrive();
+    s.table.build<DTYPE>(p.product.weight, MULTIPLIERS);
+    take_registers<104>();
+    named_barrier<SLAB_THREADS>(AT_START);
+    if (!p.constant_weights)
+        wait_for_earlier_kernel();
+    const scales first(p.product, s.first_row, s.rows);
+    first.fill(s.table, s.controls.windows[0], s.first_stage, warp);
+    named_barrier<MULTIPLIERS>(AMONG_MULTIPLIERS);
+    multiplier<DTYPE, BATCHES, UNITS> work(p, s, warp);
+    wait_for_earlier_kernel();
+    work.multiply_stages(p, s, warp);
+    work.finish(p, s, warp);
+}
+
+} // namespace
+
+#define SLAB_KERNEL(dtype, rows, units)                                                            \
+    {                                                                                              \
+        (const void *)slab_product<dtype, rows / SLAB_BATCH, units>, "slab" #rows "x" #units,      \
+            "slab" #rows "x" #units "_split", dtype, rows / SLAB_BATCH, units                      \
+    }
+#define SLAB_HEIGHTS(dtype, rows)                                                                  \
+    SLAB_KERNEL(dtype, rows, 2), SLAB_KERNEL(dtype, rows, 4), SLAB_KERNEL(dtype, rows, 5),         \
+        SLAB_KERNEL(dtype, rows, 7), SLAB_KERNEL(dtype, rows, 8)
+#define SLAB_KERNELS(dtype)                                                                        \
+    SLAB_HEIGHTS(dtype, 8), SLAB_HEIGHTS(dtype, 16), SLAB_KERNEL(dtype, 32, 2),                    \
+        SLAB_KERNEL(dtype, 32, 4)
+
+extern "C" const slab_kernel slab_kernels[] = {SLAB_KERNELS(GPU_F16), SLAB_KERNELS(GPU_BF16), {}};

@@ -1,0 +1,56 @@
+/* What the host and the kernels of slab.cu share. */
+#ifndef KBIT_CUDA_SLAB_H
+#define KBIT_CUDA_SLAB_H
+
+#include <cuda.h>
+
+#include "backends/gpu/params.h"
+
+enum {
+    SLAB_THREADS = 384,
+    SLAB_WARPS = 8,       /* that multiply */
+    SLAB_UNIT = 16,       /* weight rows of one mma */
+    SLAB_BATCH = 8,       /* rows of x of one mma */
+    SLAB_BOX_BYTES = 128, /* of a row, in any box */
+    SLAB_STAGE_DEPTH = 256,
+    SLAB_STEP_DEPTH = 64, /* values that share a scale, and that fill a row of x's box */
+    SLAB_MOST_SLOTS = 16,
+    SLAB_MOST_SPLITS = 8,
+    SLAB_SUM_BYTES = 512, /* of one mma's results */
+    /* The parts of shared memory: the table, the ring, the controls, and the inbox of a split. */
+    SLAB_TABLE_BYTES = 33 << 10,
+    SLAB_CONTROL_BYTES = 8720,
+};
+
+typedef struct {
+    CUtensorMap w, x;
+    matmul_params product;
+    /* Slab i starts at row i * least_rows + min(i, longer_slabs). */
+    uint32_t least_rows, longer_slabs;
+    uint32_t splits; /* blocks of a cluster, each with a part of the depth */
+    uint32_t stages; /* along the whole depth */
+    uint32_t slots;  /* stages that the ring holds */
+    uint32_t slot_bytes, copy_bytes;
+    uint32_t controls_at;
+    uint32_t head_start; /* stages asked for while the kernel before this one ends */
+    uint32_t handover;   /* the next kernel may start when this many stages are left to copy */
+    uint32_t constant_weights;
+} slab_params;
+
+typedef struct {
+    const void *function; /* NULL ends the list */
+    const char *name, *split_name;
+    int dtype;
+    int batches, units;
+} slab_kernel;
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+/* Each dtype's kernels, by rising batches and then units. */
+extern const slab_kernel slab_kernels[];
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,61 @@
+/* What the warps of a block of slab.cu share. */
+#ifndef KBIT_CUDA_SLAB_BLOCK_CUH
+#define KBIT_CUDA_SLAB_BLOCK_CUH
+
+#include "backends/cuda/hopper.cuh"
+#include "backends/cuda/slab_scales.cuh"
+
+constexpr int MULTIPLIERS = SLAB_WARPS * WARP;
+constexpr int COPIER = SLAB_WARPS;
+constexpr int DECODER_WARPS = SLAB_THREADS / WARP - SLAB_WARPS - 1;
+constexpr int UNIT_BYTES = SLAB_UNIT * SLAB_BOX_BYTES;
+constexpr int WARP_DEPTH = SLAB_STAGE_DEPTH / SLAB_WARPS;
+enum { AT_START = 1, AT_WINDOW, AMONG_MULTIPLIERS };
+
+struct slab_controls {
+    scale_window windows[2];
+    uint64_t full[SLAB_MOST_SLOTS], empty[SLAB_MOST_SLOTS];
+    uint64_t received;
+};
+static_assert(sizeof(slab_controls) == SLAB_CONTROL_BYTES);
+static_assert(sizeof(pair_table) == SLAB_TABLE_BYTES);
+
+/* A block's part of the product, and its shared memory. */
+struct slab {
+    int first_row, rows;
+    int rank, first_stage, stages;
+    pair_table &table;
+    slab_controls &controls;
+
+    KB_MEMBER slab(const slab_params &p, uint8_t *shared)
+        : table(*(pair_table *)shared), controls(*(slab_controls *)(shared + p.controls_at)) {
+        const int split_shift = __popc(p.splits - 1);
+        const uint32_t index = blockIdx.x >> split_shift;
+        first_row = index * p.least_rows + min(index, p.longer_slabs);
+        rows = p.least_rows + (index < p.longer_slabs);
+        rank = blockIdx.x & (p.splits - 1);
+        first_stage = p.stages * rank >> split_shift;
+        stages = (p.stages * (rank + 1) >> split_shift) - first_stage;
+    }
+
+    KB_MEMBER uint32_t slot_address(const slab_params &p, int slot) const {
+        return shared_address(&table + 1) + slot * p.slot_bytes;
+    }
+};
+
+struct slot_cursor {
+    uint32_t slot, parity;
+
+    KB_MEMBER void advance(const slab_params &p) {
+        if (++slot == p.slots) {
+            slot = 0;
+            parity ^= 1;
+        }
+    }
+};
+
+KB_FN void window_barrier() {
+    named_barrier<MULTIPLIERS + DECODER_WARPS * WARP>(AT_WINDOW);
+}
+
+#endif

@@ -1,0 +1,67 @@
+/* The scales of a slab, decoded a window of depth at a time into the order in which lanes want
+ * them: one 16-byte entry holds a step's scales for the eight rows that a quad has in four units.
+ */
+#ifndef KBIT_CUDA_SLAB_SCALES_CUH
+#define KBIT_CUDA_SLAB_SCALES_CUH
+
+#include "backends/cuda/pair_table.cuh"
+
+#include "backends/cuda/slab.h"
+
+constexpr int QUADS = WARP / 4;
+constexpr int STAGE_STEPS = SLAB_STAGE_DEPTH / SLAB_STEP_DEPTH;
+
+struct scale_window {
+    uint4 entries[QUADS][WARP + 1]; /* the odd length keeps quads in different banks */
+};
+
+template <int DTYPE, int UNITS> struct slab_scales {
+    static constexpr int STEP_SHIFT = 6;
+    static constexpr int PARTS = (UNITS + 3) / 4; /* entries of a quad in one step */
+    static constexpr int STEPS = WARP / PARTS;
+    static constexpr int STAGES = STEPS / STAGE_STEPS;
+    static constexpr int ROWS = UNITS < 4 ? 2 * UNITS : 8; /* of an entry */
+
+    const weight_params &weight;
+    uint32_t row_steps, first_row, last_row;
+    float offset;
+
+    KB_MEMBER slab_scales(const matmul_params &p, int first, int rows)
+        : weight(p.weight), row_steps((uint32_t)p.depth >> STEP_SHIFT),
+          first_row(first + lane_id() / STEPS * 4 * SLAB_UNIT), last_row(first + rows - 1),
+          offset(weight_offset(&p.weight)) {}
+
+    /* A warp fills the entries of one quad. Past the edges it repeats the last scale, whose product
+     * is not stored or meets zeros of x. */
+    KB_MEMBER void fill(const pair_table &table, scale_window &window, int stage, int quad) const {
+        const uint32_t step = min(stage * STAGE_STEPS + lane_id() % STEPS, row_steps - 1);
+        const auto block = [&](int row) {
+            return (min(first_row + quad + row * QUADS, last_row) * row_steps + step) >>
+                   (weight.block_shift - STEP_SHIFT);
+        };
+        /* Branching outside the loops lets all the loads start together. */
+        float scales[ROWS];
+        if (weight.absmax) {
+            KB_UNROLL
+            for (int row = 0; row < ROWS; row++)
+                scales[row] = weight.absmax[block(row)];
+        } else {
+            uint32_t codes[ROWS];
+            KB_UNROLL
+            for (int row = 0; row < ROWS; row++) {
+                codes[row] = weight.scale_codes[block(row)];
+                scales[row] = weight.nested_absmax[block(row) >> NESTED_BLOCK_SHIFT];
+            }
+            KB_UNROLL
+            for (int row = 0; row < ROWS; row++)
+                scales[row] = nested_scale(table.nested_values[codes[row]], scales[row], offset);
+        }
+        uint32_t words[4] = {};
+        KB_UNROLL
+        for (int row = 0; row < ROWS; row += 2)
+            words[row / 2] = narrow_pair(DTYPE, scales[row], scales[row + 1]);
+        window.entries[quad][lane_id()] = make_uint4(words[0], words[1], words[2], words[3]);
+    }
+};
+
+#endif
