@@ -7,12 +7,6 @@ enum {
     SLOT_ALIGNMENT = 1024, /* the period of the swizzle */
     MOST_EXTENT = 1 << 22, /* the kernel counts a slab's weights in an int */
     STEP_SHIFT = 6,
-    /* A block asks for about what memory delivers between two kernels. The next kernel starts late,
-     * or its requests would only hold up this one's; but before any block has ended, or two of its
-     * blocks would land on one multiprocessor. */
-    HEAD_START_BYTES = 48 << 10,
-    HANDOVER_BYTES = 24 << 10,
-    HANDOVER_STAGES = 3,
     /* With more rows, reading x for each slab outweighs the tiles' slower start in a long run. */
     ROWS_AT_ANY_LENGTH = 16,
 };
@@ -129,15 +123,12 @@ kbit_status slab_matmul4(cuda_device *device, const matmul_params *product, kbit
         return KBIT_OK;
 
     const int64_t box_rows = gpu_divide_up(product->width, choice.slabs);
-    const int64_t box_bytes = box_rows * SLAB_BOX_BYTES;
     slab_params params = {
         .product = *product,
         .least_rows = (uint32_t)(product->width / choice.slabs),
         .longer_slabs = (uint32_t)(product->width % choice.slabs),
         .splits = (uint32_t)choice.splits,
         .stages = (uint32_t)stage_count(product),
-        .head_start = (uint32_t)(HEAD_START_BYTES / box_bytes),
-        .handover = (uint32_t)gpu_max(HANDOVER_BYTES / box_bytes, HANDOVER_STAGES),
         .constant_weights = (call->flags & KBIT_EXEC_CONSTANT_WEIGHTS) != 0,
     };
     const cuda_grid grid = {

@@ -206,6 +206,7 @@ static kbit_status get_device(void *instance, int32_t index, void **state, kbit_
     info->cache_bytes = (uint64_t)properties.l2CacheSize;
     info->compute_units = device->gpu.compute_units;
     info->tier_count = device->tier_count;
+    info->unsupported = !code_for(device->architecture);
     *state = device;
     return KBIT_OK;
 }

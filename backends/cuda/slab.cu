@@ -12,6 +12,12 @@
 
 namespace {
 
+/* Stages that a block asks for while the kernel before it ends. */
+constexpr int HEAD_START = 8;
+/* The next kernel may start when this many are left to copy. Any sooner, its requests would hold up
+ * this one's. Any later, some blocks have ended, and two of its own land on one multiprocessor. */
+constexpr int HANDOVER = 2;
+
 template <int UNITS> KB_FN void copy_stages(const slab_params &p, const slab &s) {
     const auto corner = [&](int stage) {
         return make_int2((s.first_stage + stage) * SLAB_BOX_BYTES, s.first_row);
@@ -21,7 +27,7 @@ template <int UNITS> KB_FN void copy_stages(const slab_params &p, const slab &s)
     };
     const int early = p.constant_weights ? min((int)p.slots, s.stages) : 0;
     KB_NO_UNROLL
-    for (int stage = 0; stage < min(max((int)p.head_start, early), s.stages); stage++) {
+    for (int stage = 0; stage < min(max(HEAD_START, early), s.stages); stage++) {
         if (!is_elected())
             continue;
         if (stage < early)
@@ -30,7 +36,7 @@ template <int UNITS> KB_FN void copy_stages(const slab_params &p, const slab &s)
             prefetch_box_to_l2(p.w, corner(stage));
     }
     wait_for_earlier_kernel();
-    const int handover = max(s.stages - 1 - (int)p.handover, 0);
+    const int handover = max(s.stages - 1 - HANDOVER, 0);
     slot_cursor ring = {0, 1};
     KB_NO_UNROLL
     for (int stage = 0; stage < s.stages; stage++, ring.advance(p)) {

@@ -32,8 +32,6 @@ typedef struct {
     uint32_t slots;  /* stages that the ring holds */
     uint32_t slot_bytes, copy_bytes;
     uint32_t controls_at;
-    uint32_t head_start; /* stages asked for while the kernel before this one ends */
-    uint32_t handover;   /* the next kernel may start when this many stages are left to copy */
     uint32_t constant_weights;
 } slab_params;
 

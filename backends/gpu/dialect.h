@@ -30,7 +30,7 @@
  * that it calls ordinary. KB_ALIGNED tells the compiler that an address is a multiple of 16. */
 #ifndef KB_ORDINARY_IS_FASTER
 #define KB_ORDINARY_IS_FASTER 0
-#define KB_WHOLE_WAVE(condition) false
+#define KB_WHOLE_WAVE(condition) ((void)(condition), false)
 #define KB_ALIGNED(address) (address)
 #define ordinary_sqrt(value) f32_sqrt(value)
 #define ordinary_divide(top, bottom) ((top) / (bottom))
