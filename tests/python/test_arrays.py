@@ -117,6 +117,25 @@ def test_grouped():
     assert not y[6].any() and not dx[6].any()
 
 
+def test_int8_activations_are_opt_in(python):
+    script = """
+import numpy, kbit
+w, x = (numpy.random.default_rng(0).standard_normal((n, 256), "float32") for n in (64, 20))
+flat, grouped = kbit.quantize4(w), kbit.quantize4(w[None])
+exact = x @ kbit.dequantize4(flat).T
+for allowed in (False, True):
+    for y in (
+        kbit.matmul4(x, flat, int8_activations=allowed),
+        kbit.matmul4_grouped(x, grouped, numpy.int64([0, 20]), int8_activations=allowed),
+    ):
+        print(numpy.linalg.norm(y - exact) / numpy.linalg.norm(exact))
+"""
+    errors = python("-c", script).stdout.split()
+    by_variable = python("-c", script, KBIT_ACTIVATIONS="int8").stdout.split()
+    assert max(map(float, errors[:2])) <= F32_ERROR and max(map(float, errors)) <= 2e-2
+    assert errors[2:] == by_variable[:2]
+
+
 def test_int8():
     x, bias = random(5, 96), random(24, seed=2)
     x[1, 7] = 50
