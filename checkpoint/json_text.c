@@ -187,18 +187,12 @@ static kbit_status take_member(const json_text *text, text_span *rest, json_memb
     size_t values;
     TRY(measure_value(text, &value, &values));
     rest->start = value.end;
-    if (!visit)
-        return KBIT_OK;
-    json_t *key;
-    TRY(decode(text, quoted, 0, &key));
-    const kbit_status status =
-        visit(user, &(json_member){json_string_value(key), {quoted.start, value.end}, value});
-    json_decref(key);
-    return status;
+    return visit ? visit(user, &(json_member){NULL, {quoted.start, value.end}, value}) : KBIT_OK;
 }
 
-static kbit_status walk_object(const json_text *text, text_span rest, size_t limit,
-                               json_member_fn visit, void *user) {
+kbit_status json_text_scan_members(const json_text *text, text_span object, size_t limit,
+                                   json_member_fn visit, void *user) {
+    text_span rest = object;
     if (!take(&rest, '{'))
         return invalid_at(text, rest.start, "an object expected");
     for (size_t count = 0; !take(&rest, '}'); count++) {
@@ -211,11 +205,30 @@ static kbit_status walk_object(const json_text *text, text_span rest, size_t lim
     return rest.start == rest.end ? KBIT_OK : invalid_at(text, rest.start, "text after the end");
 }
 
+typedef struct {
+    const json_text *text;
+    json_member_fn visit;
+    void *user;
+} key_decoder;
+
+static kbit_status visit_with_key(void *user, const json_member *member) {
+    const key_decoder *decoder = user;
+    const text_span whole = member->whole;
+    json_t *key;
+    TRY(decode(decoder->text, (text_span){whole.start, skip_string(whole.start, whole.end)}, 0,
+               &key));
+    const kbit_status status =
+        decoder->visit(decoder->user, &(json_member){json_string_value(key), whole, member->value});
+    json_decref(key);
+    return status;
+}
+
 kbit_status json_text_each_member(const json_text *text, text_span object, size_t limit,
                                   json_member_fn visit, void *user) {
     /* The first pass decodes nothing, so a file past the limits is refused at once. */
-    TRY(walk_object(text, object, limit, NULL, NULL));
-    return walk_object(text, object, limit, visit, user);
+    TRY(json_text_scan_members(text, object, limit, NULL, NULL));
+    return json_text_scan_members(text, object, limit, visit_with_key,
+                                  &(key_decoder){text, visit, user});
 }
 
 const char *json_text_of(const json_t *object, const char *key) {

@@ -40,6 +40,10 @@ typedef kbit_status (*json_member_fn)(void *user, const json_member *member);
 kbit_status json_text_each_member(const json_text *text, text_span object, size_t limit,
                                   json_member_fn visit, void *user);
 
+/* The same in one pass that decodes nothing, so every `key` is NULL. `visit` may be NULL. */
+kbit_status json_text_scan_members(const json_text *text, text_span object, size_t limit,
+                                   json_member_fn visit, void *user);
+
 /* The string under that key, or "". */
 const char *json_text_of(const json_t *object, const char *key);
 

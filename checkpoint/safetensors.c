@@ -189,20 +189,24 @@ static kbit_status read_header_length(const open_file *file, uint64_t *length) {
     return MALFORMED("%s is cut short inside its header", file->path);
 }
 
-static kbit_status each_entry(const open_file *file, uint64_t length, json_text *header,
-                              json_member_fn visit, void *user) {
+static kbit_status use_header(const open_file *file, uint64_t length,
+                              kbit_status (*use)(const json_text *header, void *user), void *user) {
     char *label;
     TRY(format_text(&label, "the header of %s", file->path));
     char *text = malloc(length + 1);
     kbit_status status =
         text ? file_read(file, HEADER_LENGTH_BYTES, length, text) : OUT_OF_MEMORY();
-    if (status == KBIT_OK) {
-        *header = (json_text){.label = label, .all = {text, text + length}};
-        status = json_text_each_member(header, header->all, MAX_TENSORS, visit, user);
-    }
+    if (status == KBIT_OK)
+        status = use(&(json_text){.label = label, .all = {text, text + length}}, user);
     free(text);
     free(label);
     return status;
+}
+
+static kbit_status read_entries(const json_text *header, void *user) {
+    header_reader *reader = user;
+    reader->header = *header;
+    return json_text_each_member(header, header->all, MAX_TENSORS, read_entry, reader);
 }
 
 static kbit_status read_header(kbit_checkpoint *model, const open_file *file) {
@@ -210,16 +214,22 @@ static kbit_status read_header(kbit_checkpoint *model, const open_file *file) {
     TRY(read_header_length(file, &length));
     header_reader reader = {model, file, .data_start = HEADER_LENGTH_BYTES + length};
     const size_t first = model->tensor_count;
-    TRY(each_entry(file, length, &reader.header, read_entry, &reader));
+    TRY(use_header(file, length, read_entries, &reader));
     return check_coverage(&reader, first);
 }
 
 static kbit_status count_entry(void *user, const json_member *member) {
     shard_totals *totals = user;
-    totals->tensors += !same_text(member->key, METADATA_KEY);
+    static const char metadata[] = "\"" METADATA_KEY "\"";
+    const size_t size = member->whole.end - member->whole.start;
+    totals->tensors += size < sizeof metadata || !starts_with(member->whole.start, metadata);
     if (totals->tensors > MAX_TENSORS)
         return MALFORMED("%s has more than %d tensors", totals->label, MAX_TENSORS);
     return KBIT_OK;
+}
+
+static kbit_status count_entries(const json_text *header, void *totals) {
+    return json_text_scan_members(header, header->all, MAX_TENSORS, count_entry, totals);
 }
 
 static kbit_status survey_header(const open_file *file, shard_totals *totals) {
@@ -229,8 +239,7 @@ static kbit_status survey_header(const open_file *file, shard_totals *totals) {
     if (totals->header_bytes > MAX_ALL_HEADER_BYTES)
         return MALFORMED("%s has more than %d MiB of headers", totals->label,
                          MAX_ALL_HEADER_BYTES >> 20);
-    json_text header;
-    return each_entry(file, length, &header, count_entry, totals);
+    return use_header(file, length, count_entries, totals);
 }
 
 kbit_status safetensors_survey(const char *path, shard_totals *totals) {
