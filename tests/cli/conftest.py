@@ -59,6 +59,12 @@ def kbit(build_dir):
     return Command(build_dir / "cli" / "kbit")
 
 
+@pytest.fixture
+def without_asan(build_dir):
+    if b"libasan" in (build_dir / "cli/kbit").read_bytes():
+        pytest.skip("AddressSanitizer holds on to freed memory, and is slow to start")
+
+
 @pytest.fixture(scope="session")
 def test_data():
     return Path(__file__).resolve().parents[1] / "data"

@@ -135,9 +135,7 @@ def peak_memory(kbit, *arguments):
 
 
 @pytest.mark.parametrize("layers", [6, 35], ids=["700MB", "4GB"])
-def test_memory_bound(kbit, build_dir, tmp_path, layers):
-    if b"libasan" in (build_dir / "cli/kbit").read_bytes():
-        pytest.skip("AddressSanitizer holds on to freed memory")
+def test_memory_bound(kbit, without_asan, tmp_path, layers):
     if layers > 6 and not os.environ.get("KBIT_TEST_LARGE"):
         pytest.skip("writes 5 GB: set KBIT_TEST_LARGE=1")
     rows, columns = 14336, 4096

@@ -19,7 +19,7 @@ LACK_OF_MEMORY = " memory|cannot allocate|cannot open shared object file"
 
 
 @pytest.fixture
-def faulty(kbit, build_dir):
+def faulty(kbit, build_dir, without_asan):
     command = type(kbit)(build_dir / "tests/faults/kbit-with-faults")
 
     def run(arguments, kind, number, without_swap=False):
@@ -90,9 +90,7 @@ def report_in(output):
 
 
 @pytest.mark.parametrize("name", ["quantize", "dequantize", "inspect"])
-def test_the_command_without_memory(kbit, build_dir, faulty, source, tmp_path, name):
-    if b"libasan" in (build_dir / "cli/kbit").read_bytes():
-        pytest.skip("AddressSanitizer takes too long to start so many times")
+def test_the_command_without_memory(kbit, faulty, source, tmp_path, name):
     (source / "left-out.bin").touch()
     work, small = tmp_path / "work", tmp_path / "small"
     kbit("quantize", source, small)

@@ -38,10 +38,7 @@ class Cost(NamedTuple):
 
 
 @pytest.fixture
-def measure(kbit, build_dir):
-    if b"libasan" in (build_dir / "cli/kbit").read_bytes():
-        pytest.skip("AddressSanitizer holds on to freed memory")
-
+def measure(kbit, without_asan):
     def run(*arguments, status=0):
         command = [sys.executable, "-S", "-c", METER, kbit.path, *arguments]
         env = kbit.environment({"KBIT_BACKEND": "cpu", "KBIT_NUM_THREADS": 1})
@@ -143,16 +140,26 @@ def costs_of_commands(measure, folder, layers, side):
     return costs
 
 
-@pytest.mark.parametrize(
-    ("layers", "side", "bytes_per_layer"),
-    [(16 if CHECK_TIMES else 2, 2048, 0), (3000 if CHECK_TIMES else 300, 32, 3000)],
-    ids=["bytes", "tensors"],
-)
-def test_ten_times_larger(measure, tmp_path, layers, side, bytes_per_layer):
-    """Only the list of names grows with the model."""
-    small = costs_of_commands(measure, tmp_path, layers, side)
-    large = costs_of_commands(measure, tmp_path, 10 * layers, side)
+def ten_times_larger(measure, folder, layers, side):
+    small = costs_of_commands(measure, folder, layers, side)
+    large = costs_of_commands(measure, folder, 10 * layers, side)
     for command, cost in small.items():
         print(f"{command}: {cost}; ten times larger: {large[command]}")
-        assert large[command].memory <= cost.memory + 4 * MB + 9 * layers * bytes_per_layer
-        assert large[command].seconds <= 15 * cost.seconds or not CHECK_TIMES
+        yield cost, large[command]
+
+
+@pytest.mark.parametrize(("layers", "side", "bytes_per_layer"), [(2, 2048, 0), (300, 32, 3000)])
+def test_growth_of_memory(measure, monkeypatch, tmp_path, layers, side, bytes_per_layer):
+    """Only the list of names grows with the model."""
+    # Where glibc may move this threshold, the peak varies by 8 MB from run to run.
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", str(2**17))
+    for small, large in ten_times_larger(measure, tmp_path, layers, side):
+        assert large.memory <= small.memory + 4 * MB + 9 * layers * bytes_per_layer
+
+
+if CHECK_TIMES:
+
+    @pytest.mark.parametrize(("layers", "side"), [(16, 2048), (3000, 32)])
+    def test_growth_of_time(measure, tmp_path, layers, side):
+        for small, large in ten_times_larger(measure, tmp_path, layers, side):
+            assert large.seconds <= 15 * small.seconds
