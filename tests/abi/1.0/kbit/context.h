@@ -23,6 +23,13 @@ typedef enum kbit_log_level {
     KBIT_LOG_TRACE = 6,
 } kbit_log_level;
 
+/* What a forward 4-bit product may do with its activations. */
+typedef enum kbit_activations {
+    KBIT_ACTIVATIONS_DEFAULT = 0, /* in options: use KBIT_ACTIVATIONS, or else float */
+    KBIT_ACTIVATIONS_FLOAT = 1,   /* keep them, unless a call has KBIT_EXEC_INT8_ACTIVATIONS */
+    KBIT_ACTIVATIONS_INT8 = 2,    /* as if every call had that flag */
+} kbit_activations;
+
 /* Gets one line, with no prefix or newline, from any thread. It must not call into kbit. */
 typedef void (*kbit_log_fn)(void *user, kbit_log_level level, const char *message);
 
@@ -46,6 +53,8 @@ typedef struct kbit_context_options {
     void *log_user;
     uint64_t flags;
     uint64_t memory_budget; /* most bytes of kbit_alloc per device at one time; 0 is no limit */
+    kbit_activations activations; /* KBIT_ACTIVATIONS */
+    uint32_t reserved;
 } kbit_context_options;
 
 /* Lists the plugin files and loads none of them. `options` may be NULL. */
@@ -95,6 +104,8 @@ typedef struct kbit_device_info {
     int32_t compute_units;    /* multiprocessors, or the CPU threads that an op uses by default */
     int32_t tier_count;       /* kernel tiers that run here, after the KBIT_KERNELS cap */
     const char *const *tiers; /* their names, from "portable" upwards */
+    int32_t unsupported;      /* 1 if its plugin cannot run on it: only its index selects it */
+    uint32_t reserved;
 } kbit_device_info;
 
 KBIT_API kbit_status kbit_device_get_info(kbit_device *device, kbit_device_info *info);

@@ -48,6 +48,10 @@ enum {
     KBIT_EXEC_CONSTANT_WEIGHTS = 1 << 1,
     /* Skips asking the driver whether the device can reach each operand. */
     KBIT_EXEC_TRUST_POINTERS = 1 << 2,
+    /* Lets a forward 4-bit product round its activations and decoded weights to int8 where that is
+     * faster, for a relative error of up to 2e-2 on random data. Other ops ignore it, and so may a
+     * backend. */
+    KBIT_EXEC_INT8_ACTIVATIONS = 1 << 3,
 };
 
 /* What the caller lends to one op. A NULL kbit_exec means all defaults. */

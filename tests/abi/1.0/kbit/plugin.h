@@ -127,8 +127,9 @@ typedef struct kbit_plugin {
     void (*destroy)(void *instance);
 
     /* Called once for each index, after `create`. Gives the pointer that the other slots receive,
-     * and fills in name, arch, bus_id, kind, memory_total, cache_bytes, compute_units and
-     * tier_count (how many of `tiers` run on it). Strings must live as long as the instance. */
+     * and fills in name, arch, bus_id, kind, memory_total, cache_bytes, compute_units,
+     * tier_count (how many of `tiers` run on it) and, if `prepare` is known to fail, unsupported.
+     * Strings must live as long as the instance. */
     kbit_status (*get_device)(void *instance, int32_t index, void **device, kbit_device_info *info);
 
     /* Optional. Called once, before any slot below but get_usage; again if it failed. */
