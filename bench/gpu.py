@@ -173,7 +173,7 @@ SUITES: dict[str, Callable[[Device, argparse.Namespace], None]] = {
 
 
 def main() -> None:
-    rows = [1, 3, 4, 8, 16, 17, 32, 64, 100, 128, 256, 333, 512, 1024, 2048, 4096]
+    rows = [1, 3, 4, 8, 16, 17, 32, 33, 64, 100, 128, 256, 333, 512, 1024, 2048, 4096]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=SUITES, default=list(SUITES))
     parser.add_argument("--rows", nargs="+", type=int, default=rows, metavar="M")

@@ -67,6 +67,7 @@ def print_ratios(title: str, ratios: dict[int, list[float]]) -> None:
     print(f"{title} over kbit, by M: geometric mean (worst shape)")
     cells = (f"{m}: {statistics.geometric_mean(r):.2f} ({min(r):.2f})" for m, r in ratios.items())
     print("  ".join(cells))
+    print(f"in all: {statistics.geometric_mean(r for row in ratios.values() for r in row):.2f}")
 
 
 def forward(device: Device, options: argparse.Namespace) -> None:
@@ -74,7 +75,7 @@ def forward(device: Device, options: argparse.Namespace) -> None:
     peers |= {path.stem: runpy.run_path(str(path))["layers"] for path in options.peer}
     print(f"M: kbit, kbit with constant weights, dense, bitsandbytes, {', '.join(peers)} (µs)")
     shapes = []
-    ratios: dict[str, dict[int, list[float]]] = {"bitsandbytes": {}, "the best 4-bit peer": {}}
+    ratios: dict[str, dict[int, list[float]]] = {}
     for n, k in SHAPES:
         weights = rotation(device, n, k, dtype=options.dtype)
         dense = dense_weights(n, k, options.dtype)
@@ -96,8 +97,9 @@ def forward(device: Device, options: argparse.Namespace) -> None:
             times = dict(zip(entered, race(*entered.values()), strict=True))
             rows[m] = {name: round(time, 1) for name, time in times.items()}
             best = min(time for name, time in times.items() if name in (*peers, "bitsandbytes"))
-            for title, time in zip(ratios, (times["bitsandbytes"], best), strict=True):
-                ratios[title].setdefault(m, []).append(time / times["kbit"])
+            for title, time in {**times, "the best 4-bit peer": best}.items():
+                if not title.startswith("kbit"):
+                    ratios.setdefault(title, {}).setdefault(m, []).append(time / times["kbit"])
             cells = (f"{times[name]:7.1f}" if name in times else " " * 7 for name in contenders)
             print(f"{m:5}", *cells, ours[0].kernel)
         shapes.append({"n": n, "k": k, "read": round(read, 1), "times": rows})
