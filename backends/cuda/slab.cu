@@ -54,23 +54,24 @@ template <int UNITS> KB_FN void copy_stages(const slab_params &p, const slab &s)
     }
 }
 
-KB_FN void prefetch_scales(const slab_params &p, const slab &s, int thread) {
-    constexpr int LINE = 128;
+/* Each block of a cluster asks for its share of the slab's scales. */
+KB_FN void prefetch_scales(const slab_params &p, const slab &s) {
     const weight_params &weight = p.product.weight;
-    const int64_t first = s.first_row * p.product.depth >> weight.block_shift;
-    const int count = s.rows * (int)p.product.depth >> weight.block_shift;
-    const uint8_t *start =
-        weight.absmax ? (const uint8_t *)(weight.absmax + first) : weight.scale_codes + first;
-    const int bytes = weight.absmax ? count * (int)sizeof(float) : count;
-    if (!weight.absmax && thread * (LINE / 4 << NESTED_BLOCK_SHIFT) < count)
-        prefetch_line(weight.nested_absmax + (first >> NESTED_BLOCK_SHIFT) + thread * (LINE / 4));
-    for (int at = (thread * p.splits + s.rank) * LINE; at < bytes;
-         at += DECODER_WARPS * WARP * p.splits * LINE)
-        prefetch_line(start + at);
+    const int64_t slab_first = s.first_row * p.product.depth >> weight.block_shift;
+    const int count = (s.rows * (int)p.product.depth >> weight.block_shift) / p.splits;
+    const int64_t first = slab_first + s.rank * count;
+    if (weight.absmax) {
+        prefetch_range(weight.absmax + first, count * sizeof(float));
+    } else {
+        prefetch_range(weight.scale_codes + first, count);
+        for (int at = 0; at < count; at += 8 << NESTED_BLOCK_SHIFT)
+            prefetch_line(weight.nested_absmax + ((first + at) >> NESTED_BLOCK_SHIFT));
+    }
 }
 
 /* The multipliers decode the first window themselves. */
-template <class Scales> KB_FN void decode_scales(const slab_params &p, const slab &s, int warp) {
+template <class Scales, int AT_ONCE>
+KB_FN void decode_scales(const slab_params &p, const slab &s, int warp) {
     if (!p.constant_weights)
         wait_for_earlier_kernel();
     const Scales scales(p.product, s.first_row, s.rows);
@@ -78,8 +79,9 @@ template <class Scales> KB_FN void decode_scales(const slab_params &p, const sla
     KB_NO_UNROLL
     for (int stage = Scales::STAGES; stage < s.stages; stage += Scales::STAGES, window ^= 1) {
         KB_NO_UNROLL
-        for (int quad = warp; quad < QUADS; quad += DECODER_WARPS)
-            scales.fill(s.table, s.controls.windows[window], s.first_stage + stage, quad);
+        for (int quad = warp; quad < QUADS; quad += AT_ONCE * DECODER_WARPS)
+            scales.template fill<AT_ONCE, DECODER_WARPS>(s.table, s.controls.windows[window],
+                                                         s.first_stage + stage, quad);
         window_barrier();
     }
 }
@@ -99,11 +101,13 @@ template <int DTYPE, int BATCHES, int UNITS>
 __global__ void __launch_bounds__(SLAB_THREADS, 2)
     slab_product(const __grid_constant__ slab_params p) {
     using scales = slab_scales<DTYPE, UNITS>;
+    /* With registers to spare, the decoders wait for memory once a window instead of thrice. */
+    constexpr bool MANY_SUMS = BATCHES * UNITS > 14;
     extern __shared__ __align__(1024) uint8_t shared[];
     const slab s(p, shared);
     const int warp = warp_id();
     if (warp >= SLAB_WARPS) {
-        give_up_registers<32>();
+        give_up_registers<MANY_SUMS ? 32 : 48>();
         if (warp == COPIER) {
             if (lane_id() < 2)
                 prefetch_map(lane_id() ? p.x : p.w);
@@ -115,9 +119,10 @@ __global__ void __launch_bounds__(SLAB_THREADS, 2)
             named_barrier_arrive<SLAB_THREADS>(AT_START);
             copy_stages<UNITS>(p, s);
         } else {
-            prefetch_scales(p, s, threadIdx.x - (COPIER + 1) * WARP);
+            if (warp == COPIER + 1 && is_elected())
+                prefetch_scales(p, s);
             named_barrier<SLAB_THREADS>(AT_START);
-            decode_scales<scales>(p, s, warp - COPIER - 1);
+            decode_scales<scales, MANY_SUMS ? 1 : 3>(p, s, warp - COPIER - 1);
         }
         if (p.splits > 1)
             cluster_wait();
@@ -126,12 +131,12 @@ __global__ void __launch_bounds__(SLAB_THREADS, 2)
     if (p.splits > 1)
         cluster_arrive();
     s.table.build<DTYPE>(p.product.weight, MULTIPLIERS);
-    take_registers<104>();
+    take_registers<MANY_SUMS ? 104 : 96>();
     named_barrier<SLAB_THREADS>(AT_START);
     if (!p.constant_weights)
         wait_for_earlier_kernel();
     const scales first(p.product, s.first_row, s.rows);
-    first.fill(s.table, s.controls.windows[0], s.first_stage, warp);
+    first.template fill<1, 0>(s.table, s.controls.windows[0], s.first_stage, warp);
     named_barrier<MULTIPLIERS>(AMONG_MULTIPLIERS);
     multiplier<DTYPE, BATCHES, UNITS> work(p, s, warp);
     wait_for_earlier_kernel();

@@ -31,36 +31,44 @@ template <int DTYPE, int UNITS> struct slab_scales {
           first_row(first + lane_id() / STEPS * 4 * SLAB_UNIT), last_row(first + rows - 1),
           offset(weight_offset(&p.weight)) {}
 
-    /* A warp fills the entries of one quad. Past the edges it repeats the last scale, whose product
-     * is not stored or meets zeros of x. */
+    /* A warp fills the entries of COUNT quads, STRIDE apart. Past the edges it repeats the last
+     * scale, whose product is not stored or meets zeros of x. */
+    template <int COUNT, int STRIDE>
     KB_MEMBER void fill(const pair_table &table, scale_window &window, int stage, int quad) const {
         const uint32_t step = min(stage * STAGE_STEPS + lane_id() % STEPS, row_steps - 1);
-        const auto block = [&](int row) {
-            return (min(first_row + quad + row * QUADS, last_row) * row_steps + step) >>
-                   (weight.block_shift - STEP_SHIFT);
+        const auto block = [&](int i) {
+            const uint32_t row = first_row + quad + i / ROWS * STRIDE + i % ROWS * QUADS;
+            return (min(row, last_row) * row_steps + step) >> (weight.block_shift - STEP_SHIFT);
         };
-        /* Branching outside the loops lets all the loads start together. */
-        float scales[ROWS];
-        if (weight.absmax) {
+        const auto store = [&](auto scale) {
             KB_UNROLL
-            for (int row = 0; row < ROWS; row++)
-                scales[row] = weight.absmax[block(row)];
-        } else {
-            uint32_t codes[ROWS];
-            KB_UNROLL
-            for (int row = 0; row < ROWS; row++) {
-                codes[row] = weight.scale_codes[block(row)];
-                scales[row] = weight.nested_absmax[block(row) >> NESTED_BLOCK_SHIFT];
+            for (int entry = 0; entry < COUNT; entry++) {
+                uint32_t words[4] = {};
+                KB_UNROLL
+                for (int i = entry * ROWS; i < (entry + 1) * ROWS; i += 2)
+                    words[i % ROWS / 2] = narrow_pair(DTYPE, scale(i), scale(i + 1));
+                if (quad + entry * STRIDE < QUADS)
+                    window.entries[quad + entry * STRIDE][lane_id()] =
+                        make_uint4(words[0], words[1], words[2], words[3]);
             }
+        };
+        /* The loads that miss the nearest cache all start together. */
+        if (weight.absmax) {
+            float scales[COUNT * ROWS];
             KB_UNROLL
-            for (int row = 0; row < ROWS; row++)
-                scales[row] = nested_scale(table.nested_values[codes[row]], scales[row], offset);
+            for (int i = 0; i < COUNT * ROWS; i++)
+                scales[i] = weight.absmax[block(i)];
+            store([&](int i) { return scales[i]; });
+        } else {
+            uint32_t codes[COUNT * ROWS];
+            KB_UNROLL
+            for (int i = 0; i < COUNT * ROWS; i++)
+                codes[i] = weight.scale_codes[block(i)];
+            store([&](int i) {
+                return nested_scale(table.nested_values[codes[i]],
+                                    weight.nested_absmax[block(i) >> NESTED_BLOCK_SHIFT], offset);
+            });
         }
-        uint32_t words[4] = {};
-        KB_UNROLL
-        for (int row = 0; row < ROWS; row += 2)
-            words[row / 2] = narrow_pair(DTYPE, scales[row], scales[row + 1]);
-        window.entries[quad][lane_id()] = make_uint4(words[0], words[1], words[2], words[3]);
     }
 };
 
