@@ -350,7 +350,8 @@ static void wide_case(check_case *c, audience who, int64_t m, int64_t width, int
  * several tiles only when there are more still. The ladder offers such shapes, cheapest first. */
 static void wide_cases(check_suite *suite, kbit_op op, kbit_dtype dtype) {
     enum { FEWEST = 1 << 16, MOST_OUTPUTS = 9 << 20, MOST_WEIGHTS = 9 << 20 };
-    static const int64_t row_counts[] = {3, 12, 28, 61, 125, 189, 253, 381, 509, 1021, 1149, 2045};
+    static const int64_t row_counts[] = {3,   12,  28,  45,  61,  77,  93,   109,  125, 157,
+                                         173, 189, 221, 253, 381, 509, 1021, 1149, 2045};
     static const int64_t widths[] = {256, 512, 1024, 2048, 4096, 8448, 10240, 16896};
     static const int64_t depths[] = {128, 512, 2048, 4096};
     static const int64_t crowded[][3] = {{3, 13120, 256}, {13, 34880, 128}, {1100, 4224, 192}};

@@ -311,6 +311,9 @@ template <class Shape, int DTYPE, bool BACKWARD> struct tile_4bit : Shape {
 #define TILE_BOTH_DIRECTIONS(name, dtype, ...)                                                     \
     TILE_KERNEL(name, tile_4bit<__VA_ARGS__, dtype, false>),                                       \
         TILE_KERNEL(name, tile_4bit<__VA_ARGS__, dtype, true>)
+#define TILE_FORWARD_KERNELS(name, ...)                                                            \
+    TILE_KERNEL(name, tile_4bit<__VA_ARGS__, GPU_F16, false>),                                     \
+        TILE_KERNEL(name, tile_4bit<__VA_ARGS__, GPU_BF16, false>)
 #define TILE_F32_KERNELS(name, ...) TILE_BOTH_DIRECTIONS(name, GPU_F32, __VA_ARGS__)
 #define TILE_4BIT_KERNELS(name, ...)                                                               \
     TILE_BOTH_DIRECTIONS(name, GPU_F16, __VA_ARGS__),                                              \

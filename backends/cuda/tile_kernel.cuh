@@ -29,6 +29,11 @@ KB_FN void consumer_barrier() {
     named_barrier<CONSUMERS>(AMONG_CONSUMERS);
 }
 
+template <class Engine> KB_FN void arrive_for_warp(uint64_t *barrier, bool condition) {
+    __syncwarp();
+    barrier_arrive_if(barrier, condition && lane_id() < Engine::ARRIVALS);
+}
+
 template <class Op> struct tile_shared {
     struct alignas(STAGE_ALIGNMENT) stage {
         uint8_t x[Op::X_BOXES][Op::HEIGHT * TILE_ROW_BYTES];
@@ -102,7 +107,7 @@ KB_FN void copy_stages(const tile_params &p, const schedule<Op::HEIGHT> &work,
                     p.x, make_int2((stage * Op::X_BOXES + box) * TILE_ROW_BYTES, t.row),
                     shared.stages[ring.slot].x[box], full);
             engine::end_copies(full);
-            barrier_arrive_warp(full);
+            arrive_for_warp<engine>(full, true);
         }
         skip = stage - work.end_stage;
     });
@@ -112,8 +117,8 @@ KB_FN void copy_stages(const tile_params &p, const schedule<Op::HEIGHT> &work,
 template <class Op> KB_FN void produce(const tile_params &p, tile_shared<Op> &shared, int warp) {
     if (warp == 0) {
         if (lane_id() < Op::STAGES) {
-            barrier_init(&shared.full[lane_id()], 1);
-            barrier_init(&shared.empty[lane_id()], CONSUMER_WARPS);
+            barrier_init(&shared.full[lane_id()], Op::engine::ARRIVALS);
+            barrier_init(&shared.empty[lane_id()], CONSUMER_WARPS * Op::engine::ARRIVALS);
         }
         if (lane_id() == 0) {
             barrier_init(&shared.received, 1);
@@ -161,8 +166,7 @@ template <class Op> struct stage_cursor {
     }
 
     KB_MEMBER void release_earlier() {
-        __syncwarp();
-        barrier_arrive_if(&shared.empty[earlier], earlier >= 0 && lane_id() == 0);
+        arrive_for_warp<typename Op::engine>(&shared.empty[earlier], earlier >= 0);
     }
 };
 

@@ -5,6 +5,8 @@
 
 struct ampere {
     static constexpr int SCALE_WINDOWS = 2;
+    /* Of a warp at a stage's barriers. One would do, but racecheck follows only a lane's own. */
+    static constexpr int ARRIVALS = WARP;
     template <int RESIDENT> static constexpr int SHARED_BYTES = 99 << 10;
 
     static KB_MEMBER void start(const tile_params &) {}

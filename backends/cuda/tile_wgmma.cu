@@ -24,6 +24,7 @@ template <class Value, int COUNT> KB_FN void pin_all(Value (&values)[COUNT]) {
 
 struct hopper {
     static constexpr int SCALE_WINDOWS = 3;
+    static constexpr int ARRIVALS = 1; /* of a warp at a stage's barriers */
     template <int RESIDENT> static constexpr int SHARED_BYTES = (228 / RESIDENT - 1) << 10;
     static constexpr int DEPTH_STEP = 32 / 16; /* of one wgmma, in a descriptor's units */
 
@@ -174,9 +175,16 @@ struct hopper {
 extern "C" const tile_kernel wgmma_tile_kernels[] = {
     TILE_4BIT_KERNELS("wgmma_tile16", tile_shape<hopper, 16, 2, 5, 2>),
     TILE_4BIT_KERNELS("wgmma_tile32", tile_shape<hopper, 32, 2, 4, 2>),
+    TILE_FORWARD_KERNELS("wgmma_tile48", tile_shape<hopper, 48, 2, 8, 1>),
     TILE_4BIT_KERNELS("wgmma_tile64", tile_shape<hopper, 64, 2, 7, 1>),
+    TILE_FORWARD_KERNELS("wgmma_tile80", tile_shape<hopper, 80, 2, 6, 1>),
+    TILE_FORWARD_KERNELS("wgmma_tile96", tile_shape<hopper, 96, 2, 5, 1>),
+    TILE_FORWARD_KERNELS("wgmma_tile112", tile_shape<hopper, 112, 2, 5, 1>),
     TILE_4BIT_KERNELS("wgmma_tile128", tile_shape<hopper, 128, 2, 4, 1>),
+    TILE_FORWARD_KERNELS("wgmma_tile160", tile_shape<hopper, 160, 1, 7, 1>),
+    TILE_FORWARD_KERNELS("wgmma_tile176", tile_shape<hopper, 176, 1, 7, 1>),
     TILE_4BIT_KERNELS("wgmma_tile192", tile_shape<hopper, 192, 1, 6, 1>),
+    TILE_FORWARD_KERNELS("wgmma_tile224", tile_shape<hopper, 224, 1, 5, 1>),
     TILE_4BIT_KERNELS("wgmma_tile256", tile_shape<hopper, 256, 1, 5, 1>),
     TILE_F32_KERNELS("wgmma_tile32_f32", tile_shape<hopper, 32, 1, 8, 1>),
     TILE_F32_KERNELS("wgmma_tile128_f32", tile_shape<hopper, 128, 1, 3, 1>),
