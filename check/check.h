@@ -12,8 +12,10 @@ enum { CHECK_NAME_SIZE = 96, CHECK_LINE_SIZE = 512 };
 
 typedef enum {
     CHECK_DEFAULT = 0,
-    CHECK_QUICK, /* the few default cases that between them reach every kernel */
-    CHECK_LARGE, /* each op on more than 2^31 values */
+    CHECK_QUICK,  /* the few default cases that between them reach every kernel */
+    CHECK_LARGE,  /* each op on more than 2^31 values */
+    CHECK_SPARSE, /* a small and a larger case for each kernel and type, in as few modes as can be
+                   */
 } check_set;
 
 typedef enum { CHECK_FAILURE, CHECK_SKIP } check_event;

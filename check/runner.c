@@ -122,7 +122,8 @@ static kbit_status plan_run(run *r, kbit_plan *plan) {
 static bool first_sight(const run *r, sight kind) {
     check_suite *suite = r->suite;
     const int size_class = (r->c->work > 0) + (r->c->work > SMALL_WORK);
-    const int traits[] = {kind, (int)(r->t - suite->targets), r->c->type, size_class,
+    const int tier = suite->options->set == CHECK_SPARSE ? 0 : (int)(r->t - suite->targets);
+    const int traits[] = {kind, tier, r->c->type, size_class,
                           kind == SEEN_KERNEL ? 0 : r->c->family};
     random_stream hash = {0};
     for (int i = 0; i < COUNT_OF(traits); i++)
@@ -354,6 +355,12 @@ static void run_on_target(check_case *c, target *t) {
     const bool quick = c->suite->options->set == CHECK_QUICK;
     const bool rare = c->suite->case_number % RARE_MODE_PERIOD == 0;
     kbit_plan plan;
+    if (c->suite->options->set == CHECK_SPARSE) {
+        run_mode_of(c, t, MODE_SEPARATE, &plan);
+        if (plan.workspace_bytes)
+            run_mode_of(c, t, MODE_PLAIN, &plan);
+        return;
+    }
     run fastest = run_mode_of(c, t, MODE_PLAIN, &plan);
     if (plan.workspace_bytes) {
         fastest = run_mode_of(c, t, MODE_WORKSPACE, &plan);

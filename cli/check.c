@@ -83,12 +83,14 @@ int command_check(int argc, char **argv) {
     cli_list ops = {0};
     cli_list tiers = {0};
     bool quick = false;
+    bool sparse = false;
     bool large = false;
     int64_t seed = 0;
     const cli_option options[] = {
         {"op", "NAME", "check only this op; may be repeated, or a list", .list = &ops},
         {"tier", "NAME", "check only this kernel tier; likewise", .list = &tiers},
         {"quick", NULL, "few cases that reach every kernel", .flag = &quick},
+        {"sparse", NULL, "fewer still, for a slow tool such as a race checker", .flag = &sparse},
         {"large", NULL, "each op on more than 2^31 values instead", .flag = &large},
         {"seed", "N", "other data and other variants (default 0)", .integer = &seed, .least = 0,
          .most = INT64_MAX},
@@ -101,13 +103,15 @@ int command_check(int argc, char **argv) {
     char *tier_names = joined(&tiers);
     const check_options chosen = {.ops = op_names,
                                   .tiers = tier_names,
-                                  .set = quick   ? CHECK_QUICK
-                                         : large ? CHECK_LARGE
-                                                 : CHECK_DEFAULT,
+                                  .set = quick    ? CHECK_QUICK
+                                         : sparse ? CHECK_SPARSE
+                                         : large  ? CHECK_LARGE
+                                                  : CHECK_DEFAULT,
                                   .seed = (uint64_t)seed};
-    const int status = quick && large
-                           ? cli_usage_error(&arguments, "choose one of --quick and --large")
-                           : run_checks(&arguments, chosen);
+    const int status =
+        quick + sparse + large > 1
+            ? cli_usage_error(&arguments, "choose one of --quick, --sparse and --large")
+            : run_checks(&arguments, chosen);
     free(op_names);
     free(tier_names);
     free((void *)ops.items);

@@ -27,6 +27,14 @@ def test_quick_reaches_the_kernels_of_the_default_set(kbit):
     assert kernels(*QUICK) == kernels("check", "--backend", "cpu")
 
 
+def test_sparse_reaches_the_same_kernels_in_fewer_runs(kbit):
+    quick = kbit.json(*QUICK, "--op", "matmul4")
+    sparse = kbit.json("check", "--backend", "cpu", "--sparse", "--op", "matmul4")
+    names = [{row["kernel"] for row in report["kernels"]} for report in (quick, sparse)]
+    assert names[0] == names[1]
+    assert sparse["failed"] == 0 < sparse["passed"] < quick["passed"] / 4
+
+
 def test_filters_take_lists_and_repeats(kbit):
     report = kbit.json(*QUICK, "--op=Quantize4, matmul4", "--op=quantize8", "--tier=portable")
     assert {row["op"] for row in report["kernels"]} == {"quantize4", "matmul4", "quantize8"}
