@@ -90,7 +90,8 @@ static int take_value(const cli_arguments *arguments, const cli_option *option, 
 }
 
 static int report_bad_option(const cli_arguments *arguments, int code, const char *word) {
-    if (code == ':')
+    /* mingw-w64's getopt also gives ':' for a value too many. */
+    if (code == ':' && !strchr(word, '='))
         return cli_usage_error(arguments, "%s needs a value", word);
     if (optopt >= FIRST_OPTION_CODE)
         return cli_usage_error(arguments, "%s: that option takes no value", word);

@@ -35,6 +35,11 @@ def test_known_values(windows, build, unpacked, test_data, program):
     assert "[  PASSED  ]" in result.stderr
 
 
+def test_an_option_with_a_value_too_many_or_too_few(kbit):
+    assert "takes no value" in kbit("doctor", "--json=yes", status=2).stderr
+    assert "needs a value" in kbit("doctor", "--backend", status=2).stderr
+
+
 def test_devices(kbit):
     (cpu,) = kbit.json("devices")["devices"]
     assert cpu["name"] in Path("/proc/cpuinfo").read_text()
