@@ -123,9 +123,14 @@ static void multiply_codes4_band(const dots_job *job, const cpu_sums *sums, floa
     const int64_t depth = product->depth;
     const int64_t first = product->weights.first + sums->column * depth;
     const int64_t band_values = sums->columns * depth;
-    const int64_t scale_count = band_values >> job->scale_shift;
-    cpu_decode_scales(job->kernels, scales, weight, first, job->scale_shift, scale_count);
-    memset(scales + scale_count, 0, MAX_LANES * sizeof *scales);
+    const bool stay_nested = job->matrix && !weight->absmax &&
+                             weight->block_shift == job->matrix->nested_block_shift &&
+                             sums->columns == MAX_LANES && depth % kernel->step == 0;
+    if (!stay_nested) {
+        const int64_t count = band_values >> job->scale_shift;
+        cpu_decode_scales(job->kernels, scales, weight, first, job->scale_shift, count);
+        memset(scales + count, 0, MAX_LANES * sizeof *scales);
+    }
     prefetch_scales(weight, first + band_values, band_values);
     const bool is_last = sums->column + 2 * sums->columns > product->n;
     const uint8_t *upcoming = weight->codes + (first + (is_last ? 0 : band_values)) / 2;
@@ -134,7 +139,9 @@ static void multiply_codes4_band(const dots_job *job, const cpu_sums *sums, floa
                     .scale_stride = depth >> job->scale_shift,
                     .scale_shift = job->scale_shift,
                     .rows = sums->columns,
-                    .sums_stride = sums->stride};
+                    .sums_stride = sums->stride,
+                    .nested = stay_nested ? weight : NULL,
+                    .first_block = first >> weight->block_shift};
     const int64_t set_rows = job->matrix ? product->m : DOT_ROWS;
     for (int64_t set = 0; set < product->m; set += set_rows) {
         dot.x_rows = (int)min64(set_rows, product->m - set);

@@ -166,6 +166,9 @@ typedef struct {
     float *sums;
     int64_t sums_stride;
     const uint8_t *upcoming; /* as many bytes as this call reads are prefetched from here */
+    /* In place of `scales`, for a kernel that takes nested ones as they are stored. */
+    const cpu_weight4 *nested;
+    int64_t first_block;
 } cpu_dot4;
 
 /* Multiplies a few rows of activations by codes that it decodes in registers. */
@@ -183,6 +186,8 @@ typedef struct {
  * are transposed to [words][x_rows], and overwrites MAX_LANES sums for each. */
 typedef struct {
     cpu_dot4_kernel dots;
+    /* It takes cpu_dot4.nested for blocks of 2^this values, in MAX_LANES rows of whole steps. */
+    int nested_block_shift;
     /* A thread calls these round its calls of `multiply`. */
     void (*begin)(int x_rows);
     void (*end)(void);

@@ -53,12 +53,12 @@ CPU_INLINE decoder decoder_for(const float *values) {
     return d;
 }
 
-CPU_INLINE vu decode_group(const decoder *d, const uint8_t *codes, float scale) {
+CPU_INLINE vu decode_group(const decoder *d, const uint8_t *codes, vf table) {
     const __m512i windows =
         _mm512_multishift_epi64_epi8((__m512i)d->starts, broadcast_group(codes));
     const __m512i indices = _mm512_ternarylogic_epi32(windows, (__m512i)d->nibble_bits,
                                                       (__m512i)d->upper_bytes, A_AND_B_OR_C);
-    return (vu)_mm512_permutexvar_epi8(indices, (__m512i)(d->values * scale));
+    return (vu)_mm512_permutexvar_epi8(indices, (__m512i)table);
 }
 
 static void arrange(void *arranged, const float *x) {
@@ -95,52 +95,80 @@ CPU_INLINE void multiply_one(const cpu_dot4 *dot, step_buffer *ring, uint64_t st
     }
 }
 
-/* Decodes `groups` groups of each row, and zeros for the rest of the step. */
+/* How much of a step there is; the rest is decoded as zeros. */
+typedef struct {
+    int64_t rows, groups;
+    int scale_shift;
+    const cpu_weight4 *nested;
+} step_form;
+
+/* The codebook times the scale of a group. `first` is the step's first scale or block. */
+CPU_INLINE vf group_table(const cpu_dot4 *dot, const decoder *d, step_form form, uint64_t first,
+                          int64_t group) {
+    const int64_t within = group * CODE_GROUP >> form.scale_shift;
+    if (!form.nested)
+        return d->values * (dot->scales + first)[within];
+    const float code = form.nested->nested_values[(form.nested->scale_codes + first)[within]];
+    return v_fma(X86(set1_ps)(code),
+                 d->values * form.nested->nested_absmax[first / KBIT_NESTED_BLOCK],
+                 d->values * form.nested->nested_offset);
+}
+
 CPU_INLINE void advance(const cpu_dot4 *dot, step_buffer *ring, const decoder *d, int64_t step,
-                        int64_t rows, int64_t groups, int scale_shift, bool multiplies) {
+                        step_form form) {
     step_buffer *buffer = &ring[(uint64_t)step % RING];
     const uint8_t *codes = dot->codes + step * VECTOR_BYTES;
-    const float *scales = dot->scales + (step * STEP >> scale_shift);
-    const uint8_t *upcoming = dot->upcoming + step * rows * VECTOR_BYTES;
+    const uint8_t *upcoming = dot->upcoming + step * form.rows * VECTOR_BYTES;
+    uint64_t scale = (form.nested ? dot->first_block : 0) + (step * STEP >> form.scale_shift);
     UNROLLED_FOR (int64_t row = 0; row < SIDE; row++) {
         vu decoded[STEP_TILES] = {{0}};
         UNROLLED_FOR (int64_t group = 0; group < STEP_TILES; group++) {
-            if (row < rows && group < groups)
+            if (row < form.rows && group < form.groups)
                 decoded[group] = decode_group(d, codes + group * CODE_GROUP / 2,
-                                              scales[group * CODE_GROUP >> scale_shift]);
+                                              group_table(dot, d, form, scale, group));
         }
         UNROLLED_FOR (int64_t group = 0; group < STEP_TILES; group++)
             (*buffer)[group][row] = decoded[group];
         prefetch_at(upcoming, row * VECTOR_BYTES);
-        if (row + 1 < rows) {
+        if (row + 1 < form.rows) {
             codes += dot->code_stride;
-            scales += dot->scale_stride;
-            /* Or else gcc keeps 32 pointers, on the stack. */
-            __asm__("" : "+r"(codes), "+r"(scales));
+            scale += dot->scale_stride;
+            /* Or else gcc keeps 32 addresses, on the stack. */
+            __asm__("" : "+r"(codes), "+r"(scale));
         }
-        if (multiplies && row % STEP_TILES == STEP_TILES - 1)
+        if (step > 0 && row % STEP_TILES == STEP_TILES - 1)
             multiply_one(dot, ring, (uint64_t)(step - 1), (int)row / STEP_TILES);
+    }
+}
+
+CPU_INLINE void advance_all(const cpu_dot4 *dot, step_buffer *ring) {
+    const decoder d = decoder_for(dot->values);
+    const int64_t whole_steps = dot->rows == SIDE ? dot->depth / STEP : 0;
+    if (dot->nested) {
+        const cpu_weight4 nested = *dot->nested;
+        for (int64_t step = 0; step < whole_steps; step++)
+            advance(dot, ring, &d, step, (step_form){SIDE, STEP_TILES, USUAL_SCALE_SHIFT, &nested});
+        return;
+    }
+    for (int64_t step = 0; step * STEP < dot->depth; step++) {
+        if (step >= whole_steps)
+            advance(dot, ring, &d, step,
+                    (step_form){dot->rows, (dot->depth - step * STEP) / CODE_GROUP,
+                                dot->scale_shift, NULL});
+        else if (dot->scale_shift == USUAL_SCALE_SHIFT)
+            advance(dot, ring, &d, step, (step_form){SIDE, STEP_TILES, USUAL_SCALE_SHIFT, NULL});
+        else
+            advance(dot, ring, &d, step, (step_form){SIDE, STEP_TILES, dot->scale_shift, NULL});
     }
 }
 
 static void multiply(const cpu_dot4 *given) {
     const cpu_dot4 dot = *given;
-    const decoder d = decoder_for(dot.values);
-    const int64_t steps = ceil_div(dot.depth, STEP);
-    const int64_t whole_steps = dot.rows == SIDE ? dot.depth / STEP : 0;
     step_buffer ring[RING];
     _tile_zero(0);
-    for (int64_t step = 0; step < steps; step++) {
-        if (step >= whole_steps)
-            advance(&dot, ring, &d, step, dot.rows, (dot.depth - step * STEP) / CODE_GROUP,
-                    dot.scale_shift, step > 0);
-        else if (dot.scale_shift == USUAL_SCALE_SHIFT)
-            advance(&dot, ring, &d, step, SIDE, STEP_TILES, USUAL_SCALE_SHIFT, step > 0);
-        else
-            advance(&dot, ring, &d, step, SIDE, STEP_TILES, dot.scale_shift, step > 0);
-    }
+    advance_all(&dot, ring);
     UNROLLED_FOR (int tile = 0; tile < STEP_TILES; tile++)
-        multiply_one(&dot, ring, (uint64_t)(steps - 1), tile);
+        multiply_one(&dot, ring, (uint64_t)(dot.depth - 1) / STEP, tile);
     vf sums[SIDE] = {{0}};
     tiles_may_read(sums);
     _tile_stored(0, sums, ROW_BYTES);
@@ -151,5 +179,5 @@ static void multiply(const cpu_dot4 *given) {
 
 void cpu_fill_amx_dots(cpu_kernels *kernels) {
     kernels->matrix_dot4_bf16 = (cpu_matrix_dot4_kernel){
-        {"amx-dots", SIDE, STEP, KBIT_BF16, arrange, multiply}, begin, end};
+        {"amx-dots", SIDE, STEP, KBIT_BF16, arrange, multiply}, USUAL_SCALE_SHIFT, begin, end};
 }
