@@ -9,6 +9,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "backends/cpu/arm/core_name.h"
 #include "common/sysfs.h"
 
 enum { SHORT_TEXT = 64, KIB = 1024 };
@@ -87,14 +88,23 @@ int system_usable_cpus(const char *sysroot) {
     return (int)tighter(omp_get_num_procs(), cgroup_limit(sysroot, "cpu", read_cpu_quota));
 }
 
+static long hexadecimal_field(const char *text, const char *key) {
+    const char *value = sysfs_field(text, key);
+    return strtol(value + strspn(value, ": "), NULL, 16);
+}
+
 void system_cpu_name(const char *sysroot, char *name, size_t size) {
     char text[SYSFS_PAGE];
     sysfs_read_text(sysfs_join("%s/proc", sysroot).text, "cpuinfo", text, sizeof text);
     const char *model = sysfs_field(text, "model name");
     model += strspn(model, ": ");
-    if (!*model || *model == '\n')
-        model = "CPU";
-    snprintf(name, size, "%.*s", (int)strcspn(model, "\r\n"), model);
+    const long implementer = hexadecimal_field(text, "CPU implementer");
+    if (*model && *model != '\n')
+        snprintf(name, size, "%.*s", (int)strcspn(model, "\r\n"), model);
+    else if (implementer > 0)
+        arm_core_name(implementer, hexadecimal_field(text, "CPU part"), name, size);
+    else
+        snprintf(name, size, "CPU");
 }
 
 static int64_t kib_to_bytes(int64_t kib) {

@@ -46,7 +46,10 @@ static kbit_device_info replay(const file files[MAX_FILES]) {
     for (int i = 0; i < MAX_FILES && files[i].path; i++)
         write_file(root, files[i]);
     kbit_device *device = open_cpu(NULL, root);
-    const kbit_device_info info = info_of(device);
+    kbit_device_info info = info_of(device);
+    static char name[PATH_MAX];
+    snprintf(name, sizeof name, "%s", info.name);
+    info.name = name;
     close_cpu(device);
     assert_int_equal(nftw(root, remove_entry, OPEN_FOLDERS, FTW_DEPTH | FTW_PHYS), 0);
     return info;
@@ -102,11 +105,25 @@ static void memory_obeys_the_cgroup_limit(void **state) {
     assert_int_equal(replay(files).memory_total, 1 << 20);
 }
 
+static void the_processor_is_named(void **state) {
+    (void)state;
+    static const char *const cases[][2] = {
+        {"processor\t: 0\nmodel name\t: Some x86\n", "Some x86"},
+        {"CPU implementer\t: 0x41\nCPU variant\t: 0x3\nCPU part\t: 0xd0c\n", "Arm Neoverse N1"},
+        {"CPU implementer\t: 0x61\nCPU part\t: 0xd0c\n", "Arm core 0xd0c of implementer 0x61"},
+        {"processor\t: 0\n", "CPU"},
+    };
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++)
+        assert_string_equal(replay((file[MAX_FILES]){{"proc/cpuinfo", cases[i][0]}}).name,
+                            cases[i][1]);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(threads_obey_the_cpu_quota),
         cmocka_unit_test(threads_follow_openmp),
         cmocka_unit_test(memory_obeys_the_cgroup_limit),
+        cmocka_unit_test(the_processor_is_named),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
