@@ -51,6 +51,15 @@ def test_every_layer_is_verified(kbit, test_data, model, dtype, rows, tolerance)
     assert_consistent(total, report)
 
 
+def test_int8_activations_are_held_to_their_own_tolerance(kbit, test_data):
+    folder = test_data / "checkpoints" / "nf4-nested"
+    report = kbit.json(*BENCH, folder, "--dtype", "f32", env={"KBIT_ACTIVATIONS": "int8"})
+    rounded = any("int8" in row["kernel"] for row in report["results"])
+    assert report["ok"]
+    assert report["total"]["error"] <= 2e-2
+    assert (report["total"]["error"] > 1e-5) == rounded
+
+
 def test_a_layer_that_gives_nan_is_named(kbit, test_data, tmp_path):
     folder = shutil.copytree(test_data / "checkpoints" / "fp4", tmp_path / "model")
     file = folder / "model.safetensors"
