@@ -60,12 +60,15 @@ install_packages() {
         die "packages are missing and there is no sudo. As root, run: apt-get install$missing"
     fi
     say "Installing:$missing"
-    # One unreachable source fails the update, while the packages may still be had from another.
-    as_root apt-get -qq update || true
-    # shellcheck disable=SC2086 # The list is split into package names on purpose.
-    as_root env DEBIAN_FRONTEND=noninteractive \
-        apt-get -qq install -y --no-install-recommends $missing >/dev/null ||
-        die "could not install:$missing"
+    # Scripts that run side by side take turns, where apt would refuse the second.
+    (
+        flock 9
+        # One unreachable source fails the update, while another may still have the packages.
+        as_root apt-get -qq update || true
+        # shellcheck disable=SC2086 # The list is split into package names on purpose.
+        as_root env DEBIAN_FRONTEND=noninteractive \
+            apt-get -qq install -y --no-install-recommends $missing >/dev/null 9<&-
+    ) 9</etc/apt || die "could not install:$missing"
 }
 
 is_offered() {
