@@ -54,13 +54,9 @@ class Bench:
     def copies(self, size: int) -> int:
         return math.ceil(self.rotation_bytes / size)
 
-    def kbit(
-        self, op: str, variants: list[dict[str, Any]], suffix: str = "", flags: int = 0
-    ) -> Contenders:
+    def kbit(self, op: str, variants: list[dict[str, Any]], suffix: str = "") -> Contenders:
         return {
-            name + suffix: [
-                device.op(op, threads=self.threads, flags=flags, **args) for args in variants
-            ]
+            name + suffix: [device.op(op, threads=self.threads, **args) for args in variants]
             for name, device in self.devices.items()
         }
 
@@ -165,7 +161,12 @@ def time_matmul(bench: Bench) -> None:
     parts = quantized(bench)
     size = parts["codes"].nbytes + parts["scale_codes"].nbytes
     copies = range(bench.copies(size))
-    weights = [as_weight4(parts) for _ in copies]
+    # Each has weights of its own, so that none finds another's in the cache.
+    ours = [
+        (name + suffix, device, flags, [as_weight4(parts) for _ in copies])
+        for name, device in bench.devices.items()
+        for suffix, flags in (("", 0), (" int8", INT8_ACTIVATIONS))
+    ]
     codes, state = parts["codes"], as_quant_state(parts)
     dense = bnb_functional.dequantize_4bit(codes, state)
     denses = [dense.clone() for _ in range(bench.copies(dense.nbytes))]
@@ -177,22 +178,20 @@ def time_matmul(bench: Bench) -> None:
     int4 = [(parts["codes"].view(N, -1).clone(), int4_scales.clone()) for _ in copies]
     ggml = bench.ggml and Ggml(bench.ggml, dense, len(copies), bench.threads)
     limits = build_limits()
-    raw = [torch.ones(size, dtype=torch.uint8) for _ in copies]
+    reads = [
+        (name, distance, [torch.ones(size, dtype=torch.uint8) for _ in copies])
+        for name, distance in (("read", 0), ("prefetched read", 4096))
+    ]
 
     for m in bench.rows:
         x = torch.randn(m, K).bfloat16()
-        variants = product_args(x, weights)
-        plain = bench.kbit("matmul4", variants)
-        # In another order, so that neither finds the other's weights in the cache.
-        half = len(variants) // 2
-        rounded = bench.kbit(
-            "matmul4", variants[half:] + variants[:half], " int8", INT8_ACTIVATIONS
-        )
         expected = torch.nn.functional.linear(x, dense).float()
-        for group, tolerance in ((plain, BF16_TOLERANCE), (rounded, INT8_TOLERANCE)):
-            for calls in group.values():
-                check_product(calls[0], variants[0]["y"], expected, tolerance)
-        contenders = plain | rounded
+        contenders: Contenders = {}
+        for name, device, flags, weights in ours:
+            variants = product_args(x, weights)
+            contenders[name] = [device.op("matmul4", bench.threads, flags, **v) for v in variants]
+            tolerance = INT8_TOLERANCE if flags else BF16_TOLERANCE
+            check_product(contenders[name][-1], variants[-1]["y"], expected, tolerance)
         contenders["bitsandbytes"] = [partial(bnb.matmul_4bit, x, *w) for w in bnb_weights]
         if ggml:
             contenders["ggml"] = ggml.products(x)
@@ -201,7 +200,7 @@ def time_matmul(bench: Bench) -> None:
             for w, scales in int4
         ]
         contenders["dense bf16"] = [partial(torch.nn.functional.linear, x, w) for w in denses]
-        for name, distance in (("read", 0), ("prefetched read", 4096)) if m == 1 else ():
+        for name, distance, raw in reads if m == 1 else ():
             contenders[name] = [
                 partial(limits.read_bytes, r.data_ptr(), size, distance) for r in raw
             ]
