@@ -62,7 +62,9 @@ def pytest_cases(log: Path) -> Iterator[Case]:
         if case.find("failure") is not None or case.find("error") is not None:
             yield Case(name, Outcome.FAILED)
         elif skip is not None:
-            yield Case(name, Outcome.SKIPPED, f"{skip.get('message')} {skip.text or ''}")
+            # Skips are grouped by their first line. A whole file's has its reason in the text.
+            message = skip.get("message", "").removeprefix("collection skipped")
+            yield Case(name, Outcome.SKIPPED, f"{message}\n{skip.text or ''}")
         else:
             yield Case(name, Outcome.PASSED)
 
