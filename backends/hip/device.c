@@ -6,6 +6,9 @@
 #include <stdlib.h>
 
 #include "backends/hip/system.h"
+#include "common/shell.h"
+
+#define UNSET_OVERRIDE "`" SHELL_UNSET("HSA_OVERRIDE_GFX_VERSION") "`"
 
 enum { MOST_ARGUMENT_BYTES = 4096, TEXT_SIZE = 640 };
 
@@ -97,7 +100,7 @@ static kbit_status check_code_fits(const hip_device *device, bool starting) {
                       HIP_MAJOR(version), HIP_MINOR(version));
     if (code->wave_size != device->properties.wave_size)
         return refuse(device, starting, KBIT_ERROR_NO_DEVICE,
-                      "run `unset HSA_OVERRIDE_GFX_VERSION GPU_ENABLE_WAVE32_MODE`",
+                      "run " UNSET_OVERRIDE " and `" SHELL_UNSET("GPU_ENABLE_WAVE32_MODE") "`",
                       "has waves of %d threads, and its code object needs %d",
                       device->properties.wave_size, code->wave_size);
     return KBIT_OK;
@@ -140,8 +143,8 @@ kbit_status hip_load_code(hip_device *device, bool starting) {
     hip_unload_code(device);
     device->load_failed = true;
     return refuse(device, starting, KBIT_ERROR_PLUGIN,
-                  "install a ROCm that supports this chip, and unset HSA_OVERRIDE_GFX_VERSION; "
-                  "AMD_LOG_LEVEL=3 shows the runtime's own reason",
+                  "install a ROCm that supports this chip, and run " UNSET_OVERRIDE
+                  "; AMD_LOG_LEVEL=3 shows the runtime's own reason",
                   "cannot load the code object %s: HIP %d.%d gives %s for %s", device->code->target,
                   HIP_MAJOR(api->version), HIP_MINOR(api->version), api->hipGetErrorName(error),
                   step);

@@ -64,6 +64,14 @@ def test_a_remedy_is_in_the_words_of_cmd(kbit, with_runtime):
     assert "run: set HIP_VISIBLE_DEVICES=\n" in kbit("doctor", env=env).stdout
 
 
+@pytest.mark.parametrize("fault", ["load", "wave64"])
+def test_the_remedy_for_a_code_object_is_in_the_words_of_cmd(kbit, with_runtime, fault):
+    env = with_runtime | {"STAND_IN_GPUS": "gfx1151", "STAND_IN_FAULT": fault}
+    (hip,) = (p for p in kbit.json("doctor", env=env)["plugins"] if p["name"] == "hip")
+    assert "`set HSA_OVERRIDE_GFX_VERSION=`" in hip["remedy"]
+    assert "unset" not in hip["remedy"]
+
+
 def test_hip_passes_the_check(hip_check):
     output, errors = hip_check.communicate(timeout=1200)
     assert (hip_check.returncode, errors) == (0, ""), output
