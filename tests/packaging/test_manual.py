@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from pathlib import Path
 
 import pytest
 
@@ -50,6 +51,12 @@ def test_the_page_has_every_command_and_option(page, helps):
         for text in helps.values()
     }
     assert documented == wanted | {"OPTIONS": COMMON_OPTIONS}
+
+
+def test_the_page_has_every_variable(page):
+    settings = (Path(__file__).parents[2] / "core/settings.c").read_text()
+    read = set(re.findall(r'"((?:KBIT|BNB)_[A-Z_]+)"', settings))
+    assert set(re.findall(r"^\.B ((?:KBIT|BNB)_\w+)$", page.read_text(), re.MULTILINE)) == read
 
 
 def test_the_page_formats_cleanly(install, page, need):
