@@ -8,7 +8,7 @@ from typing import Any
 from matplotlib import pyplot
 
 STYLES: dict[str, dict[str, Any]] = {
-    "kbit": {"color": "#c22", "linewidth": 2.5, "zorder": 3},
+    "kbit": {"color": "black", "linewidth": 2.5, "zorder": 3},
     "dense cuBLAS": {"color": "#555", "linestyle": "--"},
 }
 HIDDEN = {"kbit, constant weights"}
