@@ -52,7 +52,8 @@ def quantizes_between_pytorchs_copies(place):
     source, target, absmax = (sycl.caller_alloc(queue, x.nbytes) for _ in range(3))
     sycl.caller_copy(queue, source, x.data_ptr(), x.nbytes)
     fields = {"dtype": 1, "count": COUNT, "block_size": BLOCK, "input": source, "codes": target}
-    _native.run("quantize8", place.device.handle, place.stream(), 0, None, absmax=absmax, **fields)
+    fields["absmax"] = absmax
+    _native.run("quantize8", place.device.handle, place.stream(), 0, 0, None, **fields)
     sycl.caller_copy(queue, codes.data_ptr(), target, COUNT)
     sycl.caller_finish(queue)
     return torch.equal(codes, kbit.quantize8(x, block_size=BLOCK)[0])
