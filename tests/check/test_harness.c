@@ -69,5 +69,7 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {KBIT_OPS(OP_TEST) cmocka_unit_test(quick_set_passes),
                                        cmocka_unit_test(tiled_cases_pass)};
     backend = argc > 1 ? argv[1] : NULL;
+    if (argc > 2)
+        cmocka_set_test_filter(argv[2]);
     return cmocka_run_group_tests_name("harness", tests, NULL, NULL);
 }
