@@ -30,6 +30,10 @@ kbit_status slab_prepare(cuda_device *device) {
     return status;
 }
 
+static int64_t rows_taken(const slab_kernel *kernel) {
+    return (int64_t)kernel->batches * SLAB_BATCH;
+}
+
 static int64_t stage_count(const matmul_params *product) {
     return gpu_divide_up(product->depth, SLAB_STAGE_DEPTH);
 }
@@ -57,7 +61,7 @@ static slab_choice with_kernel(const cuda_device *device, const matmul_params *p
 static slab_choice choose(const cuda_device *device, const matmul_params *product) {
     slab_choice best = {0};
     for (const slab_kernel *kernel = slab_kernels; kernel->function; kernel++) {
-        if (kernel->dtype != product->dtype || kernel->batches * SLAB_BATCH < product->m ||
+        if (kernel->dtype != product->dtype || rows_taken(kernel) < product->m ||
             (best.kernel && best.kernel->batches < kernel->batches))
             continue;
         for (int64_t splits = 1; splits <= SLAB_MOST_SPLITS; splits *= 2) {
@@ -76,8 +80,7 @@ static uint32_t lay_out(const slab_choice *choice, int64_t box_rows, slab_params
     const int64_t products = (int64_t)kernel->batches * kernel->units;
     const int64_t x_bytes = params->product.m * SLAB_STAGE_DEPTH * 2;
     /* Lanes read whole batches of x. */
-    const int64_t x_room =
-        x_bytes + (kernel->batches * SLAB_BATCH - params->product.m) * SLAB_BOX_BYTES;
+    const int64_t x_room = x_bytes + (rows_taken(kernel) - params->product.m) * SLAB_BOX_BYTES;
     const int64_t slot_bytes = (int64_t)kernel->units * SLAB_UNIT * SLAB_BOX_BYTES +
                                gpu_divide_up(x_room, SLOT_ALIGNMENT) * SLOT_ALIGNMENT;
     const int64_t inbox_sums =
