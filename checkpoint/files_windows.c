@@ -1,6 +1,6 @@
 #include "checkpoint/files.h"
 
-#include "common/utf8_windows.h"
+#include "common/platform/utf8_windows.h"
 
 #define LOCK_NAME "lock"
 

@@ -8,7 +8,7 @@
 #include <string.h>
 
 #include "cli/progress.h"
-#include "common/utf8_windows.h"
+#include "common/platform/utf8_windows.h"
 
 /* A process that is stuck in a driver cannot be ended, so no wait for one is unbounded. */
 enum { EXIT_MILLISECONDS = 1000, POLL_MILLISECONDS = 2 };

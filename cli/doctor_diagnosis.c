@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "cli/doctor.h"
-#include "common/shell.h"
+#include "common/platform/shell.h"
 
 #define MISSING_PREFIX "runtime missing: "
 #define OLD_DRIVER "driver is too old"

@@ -10,7 +10,7 @@
 
 #include "cli/doctor.h"
 #include "cli/output.h"
-#include "common/sysfs.h"
+#include "common/platform/sysfs.h"
 
 /* The first kernel that serves an APU's allocations from the shared pool. */
 #define SHARED_POOL_KERNEL "6.9.9"

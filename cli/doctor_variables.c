@@ -5,7 +5,7 @@
 
 #include "cli/doctor.h"
 #include "cli/system.h"
-#include "common/shell.h"
+#include "common/platform/shell.h"
 
 #define OVERRIDE "HSA_OVERRIDE_GFX_VERSION"
 

@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "cli/output.h"
-#include "common/amd_sysfs.h"
+#include "common/platform/amd_sysfs.h"
 
 enum {
     PCI_CLASS_DISPLAY = 0x03,

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "common/dxgi_windows.h"
+#include "common/platform/dxgi_windows.h"
 
 static json_t *describe(gpu_vendor maker, const dxgi_gpu *adapter) {
     json_t *gpu = gpu_create(maker, adapter->device_id);

@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "cli/child.h"
-#include "common/utf8_windows.h"
+#include "common/platform/utf8_windows.h"
 
 /* What closing the console waits for, at most, before it ends the process. */
 enum { CLOSING_MILLISECONDS = 5000 };

@@ -1,17 +1,17 @@
 utf8_dep = []
 if windows
   utf8_dep = declare_dependency(
-    link_with: static_library('kbit-utf8', 'utf8_windows.c', include_directories: includes),
+    link_with: static_library('kbit-utf8', 'platform/utf8_windows.c', include_directories: includes),
   )
 endif
 
 common_dep = declare_dependency(
   link_with: static_library(
     'kbit-common',
-    'code_table.c',
-    'codebooks.c',
-    'optimizer_rule.c',
-    windows ? ['dxgi_windows.c'] : ['amd_sysfs.c', 'sysfs.c'],
+    'numerics/code_table.c',
+    'numerics/codebooks.c',
+    'numerics/optimizer_rule.c',
+    windows ? ['platform/dxgi_windows.c'] : ['platform/amd_sysfs.c', 'platform/sysfs.c'],
     include_directories: includes,
     gnu_symbol_visibility: 'hidden',
     pic: true,

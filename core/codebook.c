@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/codebooks.h"
+#include "common/numerics/codebooks.h"
 #include "core/device.h"
 
 const float *kbit_codebook_values(kbit_codebook_id id, int *size) {

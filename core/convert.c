@@ -1,8 +1,8 @@
-/* kbit_convert. The f16 conversions give the bits of common/scalar.h, but work out every case and
- * select one with masks, so that the compiler can vectorise them. */
+/* kbit_convert. The f16 conversions give the bits of common/numerics/scalar.h, but work out every
+ * case and select one with masks, so that the compiler can vectorise them. */
 #include <inttypes.h>
 
-#include "common/scalar.h"
+#include "common/numerics/scalar.h"
 #include "core/error.h"
 
 enum { CHUNK_VALUES = 1024 };

@@ -1,5 +1,5 @@
 /* The arguments of an optimizer step. */
-#include "common/optimizer_rule.h"
+#include "common/numerics/optimizer_rule.h"
 #include "core/request.h"
 
 enum { KNOWN_FLAGS = KBIT_STEP_SKIP_ZEROS | KBIT_STEP_STOCHASTIC_ROUNDING };

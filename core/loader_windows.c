@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/utf8_windows.h"
+#include "common/platform/utf8_windows.h"
 #include "core/error.h"
 #include "core/os.h"
 #include "core/pe_check.h"

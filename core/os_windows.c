@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/utf8_windows.h"
+#include "common/platform/utf8_windows.h"
 #include "core/error.h"
 
 enum { CACHE_LINE = 64 };

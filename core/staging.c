@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/optimizer_rule.h"
+#include "common/numerics/optimizer_rule.h"
 #include "core/os.h"
 #include "core/routes.h"
 

@@ -3,9 +3,9 @@
 #ifndef KBIT_CPU_KERNELS_H
 #define KBIT_CPU_KERNELS_H
 
-#include "common/blockwise.h"
-#include "common/code_table.h"
-#include "common/optimizer_rule.h"
+#include "common/numerics/blockwise.h"
+#include "common/numerics/code_table.h"
+#include "common/numerics/optimizer_rule.h"
 #include "kbit/plugin.h"
 
 #define CPU_INLINE static inline __attribute__((always_inline))

@@ -3,7 +3,7 @@
 
 #include "backends/cpu/ops.h"
 #include "backends/cpu/system.h"
-#include "common/codebooks.h"
+#include "common/numerics/codebooks.h"
 
 enum { PRIVATE_CACHE_LEVEL = 2, USUAL_PRIVATE_CACHE_BYTES = 1 << 20 };
 

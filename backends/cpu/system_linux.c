@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 #include "backends/cpu/arm/core_name.h"
-#include "common/sysfs.h"
+#include "common/platform/sysfs.h"
 
 enum { SHORT_TEXT = 64, KIB = 1024 };
 

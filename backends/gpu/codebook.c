@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "backends/gpu/plan.h"
-#include "common/codebooks.h"
+#include "common/numerics/codebooks.h"
 
 enum { CODES_4BIT = 16 };
 

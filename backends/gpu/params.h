@@ -2,9 +2,9 @@
 #ifndef KBIT_GPU_PARAMS_H
 #define KBIT_GPU_PARAMS_H
 
-#include "common/blockwise.h"
-#include "common/code_table.h"
-#include "common/optimizer_rule.h"
+#include "common/numerics/blockwise.h"
+#include "common/numerics/code_table.h"
+#include "common/numerics/optimizer_rule.h"
 
 #ifndef KB_DEVICE_CODE
 #define KB_GLOBAL

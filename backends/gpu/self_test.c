@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 #include "backends/gpu/plan.h"
-#include "common/codebooks.h"
+#include "common/numerics/codebooks.h"
 
 enum {
     SIDE = 256, /* the weights are square, so both directions can use them */

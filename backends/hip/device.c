@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 #include "backends/hip/system.h"
-#include "common/shell.h"
+#include "common/platform/shell.h"
 
 #define UNSET_OVERRIDE "`" SHELL_UNSET("HSA_OVERRIDE_GFX_VERSION") "`"
 

@@ -3,7 +3,7 @@
 
 #include "backends/hip/device.h"
 #include "backends/hip/system.h"
-#include "common/shell.h"
+#include "common/platform/shell.h"
 
 static const char *const tiers[] = {"portable", "dot", "matrix", NULL};
 

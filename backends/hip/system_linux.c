@@ -11,7 +11,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "common/amd_sysfs.h"
+#include "common/platform/amd_sysfs.h"
 
 #define LIBRARY "libamdhip64"
 #define PIP_FOLDER "lib/python3*/site-packages/_rocm_sdk_core/lib"

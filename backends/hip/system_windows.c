@@ -4,9 +4,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "common/amd_arch.h"
-#include "common/dxgi_windows.h"
-#include "common/utf8_windows.h"
+#include "common/platform/amd_arch.h"
+#include "common/platform/dxgi_windows.h"
+#include "common/platform/utf8_windows.h"
 
 /* Version 5 has no number in its name. */
 enum { UNNUMBERED_MAJOR = 5, NEWEST_MAJOR = 16 };

@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 #include "backends/xpu/loader.h"
-#include "common/sysfs.h"
+#include "common/platform/sysfs.h"
 
 #define DRIVER_FILE "libze_intel_gpu.so.1"
 #define PERMISSION_REMEDY                                                                          \

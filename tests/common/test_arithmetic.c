@@ -1,9 +1,9 @@
 #include "tests/unit.h"
 
-#include "common/blockwise.h"
-#include "common/code_table.h"
-#include "common/codebooks.h"
-#include "common/optimizer_rule.h"
+#include "common/numerics/blockwise.h"
+#include "common/numerics/code_table.h"
+#include "common/numerics/codebooks.h"
+#include "common/numerics/optimizer_rule.h"
 
 static void f16_round_trips_and_ties_go_to_even(void **unused) {
     (void)unused;

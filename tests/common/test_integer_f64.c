@@ -1,6 +1,6 @@
 /* The bias correction without f64 has the bits of the one with it. */
-#include "common/integer_f64.h"
-#include "common/optimizer_rule.h"
+#include "common/numerics/integer_f64.h"
+#include "common/numerics/optimizer_rule.h"
 #include "tests/unit.h"
 
 enum { DRAWS = 100000 };

@@ -2,7 +2,7 @@
  */
 #include <fenv.h>
 
-#include "common/scalar.h"
+#include "common/numerics/scalar.h"
 #include "tests/core/fixture.h"
 
 enum { HALVES = 1 << 16, NEIGHBOURS = 8, SINGLES = HALVES * NEIGHBOURS };

@@ -4,7 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "common/amd_sysfs.h"
+#include "common/platform/amd_sysfs.h"
 #include "tests/fuzz/examine.h"
 
 #define ADDRESS "0000:03:00.0"

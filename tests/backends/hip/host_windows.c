@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "common/utf8_windows.h"
+#include "common/platform/utf8_windows.h"
 
 size_t host_page_bytes(void) {
     SYSTEM_INFO machine;

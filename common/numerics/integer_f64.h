@@ -3,7 +3,7 @@
 #ifndef KBIT_COMMON_INTEGER_F64_H
 #define KBIT_COMMON_INTEGER_F64_H
 
-#include "common/scalar.h"
+#include "common/numerics/scalar.h"
 
 #define F64_FRACTION_BITS 52
 #define F64_BIAS 1023

@@ -1,6 +1,6 @@
-#include "common/code_table.h"
+#include "common/numerics/code_table.h"
 
-#include "common/codebooks.h"
+#include "common/numerics/codebooks.h"
 
 enum { COARSEST_SHIFT = 20, FINEST_SHIFT = 14 };
 

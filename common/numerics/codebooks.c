@@ -1,5 +1,5 @@
 /* The standard codebooks. Checkpoints depend on these exact bits. */
-#include "common/codebooks.h"
+#include "common/numerics/codebooks.h"
 
 const float nf4_values[16] = {
     -1.0F,         -0.6961928F, -0.52507305F, -0.3949175F, -0.28444138F, -0.18477343F,

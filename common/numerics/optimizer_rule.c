@@ -1,4 +1,4 @@
-#include "common/optimizer_rule.h"
+#include "common/numerics/optimizer_rule.h"
 
 step_constants step_constants_from(const kbit_optimizer_step_args *args) {
     static const int32_t rules[] = {

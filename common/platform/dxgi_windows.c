@@ -1,4 +1,4 @@
-#include "common/dxgi_windows.h"
+#include "common/platform/dxgi_windows.h"
 
 #define COBJMACROS
 #define INITGUID

@@ -2,8 +2,8 @@
 #ifndef KBIT_COMMON_AMD_SYSFS_H
 #define KBIT_COMMON_AMD_SYSFS_H
 
-#include "common/amd_arch.h"
-#include "common/sysfs.h"
+#include "common/platform/amd_arch.h"
+#include "common/platform/sysfs.h"
 
 /* One physical GPU. An unknown number is SYSFS_UNKNOWN, and an unknown text is "". */
 typedef struct {

@@ -7,7 +7,7 @@
 #ifndef KBIT_COMMON_CODE_TABLE_H
 #define KBIT_COMMON_CODE_TABLE_H
 
-#include "common/scalar.h"
+#include "common/numerics/scalar.h"
 
 #define CODE_TABLE_SIZE 256
 #define CODE_TABLE_BUCKETS 3080

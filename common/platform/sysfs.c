@@ -1,4 +1,4 @@
-#include "common/sysfs.h"
+#include "common/platform/sysfs.h"
 
 #include <ctype.h>
 #include <dirent.h>

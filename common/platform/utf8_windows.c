@@ -1,4 +1,4 @@
-#include "common/utf8_windows.h"
+#include "common/platform/utf8_windows.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -3,7 +3,7 @@
 #ifndef KBIT_COMMON_OPTIMIZER_RULE_H
 #define KBIT_COMMON_OPTIMIZER_RULE_H
 
-#include "common/scalar.h"
+#include "common/numerics/scalar.h"
 
 /* lamb is adam, and lars is momentum, with max_unorm. */
 #define RULE_ADAM 0
@@ -37,7 +37,7 @@ KB_FN bool rule_decouples_decay(int rule) {
 }
 
 #ifdef KB_WITHOUT_F64
-#include "common/integer_f64.h"
+#include "common/numerics/integer_f64.h"
 typedef uint64_t step_beta;
 #define bias_correction bias_correction_of_bits
 #else

@@ -1,6 +1,6 @@
 /* KFD's topology has a node for each CPU socket and each partition of a GPU. A node's render minor
  * leads to the PCI device, which has the memory figures and the sensors. */
-#include "common/amd_sysfs.h"
+#include "common/platform/amd_sysfs.h"
 
 #include <stdio.h>
 #include <stdlib.h>

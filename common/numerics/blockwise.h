@@ -2,7 +2,7 @@
 #ifndef KBIT_COMMON_BLOCKWISE_H
 #define KBIT_COMMON_BLOCKWISE_H
 
-#include "common/scalar.h"
+#include "common/numerics/scalar.h"
 
 #define NF4_ZERO_CODE 7U
 #define FP4_ZERO_CODE 0U
