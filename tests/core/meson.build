@@ -35,7 +35,7 @@ test(
   executable(
     'test-pe-check',
     'test_pe_check.c',
-    '../../core/pe_check.c',
+    '../../core/os/pe_check.c',
     include_directories: includes,
     dependencies: [cmocka, kbit_dep],
   ),

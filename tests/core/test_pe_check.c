@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/pe_check.h"
+#include "core/os/pe_check.h"
 #include "tests/unit.h"
 
 /* Offsets in the file. Its one section starts at DATA, and is loaded SHIFT bytes further on. */

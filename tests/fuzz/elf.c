@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/loader.h"
+#include "core/os/loader.h"
 #include "tests/fuzz/target.h"
 
 extern const ElfW(Ehdr) __ehdr_start;

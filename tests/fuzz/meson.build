@@ -4,13 +4,13 @@ endif
 
 fuzz_support = static_library(
   'fuzz-support',
-  '../../core/pe_check.c',
+  '../../core/os/pe_check.c',
   'examine.c',
   'model.c',
   'target.c',
   objects: [
     kbit_command.extract_all_objects(recursive: false),
-    libkbit.extract_objects('elf_check.c'),
+    libkbit.extract_objects('os/elf_check.c'),
   ],
   include_directories: includes,
   dependencies: cli_dependencies,

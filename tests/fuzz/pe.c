@@ -1,7 +1,7 @@
 /* The input is a plugin's DLL. Every name that its imports give must end inside the file. */
 #include <string.h>
 
-#include "core/pe_check.h"
+#include "core/os/pe_check.h"
 #include "tests/fuzz/target.h"
 
 static bool holds_name(const pe_image *image, const char *name) {

@@ -54,7 +54,7 @@ def test_the_page_has_every_command_and_option(page, helps):
 
 
 def test_the_page_has_every_variable(page):
-    settings = (Path(__file__).parents[2] / "core/settings.c").read_text()
+    settings = (Path(__file__).parents[2] / "core/runtime/settings.c").read_text()
     read = set(re.findall(r'"((?:KBIT|BNB)_[A-Z_]+)"', settings))
     assert set(re.findall(r"^\.B ((?:KBIT|BNB)_\w+)$", page.read_text(), re.MULTILINE)) == read
 
