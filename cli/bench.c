@@ -1,7 +1,7 @@
-#include "cli/bench.h"
+#include "cli/bench/bench.h"
 #include "cli/commands.h"
-#include "cli/device.h"
-#include "cli/output.h"
+#include "cli/support/device.h"
+#include "cli/support/output.h"
 
 enum { MOST_ROWS = 65536 };
 

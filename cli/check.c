@@ -1,8 +1,8 @@
 #include "check/check.h"
 #include "cli/commands.h"
-#include "cli/options.h"
-#include "cli/output.h"
-#include "cli/system.h"
+#include "cli/os/system.h"
+#include "cli/support/options.h"
+#include "cli/support/output.h"
 
 /* The lines of a --json run; both NULL otherwise. */
 typedef struct {

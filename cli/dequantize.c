@@ -1,5 +1,5 @@
 #include "cli/commands.h"
-#include "cli/conversion.h"
+#include "cli/support/conversion.h"
 
 static const char *const dtype_names[] = {"bf16", "f16", "f32", NULL};
 static const kbit_dtype dtypes[] = {KBIT_BF16, KBIT_F16, KBIT_F32};

@@ -2,11 +2,11 @@
 #include <stdlib.h>
 
 #include "cli/commands.h"
-#include "cli/device.h"
-#include "cli/gpus.h"
-#include "cli/interrupt.h"
-#include "cli/output.h"
-#include "cli/system.h"
+#include "cli/doctor/gpus.h"
+#include "cli/os/system.h"
+#include "cli/support/device.h"
+#include "cli/support/interrupt.h"
+#include "cli/support/output.h"
 
 #define CLEAR_SCREEN "\033[H\033[J"
 #define ROW_FORMAT "%-12s %9s %9s %6s %6s %7s  %s"

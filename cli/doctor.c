@@ -1,11 +1,11 @@
 /* kbit doctor */
-#include "cli/doctor.h"
+#include "cli/doctor/doctor.h"
 
 #include <stdlib.h>
 
 #include "cli/commands.h"
-#include "cli/options.h"
-#include "cli/output.h"
+#include "cli/support/options.h"
+#include "cli/support/output.h"
 
 enum { DEFAULT_TIME_LIMIT = 15, LONGEST_TIME_LIMIT = 3600 };
 

@@ -3,8 +3,8 @@
 #include <math.h>
 
 #include "cli/commands.h"
-#include "cli/conversion.h"
-#include "cli/device.h"
+#include "cli/support/conversion.h"
+#include "cli/support/device.h"
 
 enum { BITS_PER_BYTE = 8, FORMAT_TEXT_BYTES = 48 };
 

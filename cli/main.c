@@ -2,9 +2,9 @@
 #include <string.h>
 
 #include "cli/commands.h"
-#include "cli/options.h"
-#include "cli/output.h"
-#include "cli/system.h"
+#include "cli/os/system.h"
+#include "cli/support/options.h"
+#include "cli/support/output.h"
 
 typedef struct {
     const char *name;

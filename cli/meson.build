@@ -1,11 +1,11 @@
 cli_sources = files(
-  'device.c',
-  'interrupt.c',
+  'support/device.c',
+  'support/interrupt.c',
   'main.c',
-  'options.c',
-  'output.c',
-  'progress.c',
-  'system_@0@.c'.format(os),
+  'support/options.c',
+  'support/output.c',
+  'support/progress.c',
+  'os/system_@0@.c'.format(os),
 )
 cli_dependencies = [kbit_dep, dependency('jansson'), libdl, libm]
 if windows
@@ -13,17 +13,17 @@ if windows
 endif
 
 # One line for each subcommand.
-cli_sources += files('devices.c', 'gpus.c', 'gpus_@0@.c'.format(system_name), 'inventory.c')
+cli_sources += files('devices.c', 'doctor/gpus.c', 'doctor/gpus_@0@.c'.format(system_name), 'doctor/inventory.c')
 cli_dependencies += common_dep
-cli_sources += files('doctor.c', 'doctor_diagnosis.c', 'doctor_probe.c')
-cli_sources += files('doctor_text.c', 'doctor_variables.c', 'doctor_@0@.c'.format(system_name))
-cli_sources += files('child.c', 'child_@0@.c'.format(os), 'demangle_@0@.c'.format(os))
+cli_sources += files('doctor.c', 'doctor/diagnosis.c', 'doctor/probe.c')
+cli_sources += files('doctor/text.c', 'doctor/variables.c', 'doctor/machine_@0@.c'.format(system_name))
+cli_sources += files('os/child.c', 'os/child_@0@.c'.format(os), 'doctor/demangle_@0@.c'.format(os))
 cli_sources += files('check.c')
 cli_dependencies += check_dep
-cli_sources += files('conversion.c', 'dequantize.c', 'inspect.c', 'quantize.c')
+cli_sources += files('support/conversion.c', 'dequantize.c', 'inspect.c', 'quantize.c')
 cli_dependencies += checkpoint_dep
-cli_sources += files('bench.c', 'bench_layer.c', 'bench_model.c', 'bench_ops.c')
-cli_sources += files('bench_report.c', 'bench_timer.c')
+cli_sources += files('bench.c', 'bench/layer.c', 'bench/model.c', 'bench/ops.c')
+cli_sources += files('bench/report.c', 'bench/timer.c')
 cli_dependencies += threads
 
 kbit_command = executable(

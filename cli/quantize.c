@@ -1,5 +1,5 @@
 #include "cli/commands.h"
-#include "cli/conversion.h"
+#include "cli/support/conversion.h"
 
 enum { DEFAULT_BLOCK_SIZE = 64, LAST_CHOICE = KBIT_CHOICE_OTHER };
 

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "cli/doctor.h"
+#include "cli/doctor/doctor.h"
 
 static void check_line(void *user, kbit_log_level level, const char *message) {
     (void)user, (void)level;

@@ -1,0 +1,131 @@
+#include "cli/support/conversion.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "cli/support/device.h"
+#include "cli/support/interrupt.h"
+
+enum { WIDEST_COLUMN = 72 };
+
+static int show_progress(void *user, uint64_t done, uint64_t total, const char *item) {
+    cli_conversion *conversion = user;
+    cli_progress_update(&conversion->progress, done, total, item);
+    return cli_interrupted();
+}
+
+static void note_left_out(void *user, const char *name) {
+    cli_conversion *conversion = user;
+    if (json_array_append_new(conversion->left_out, cli_json_text(name)) == 0)
+        return;
+    json_decref(conversion->left_out);
+    conversion->left_out = NULL; /* which fails the report */
+}
+
+int cli_conversion_open(cli_conversion *conversion, const cli_arguments *arguments,
+                        const char *label, bool force) {
+    *conversion = (cli_conversion){
+        .source_info = {.struct_size = sizeof conversion->source_info},
+        .destination = {.struct_size = sizeof conversion->destination,
+                        .path = arguments->operands[1],
+                        .flags = force ? KBIT_DESTINATION_REPLACE : 0,
+                        .progress = show_progress,
+                        .left_out = note_left_out,
+                        .user = conversion},
+        .left_out = json_array(),
+    };
+    if (kbit_checkpoint_open(arguments->operands[0], &conversion->source) != KBIT_OK ||
+        kbit_checkpoint_get_info(conversion->source, &conversion->source_info) != KBIT_OK)
+        return cli_fail_from_library();
+    conversion->device = cli_open_device(arguments);
+    cli_catch_interrupts();
+    conversion->progress = cli_progress_start(label, NULL);
+    return conversion->device ? EXIT_SUCCESS : EXIT_FAILURE;
+}
+
+void cli_conversion_close(cli_conversion *conversion) {
+    json_decref(conversion->left_out);
+    cli_close_device(conversion->device);
+    kbit_checkpoint_close(conversion->source);
+}
+
+int cli_conversion_fail_report(const cli_conversion *conversion, const char *reason) {
+    return cli_fail("%s is complete, but its report failed: %s", conversion->destination.path,
+                    reason           ? reason
+                    : ferror(stdout) ? "cannot write it"
+                                     : "out of memory");
+}
+
+json_t *cli_conversion_report(const cli_conversion *conversion) {
+    const double seconds = cli_now() - conversion->progress.started;
+    cli_progress_erase();
+    kbit_checkpoint *written;
+    kbit_checkpoint_info info = {.struct_size = sizeof info};
+    if (kbit_checkpoint_open(conversion->destination.path, &written) != KBIT_OK) {
+        cli_conversion_fail_report(conversion, kbit_last_error());
+        return NULL;
+    }
+    kbit_checkpoint_get_info(written, &info);
+    kbit_checkpoint_close(written);
+    const int64_t modules = info.module_count + conversion->source_info.module_count;
+    // clang-format off
+    json_t *report = json_pack("{s:o, s:s, s:I, s:I, s:I, s:f, s:O}",
+        "destination", cli_json_text(conversion->destination.path),
+        "device", kbit_device_id(conversion->device),
+        "module_count", (json_int_t)modules,
+        "source_bytes", (json_int_t)conversion->source_info.bytes,
+        "bytes", (json_int_t)info.bytes,
+        "seconds", seconds,
+        "left_out", conversion->left_out);
+    // clang-format on
+    if (!report)
+        cli_conversion_fail_report(conversion, NULL);
+    return report;
+}
+
+void cli_conversion_print(const json_t *report) {
+    size_t i;
+    const json_t *name;
+    json_array_foreach(json_object_get(report, "left_out"), i, name) {
+        cli_line(stdout, "not copied: %s", json_string_value(name));
+    }
+    cli_line(stdout, "wrote %s: %s of tensors, from %s, in %s on %s",
+             cli_text_at(report, "destination"), cli_size(cli_number_at(report, "bytes")).text,
+             cli_size(cli_number_at(report, "source_bytes")).text,
+             cli_duration(cli_number_at(report, "seconds")).text, cli_text_at(report, "device"));
+}
+
+const char *cli_text_at(const json_t *object, const char *key) {
+    const char *text = json_string_value(json_object_get(object, key));
+    return text ? text : "";
+}
+
+double cli_number_at(const json_t *object, const char *key) {
+    const json_t *value = json_object_get(object, key);
+    return json_is_number(value) ? json_number_value(value) : NAN;
+}
+
+json_t *cli_json_shape(const int64_t *shape, int rank) {
+    json_t *sizes = json_array();
+    for (int i = 0; i < rank; i++)
+        if (json_array_append_new(sizes, json_integer(shape[i])) != 0) {
+            json_decref(sizes);
+            return NULL;
+        }
+    return sizes;
+}
+
+cli_shape_text cli_shape(const int64_t *sizes, int rank) {
+    cli_shape_text shape = {"scalar"};
+    for (int i = 0; i < rank; i++) {
+        const size_t used = i ? strlen(shape.text) : 0;
+        snprintf(shape.text + used, sizeof shape.text - used, "%s%lld", i ? " x " : "",
+                 (long long)sizes[i]);
+    }
+    return shape;
+}
+
+int cli_widen_column(int width, const char *text) {
+    const size_t length = strlen(text);
+    return length > (size_t)width && length <= WIDEST_COLUMN ? (int)length : width;
+}
