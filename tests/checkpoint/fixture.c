@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "checkpoint/files.h"
+#include "checkpoint/os/files.h"
 
 int fixture_setup(void **state) {
     static fixture test;

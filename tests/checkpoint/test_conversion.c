@@ -2,7 +2,7 @@
 #include <math.h>
 #include <stdio.h>
 
-#include "checkpoint/files.h"
+#include "checkpoint/os/files.h"
 #include "tests/checkpoint/fixture.h"
 
 enum { MOST_ROWS = 40, MOST_COLUMNS = 300 };

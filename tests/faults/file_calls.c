@@ -1,4 +1,4 @@
-/* The calls that checkpoint/files_posix.c makes, under their names for 64-bit offsets. */
+/* The calls that checkpoint/os/files_posix.c makes, under their names for 64-bit offsets. */
 #undef _FORTIFY_SOURCE
 #include <errno.h>
 #include <fcntl.h>

@@ -1,0 +1,116 @@
+/* Copies a model folder's tokenizer and other side files, and leaves out other copies of its
+ * weights. */
+#include <ctype.h>
+
+#include "checkpoint/convert/conversion.h"
+#include "checkpoint/safetensors/foreign.h"
+
+enum { MAX_FOLDER_DEPTH = 8 };
+
+/* A folder or file of the source. */
+typedef struct {
+    const char *path;
+    const char *name; /* from the top of the model's folder; "" for that */
+    int depth;
+    bool with_weights;
+} source_entry;
+
+static kbit_status copy_entry(conversion *job, source_entry entry);
+
+static kbit_status copy_bytes(conversion *job, const char *name, const open_file *from,
+                              open_file *to) {
+    for (uint64_t done = 0; done < from->stamp.size; done += CHUNK_BYTES) {
+        const size_t size = smaller(from->stamp.size - done, CHUNK_BYTES);
+        TRY(conversion_progress(job, name, 0));
+        TRY(file_read(from, done, size, job->chunk));
+        TRY(file_write(to, done, job->chunk, size));
+    }
+    return file_finish(to);
+}
+
+static kbit_status copy_file(conversion *job, source_entry entry) {
+    open_file from;
+    open_file to;
+    TRY(file_open(entry.path, &from));
+    kbit_status status = output_create_file(&job->output, entry.name, from.stamp.size, &to);
+    if (status == KBIT_OK)
+        status = copy_bytes(job, entry.name, &from, &to);
+    file_close(&to);
+    file_close(&from);
+    return status;
+}
+
+static kbit_status leave_out(const conversion *job, source_entry entry) {
+    if (job->destination.left_out)
+        job->destination.left_out(job->destination.user, entry.name);
+    return KBIT_OK;
+}
+
+static kbit_status copy_child(conversion *job, source_entry folder, const char *child) {
+    char *path = NULL;
+    char *name = NULL;
+    kbit_status status = path_join(folder.path, child, &path);
+    if (status == KBIT_OK)
+        status = format_text(&name, "%s%s%s", folder.name, folder.depth ? "/" : "", child);
+    if (status == KBIT_OK)
+        status = copy_entry(job, (source_entry){path, name, folder.depth + 1, folder.with_weights});
+    free(path);
+    free(name);
+    return status;
+}
+
+static kbit_status copy_listed(conversion *job, source_entry folder,
+                               const folder_listing *listing) {
+    /* Folders such as 2_Dense are stages of a sentence-transformers model. Others that hold weights
+     * are exports or training checkpoints. */
+    if (folder.depth == 1 && isdigit((unsigned char)folder.name[0]) && strchr(folder.name, '_'))
+        folder.with_weights = true;
+    for (size_t i = 0; folder.depth && !folder.with_weights && i < listing->count; i++)
+        if (is_weights_name(listing->names[i]))
+            return leave_out(job, folder);
+    if (folder.depth)
+        TRY(output_create_folder(&job->output, folder.name));
+    for (size_t i = 0; i < listing->count; i++)
+        TRY(copy_child(job, folder, listing->names[i]));
+    return KBIT_OK;
+}
+
+static kbit_status copy_folder(conversion *job, source_entry folder) {
+    folder_listing listing;
+    TRY(folder_list(folder.path, &listing));
+    const kbit_status status = copy_listed(job, folder, &listing);
+    folder_listing_free(&listing);
+    return status;
+}
+
+static int compare_shard_path(const void *path, const void *shard) {
+    return strcmp(path, ((const shard_file *)shard)->path);
+}
+
+/* Shards are in the order of their names. */
+static bool is_rewritten(const kbit_checkpoint *source, source_entry entry) {
+    return same_text(entry.name, CONFIG_NAME) ||
+           (source->index_path && same_text(entry.path, source->index_path)) ||
+           bsearch(entry.path, source->shards, source->shard_count, sizeof *source->shards,
+                   compare_shard_path);
+}
+
+static kbit_status copy_entry(conversion *job, source_entry entry) {
+    if (is_rewritten(job->source, entry))
+        return KBIT_OK;
+    const path_kind kind = path_kind_of(entry.path);
+    if (kind == PATH_FILE && (entry.with_weights || !is_weights_name(entry.name)))
+        return copy_file(job, entry);
+    if (kind != PATH_FOLDER)
+        return leave_out(job, entry);
+    /* .git, .cache, and the output itself if it lies inside the source. */
+    if (path_name(entry.path)[0] == '.')
+        return KBIT_OK;
+    if (path_is_link(entry.path) || entry.depth > MAX_FOLDER_DEPTH)
+        return leave_out(job, entry);
+    return copy_folder(job, entry);
+}
+
+kbit_status conversion_copy_side_files(conversion *job) {
+    return copy_folder(job, (source_entry){.path = job->source->path, .name = ""});
+}

@@ -1,0 +1,208 @@
+/* Opening a checkpoint, and finding and reading its tensors. */
+#include "checkpoint/model/model.h"
+
+#include <stdio.h>
+
+#include "checkpoint/model/architecture.h"
+
+static const char *const torch_names[] = {
+    [KBIT_F32] = "float32", [KBIT_F16] = "float16", [KBIT_BF16] = "bfloat16"};
+
+kbit_dtype dtype_from_torch_name(const char *name) {
+    for (kbit_dtype dtype = KBIT_F32; dtype <= KBIT_BF16; dtype++)
+        if (same_text(name, torch_names[dtype]))
+            return dtype;
+    return 0;
+}
+
+const char *dtype_torch_name(kbit_dtype dtype) {
+    return torch_names[dtype];
+}
+
+static int compare_names(const void *a, const void *b) {
+    return strcmp(((const stored_tensor *)a)->name, ((const stored_tensor *)b)->name);
+}
+
+kbit_status model_sort_tensors(kbit_checkpoint *model) {
+    if (model->tensor_count)
+        qsort(model->tensors, model->tensor_count, sizeof *model->tensors, compare_names);
+    for (size_t i = 1; i < model->tensor_count; i++) {
+        const stored_tensor *pair = &model->tensors[i - 1];
+        if (compare_names(&pair[0], &pair[1]) == 0)
+            return MALFORMED("tensor '%s' is stored twice: in %s and in %s", pair->name,
+                             model->shards[pair[0].shard].path, model->shards[pair[1].shard].path);
+    }
+    return KBIT_OK;
+}
+
+const stored_tensor *model_tensor(const kbit_checkpoint *model, const char *name) {
+    if (model->tensor_count == 0)
+        return NULL;
+    return bsearch(&(stored_tensor){.name = name}, model->tensors, model->tensor_count,
+                   sizeof *model->tensors, compare_names);
+}
+
+const stored_tensor *model_tensor_beside(const kbit_checkpoint *model, const char *stem,
+                                         size_t length, const char *suffix) {
+    char name[MAX_NAME_BYTES + 1];
+    const int needed = snprintf(name, sizeof name, "%.*s%s", (int)length, stem, suffix);
+    return needed <= MAX_NAME_BYTES ? model_tensor(model, name) : NULL;
+}
+
+/* Shards are opened for each read, since a model may have more than a process may keep open. */
+kbit_status model_read(const kbit_checkpoint *model, const stored_tensor *tensor, uint64_t offset,
+                       size_t bytes, void *dst) {
+    const shard_file *shard = &model->shards[tensor->shard];
+    open_file file;
+    TRY(file_open(shard->path, &file));
+    const kbit_status status = memcmp(&file.stamp, &shard->stamp, sizeof file.stamp) == 0
+                                   ? file_read(&file, tensor->offset + offset, bytes, dst)
+                                   : FAIL(KBIT_ERROR_IO, "%s changed while in use", shard->path);
+    file_close(&file);
+    return status;
+}
+
+kbit_status model_read_values(const kbit_checkpoint *model, const stored_tensor *tensor,
+                              int64_t first, int64_t count, kbit_dtype dtype, void *dst) {
+    const size_t size = kbit_dtype_size(tensor->dtype);
+    if (dtype == tensor->dtype || count == 0)
+        return model_read(model, tensor, first * size, count * size, dst);
+    void *stored = malloc(count * size);
+    if (!stored)
+        return OUT_OF_MEMORY();
+    kbit_status status = model_read(model, tensor, first * size, count * size, stored);
+    if (status == KBIT_OK)
+        status = kbit_convert(dst, dtype, stored, tensor->dtype, count);
+    free(stored);
+    return status;
+}
+
+const char *model_class_name(const kbit_checkpoint *model) {
+    const json_t *classes = json_object_get(model->config, "architectures");
+    const char *name = json_string_value(json_array_get(classes, 0));
+    return name ? name : "";
+}
+
+static kbit_status read_model(kbit_checkpoint *model, const char *path) {
+    TRY(format_text(&model->path, "%s", path));
+    model->is_folder = path_kind_of(path) == PATH_FOLDER;
+    if (model->is_folder) {
+        TRY(model_read_folder(model));
+    } else {
+        char *shard;
+        TRY(format_text(&shard, "%s", path));
+        TRY(safetensors_add_shard(model, shard));
+        TRY(model_sort_tensors(model));
+    }
+    model_identify_architecture(model);
+    return model_find_modules(model);
+}
+
+kbit_status kbit_checkpoint_open(const char *path, kbit_checkpoint **checkpoint) {
+    REQUIRE(checkpoint);
+    *checkpoint = NULL;
+    REQUIRE(path);
+    kbit_checkpoint *model = calloc(1, sizeof *model);
+    if (!model)
+        return OUT_OF_MEMORY();
+    const kbit_status status = read_model(model, path);
+    if (status == KBIT_OK)
+        *checkpoint = model;
+    else
+        kbit_checkpoint_close(model);
+    return status;
+}
+
+void kbit_checkpoint_close(kbit_checkpoint *checkpoint) {
+    if (!checkpoint)
+        return;
+    for (size_t i = 0; i < checkpoint->module_count; i++) {
+        free(checkpoint->modules[i].name);
+        free(checkpoint->modules[i].shape);
+    }
+    for (size_t i = 0; i < checkpoint->tensor_count; i++)
+        free(checkpoint->tensors[i].shape);
+    for (size_t i = 0; i < checkpoint->shard_count; i++)
+        free(checkpoint->shards[i].path);
+    free(checkpoint->modules);
+    free(checkpoint->tensors);
+    free(checkpoint->shards);
+    free(checkpoint->metadata_entries);
+    json_decref(checkpoint->metadata);
+    json_decref(checkpoint->config);
+    json_text_free(&checkpoint->config_text);
+    free(checkpoint->config_path);
+    free(checkpoint->index_path);
+    free(checkpoint->path);
+    free(checkpoint);
+}
+
+kbit_status kbit_checkpoint_get_info(const kbit_checkpoint *checkpoint,
+                                     kbit_checkpoint_info *info) {
+    REQUIRE(checkpoint);
+    const kbit_checkpoint_info ours = {
+        .model_type = json_text_of(checkpoint->config, "model_type"),
+        .architecture = model_class_name(checkpoint),
+        .shard_count = (int64_t)checkpoint->shard_count,
+        .tensor_count = (int64_t)checkpoint->tensor_count,
+        .module_count = (int64_t)checkpoint->module_count,
+        .metadata_count = (int64_t)json_object_size(checkpoint->metadata),
+        .bytes = checkpoint->bytes,
+        .known_architecture = checkpoint->architecture != NULL,
+    };
+    return give_struct(info, &ours, sizeof ours, "kbit_checkpoint_info");
+}
+
+kbit_status kbit_checkpoint_get_metadata(const kbit_checkpoint *checkpoint, int64_t index,
+                                         const char **key, const char **value) {
+    REQUIRE(checkpoint);
+    REQUIRE(key);
+    REQUIRE(value);
+    TRY(check_number("metadata entry", index, json_object_size(checkpoint->metadata)));
+    *key = checkpoint->metadata_entries[index].key;
+    *value = checkpoint->metadata_entries[index].value;
+    return KBIT_OK;
+}
+
+const char *kbit_checkpoint_find_metadata(const kbit_checkpoint *checkpoint, const char *key) {
+    return checkpoint && key ? json_string_value(json_object_get(checkpoint->metadata, key)) : NULL;
+}
+
+int64_t kbit_checkpoint_find_tensor(const kbit_checkpoint *checkpoint, const char *name) {
+    const stored_tensor *tensor = checkpoint && name ? model_tensor(checkpoint, name) : NULL;
+    return tensor ? tensor - checkpoint->tensors : -1;
+}
+
+kbit_status kbit_checkpoint_get_tensor(const kbit_checkpoint *checkpoint, int64_t tensor,
+                                       kbit_tensor_info *info) {
+    REQUIRE(checkpoint);
+    TRY(check_number("tensor", tensor, checkpoint->tensor_count));
+    const stored_tensor *stored = &checkpoint->tensors[tensor];
+    const kbit_tensor_info ours = {
+        .name = stored->name,
+        .type = stored->type,
+        .file = path_name(checkpoint->shards[stored->shard].path),
+        .dtype = stored->dtype,
+        .rank = stored->rank,
+        .shape = stored->shape,
+        .count = stored->count,
+        .bytes = stored->bytes,
+        .module = stored->module,
+    };
+    return give_struct(info, &ours, sizeof ours, "kbit_tensor_info");
+}
+
+kbit_status kbit_checkpoint_read_tensor(const kbit_checkpoint *checkpoint, int64_t tensor,
+                                        uint64_t offset, size_t bytes, void *dst) {
+    REQUIRE(checkpoint);
+    TRY(check_number("tensor", tensor, checkpoint->tensor_count));
+    const stored_tensor *stored = &checkpoint->tensors[tensor];
+    if (offset > stored->bytes || bytes > stored->bytes - offset)
+        return FAIL(KBIT_ERROR_ARGUMENT, "%zu bytes from %llu pass the %llu bytes of tensor '%s'",
+                    bytes, (unsigned long long)offset, (unsigned long long)stored->bytes,
+                    stored->name);
+    if (bytes == 0)
+        return KBIT_OK;
+    REQUIRE(dst);
+    return model_read(checkpoint, stored, offset, bytes, dst);
+}

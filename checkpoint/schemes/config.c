@@ -1,0 +1,61 @@
+#include "checkpoint/schemes/config.h"
+
+#define INDENT "  "
+
+typedef struct {
+    const json_t *changes;
+    text_buffer *text;
+    bool has_members;
+} config_writer;
+
+static void start_member(config_writer *writer) {
+    text_add(writer->text, writer->has_members ? ",\n" INDENT : "\n" INDENT);
+    writer->has_members = true;
+}
+
+/* A bare carriage return or line feed in JSON can only be white space. */
+static void add_lines(text_buffer *text, const char *at, const char *end, const char *line_break) {
+    for (; at < end; at++) {
+        if (*at == '\n')
+            text_add(text, line_break);
+        else if (*at != '\r')
+            text_add_bytes(text, at, 1);
+    }
+}
+
+static kbit_status keep_member(void *user, const json_member *member) {
+    config_writer *writer = user;
+    if (!json_object_get(writer->changes, member->key)) {
+        start_member(writer);
+        add_lines(writer->text, member->whole.start, member->whole.end, "\n");
+    }
+    return KBIT_OK;
+}
+
+static kbit_status add_member(config_writer *writer, const char *key, const json_t *value) {
+    text_buffer dumped = {0};
+    text_add_json(&dumped, value, JSON_INDENT(2) | JSON_SORT_KEYS | JSON_ENSURE_ASCII);
+    if (!dumped.failed) {
+        start_member(writer);
+        text_add_quoted(writer->text, key);
+        text_add(writer->text, ": ");
+        add_lines(writer->text, dumped.bytes, dumped.bytes + dumped.size, "\n" INDENT);
+    }
+    free(dumped.bytes);
+    return text_status(&dumped);
+}
+
+kbit_status config_rewrite(const kbit_checkpoint *model, json_t *changes, text_buffer *text) {
+    config_writer writer = {.changes = changes, .text = text};
+    text_add(text, "{");
+    TRY(json_text_each_member(&model->config_text, model->config_text.all, MAX_JSON_VALUES,
+                              keep_member, &writer));
+    const char *key;
+    json_t *value;
+    json_object_foreach(changes, key, value) {
+        if (!json_is_null(value))
+            TRY(add_member(&writer, key, value));
+    }
+    text_add(text, "\n}\n");
+    return text_status(text);
+}
