@@ -8,10 +8,10 @@ cpu_args = [
 cpu_deps = [common_dep, dependency('openmp'), libdl, threads]
 
 # Each part is built with its own instruction set, and only entered where that runs.
-cpu_parts = {'portable': {'sources': files('loops.c', 'portable.c'), 'args': []}}
+cpu_parts = {'portable': {'sources': files('kernels/loops.c', 'kernels/portable.c'), 'args': []}}
 cpu_tiers = ['portable']
-cpu_tier_choice = files('tiers_generic.c')
-cpu_vector_sources = files('loops.c', 'vector/codec.c', 'vector/codec4.c', 'vector/product.c')
+cpu_tier_choice = files('kernels/tiers_generic.c')
+cpu_vector_sources = files('kernels/loops.c', 'vector/codec.c', 'vector/codec4.c', 'vector/product.c')
 if host_machine.cpu_family() == 'x86_64'
   subdir('x86')
 elif host_machine.cpu_family() == 'aarch64'
@@ -23,7 +23,7 @@ cpu_optimization = get_option('b_sanitize') == 'none' ? '3' : '1'
 cpu_part_libraries = []
 foreach name, part : cpu_parts
   if windows and name.startswith('amx')
-    part += {'args': [part['args'], '-include', meson.current_source_dir() / 'amx_windows.h']}
+    part += {'args': [part['args'], '-include', meson.current_source_dir() / 'x86/amx_windows.h']}
   endif
   cpu_part_libraries += static_library(
     'kbit-cpu-' + name,
@@ -38,18 +38,18 @@ endforeach
 
 cpu_plugin = shared_module(
   'kbit-cpu',
-  'blockwise.c',
-  'dots.c',
-  'int8_codec.c',
-  'int8_matmul.c',
-  'matmul.c',
-  'optimizer.c',
-  'panel.c',
+  'ops/blockwise.c',
+  'product/dots.c',
+  'ops/int8_codec.c',
+  'ops/int8_matmul.c',
+  'ops/matmul.c',
+  'ops/optimizer.c',
+  'product/panel.c',
   'plugin.c',
-  'product.c',
-  'run.c',
-  'system_@0@.c'.format(system_name),
-  'tiles.c',
+  'product/product.c',
+  'threads/run.c',
+  'os/system_@0@.c'.format(system_name),
+  'product/tiles.c',
   cpu_tier_choice,
   name_prefix: '',
   c_args: cpu_args,

@@ -1,8 +1,8 @@
 /* The CPU plugin's entry point and its one device. */
 #include <stdlib.h>
 
-#include "backends/cpu/ops.h"
-#include "backends/cpu/system.h"
+#include "backends/cpu/ops/ops.h"
+#include "backends/cpu/os/system.h"
 #include "common/numerics/codebooks.h"
 
 enum { PRIVATE_CACHE_LEVEL = 2, USUAL_PRIVATE_CACHE_BYTES = 1 << 20 };

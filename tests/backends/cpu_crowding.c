@@ -1,5 +1,5 @@
 /* The choice between a team of threads and one alone, on a simulated clock. */
-#include "backends/cpu/crowding.h"
+#include "backends/cpu/threads/crowding.h"
 #include "tests/unit.h"
 
 enum { JOBS = 200000, THREADS = 8 };

@@ -2,7 +2,7 @@
 #ifndef KBIT_CPU_ARM_H
 #define KBIT_CPU_ARM_H
 
-#include "backends/cpu/kernels.h"
+#include "backends/cpu/kernels/kernels.h"
 
 void cpu_fill_neon_codec4(cpu_kernels *kernels);
 void cpu_fill_neon_product(cpu_kernels *kernels);

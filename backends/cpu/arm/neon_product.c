@@ -2,7 +2,7 @@
 #include "backends/cpu/arm/arm.h"
 #include "backends/cpu/arm/dot.h"
 #include "backends/cpu/arm/tile.h"
-#include "backends/cpu/portable.h"
+#include "backends/cpu/kernels/portable.h"
 
 CPU_INLINE void transpose_square(uint32_t *dst, int64_t dst_stride, const uint32_t *src,
                                  int64_t src_stride) {

@@ -4,7 +4,7 @@
 #include <sys/auxv.h>
 
 #include "backends/cpu/arm/arm.h"
-#include "backends/cpu/portable.h"
+#include "backends/cpu/kernels/portable.h"
 #include "backends/cpu/vector/vector.h"
 
 const char *const cpu_tier_names[] = {"portable", "neon", "dotprod", "bfdot", NULL};

@@ -1,7 +1,7 @@
 /* Conversions and the 8-bit codec, with the same bits as the portable tier. */
 #include "backends/cpu/vector/codec.h"
 
-#include "backends/cpu/portable.h"
+#include "backends/cpu/kernels/portable.h"
 #include "backends/cpu/vector/vector.h"
 
 enum { SEARCH_VALUES = 256 };

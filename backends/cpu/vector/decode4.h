@@ -3,7 +3,7 @@
 #define KBIT_CPU_VECTOR_DECODE4_H
 
 #include CPU_VECTOR_HEADER
-#include "backends/cpu/portable.h"
+#include "backends/cpu/kernels/portable.h"
 
 enum { GROUP_PAIR = 2 * CODE_GROUP };
 

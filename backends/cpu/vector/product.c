@@ -1,5 +1,5 @@
 /* Products in f32 and int16 arithmetic, and the transposition that feeds the tiles. */
-#include "backends/cpu/portable.h"
+#include "backends/cpu/kernels/portable.h"
 #include "backends/cpu/vector/multiply.h"
 #include "backends/cpu/vector/vector.h"
 

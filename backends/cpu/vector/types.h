@@ -4,7 +4,7 @@
 #ifndef KBIT_CPU_VECTOR_TYPES_H
 #define KBIT_CPU_VECTOR_TYPES_H
 
-#include "backends/cpu/kernels.h"
+#include "backends/cpu/kernels/kernels.h"
 
 enum {
     VECTOR_BYTES = 4 * LANES,

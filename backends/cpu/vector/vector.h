@@ -1,7 +1,7 @@
 #ifndef KBIT_CPU_VECTOR_H
 #define KBIT_CPU_VECTOR_H
 
-#include "backends/cpu/kernels.h"
+#include "backends/cpu/kernels/kernels.h"
 
 void cpu_fill_codec_avx2(cpu_kernels *kernels);
 void cpu_fill_codec_avx512(cpu_kernels *kernels);

@@ -4,7 +4,7 @@
 
 #include <immintrin.h>
 
-#include "backends/cpu/kernels.h"
+#include "backends/cpu/kernels/kernels.h"
 
 enum {
     SIDE = 16, /* of a tile, in words */

@@ -1,5 +1,5 @@
 /* 8-bit decoding for processors whose gathers are cheaper than eight permutations. */
-#include "backends/cpu/portable.h"
+#include "backends/cpu/kernels/portable.h"
 #include "backends/cpu/vector/codec.h"
 #include "backends/cpu/x86/x86.h"
 

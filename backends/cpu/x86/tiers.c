@@ -2,9 +2,9 @@
  * feature tests also ask whether the system saves the registers concerned. */
 #include <cpuid.h>
 
-#include "backends/cpu/loops.h"
-#include "backends/cpu/portable.h"
-#include "backends/cpu/system.h"
+#include "backends/cpu/kernels/loops.h"
+#include "backends/cpu/kernels/portable.h"
+#include "backends/cpu/os/system.h"
 #include "backends/cpu/vector/vector.h"
 #include "backends/cpu/x86/x86.h"
 

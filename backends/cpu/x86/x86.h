@@ -2,7 +2,7 @@
 #ifndef KBIT_CPU_X86_H
 #define KBIT_CPU_X86_H
 
-#include "backends/cpu/kernels.h"
+#include "backends/cpu/kernels/kernels.h"
 
 void cpu_fill_adam_avx2(cpu_kernels *kernels);
 void cpu_fill_adam_avx512(cpu_kernels *kernels);

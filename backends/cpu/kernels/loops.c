@@ -1,7 +1,7 @@
 /* Loops without branches over f32 values in the first-level cache. This file is built once for
  * each tier, and the compiler vectorises it: so the rules in common/ run as they are written, and
  * every tier gives the same bits. */
-#include "backends/cpu/loops.h"
+#include "backends/cpu/kernels/loops.h"
 
 enum { PARTIAL_SUMS = 16 };
 

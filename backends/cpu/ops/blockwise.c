@@ -1,5 +1,5 @@
 /* The 4-bit and 8-bit codecs. */
-#include "backends/cpu/ops.h"
+#include "backends/cpu/ops/ops.h"
 
 cpu_weight4 cpu_weight4_from(const kbit_weight4 *weight) {
     cpu_weight4 resolved = {

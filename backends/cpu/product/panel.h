@@ -2,7 +2,7 @@
 #ifndef KBIT_CPU_PANEL_H
 #define KBIT_CPU_PANEL_H
 
-#include "backends/cpu/product.h"
+#include "backends/cpu/product/product.h"
 
 /* A transposed operand is fetched this many rows at a time: whole groups of codes, and whole tiles
  * of every kernel. */

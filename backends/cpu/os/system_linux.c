@@ -1,4 +1,4 @@
-#include "backends/cpu/system.h"
+#include "backends/cpu/os/system.h"
 
 #include <dlfcn.h>
 #include <omp.h>
@@ -9,7 +9,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "backends/cpu/arm/core_name.h"
+#include "backends/cpu/os/arm_core_name.h"
 #include "common/platform/sysfs.h"
 
 enum { SHORT_TEXT = 64, KIB = 1024 };

@@ -3,7 +3,7 @@
  * A thread takes a band of consecutive rows of weights, which is one run of memory, and prefetches
  * the next band as it goes. 4-bit codes are decoded in registers in whatever order is cheapest;
  * the activations are put into that order once. */
-#include "backends/cpu/product.h"
+#include "backends/cpu/product/product.h"
 
 enum {
     BAND_ROWS = 16,

@@ -1,5 +1,5 @@
 /* The tiers of an architecture that has no vector kernels. */
-#include "backends/cpu/portable.h"
+#include "backends/cpu/kernels/portable.h"
 
 const char *const cpu_tier_names[] = {"portable", NULL};
 

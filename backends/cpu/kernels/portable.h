@@ -2,7 +2,7 @@
 #ifndef KBIT_CPU_PORTABLE_H
 #define KBIT_CPU_PORTABLE_H
 
-#include "backends/cpu/kernels.h"
+#include "backends/cpu/kernels/kernels.h"
 
 void cpu_fill_portable(cpu_kernels *kernels);
 

@@ -1,7 +1,7 @@
 /* The optimizer step. The whole list is cut into equal chunks, so small tensors share the threads
  * as well as large ones. A block of state is decoded, stepped and coded again inside the
  * first-level cache. With max_unorm, a first pass that writes nothing measures each chunk. */
-#include "backends/cpu/ops.h"
+#include "backends/cpu/ops/ops.h"
 
 enum { CHUNK_VALUES = TASK_VALUES, STATE_PARTS = 3, PREFETCH_VALUES = 4 * KBIT_STATE_BLOCK };
 

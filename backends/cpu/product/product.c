@@ -1,4 +1,4 @@
-#include "backends/cpu/product.h"
+#include "backends/cpu/product/product.h"
 
 void cpu_store_sums(const void *context, const cpu_sums *sums) {
     const cpu_result *result = context;

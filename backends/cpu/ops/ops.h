@@ -2,7 +2,7 @@
 #ifndef KBIT_CPU_OPS_H
 #define KBIT_CPU_OPS_H
 
-#include "backends/cpu/run.h"
+#include "backends/cpu/threads/run.h"
 
 #define CPU_DECLARE_OP(constant, name)                                                             \
     kbit_status cpu_##name(void *device, const kbit_##name##_args *args, kbit_call *call);

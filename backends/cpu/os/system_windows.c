@@ -1,5 +1,5 @@
 /* Windows has no files to replay, so `sysroot` means nothing here. */
-#include "backends/cpu/system.h"
+#include "backends/cpu/os/system.h"
 
 #include <omp.h>
 #include <stdio.h>

@@ -7,7 +7,7 @@
  *
  * Each sum takes the depth in slices of PANEL_WORDS, in order, on one thread. So the sizes of the
  * blocks, which depend on the threads and the cache, change no bit of the result. */
-#include "backends/cpu/panel.h"
+#include "backends/cpu/product/panel.h"
 
 enum {
     MAX_BLOCK_ROWS = 256,

@@ -1,7 +1,7 @@
 /* int8 codes by row and by column, and their outliers. */
-#include "backends/cpu/int8_codec.h"
+#include "backends/cpu/ops/int8_codec.h"
 
-#include "backends/cpu/ops.h"
+#include "backends/cpu/ops/ops.h"
 
 enum { STRIP_COLUMNS = 256 }; /* one task's share of a pass down the columns */
 

@@ -5,8 +5,8 @@
 #include <fenv.h>
 #include <stdatomic.h>
 
-#include "backends/cpu/crowding.h"
-#include "backends/cpu/kernels.h"
+#include "backends/cpu/kernels/kernels.h"
+#include "backends/cpu/threads/crowding.h"
 
 enum {
     CPU_NAME_BYTES = 128,

@@ -1,4 +1,4 @@
-#include "backends/cpu/panel.h"
+#include "backends/cpu/product/panel.h"
 
 enum {
     SLAB_WORDS = MAX_LANES,         /* of depth, transposed at a time */

@@ -1,8 +1,8 @@
 /* The floating-point products: dense, 4-bit, backward and grouped. */
 #include <inttypes.h>
 
-#include "backends/cpu/ops.h"
-#include "backends/cpu/product.h"
+#include "backends/cpu/ops/ops.h"
+#include "backends/cpu/product/product.h"
 
 static cpu_operand dense_operand(const void *values, kbit_dtype dtype, int64_t stride) {
     return (cpu_operand){.kind = OPERAND_FLOAT, .dtype = dtype, .data = values, .stride = stride};

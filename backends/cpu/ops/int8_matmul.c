@@ -1,7 +1,7 @@
 /* The int8 product, its rescaling, and the LLM.int8 layer that joins them. */
-#include "backends/cpu/int8_codec.h"
-#include "backends/cpu/ops.h"
-#include "backends/cpu/product.h"
+#include "backends/cpu/ops/int8_codec.h"
+#include "backends/cpu/ops/ops.h"
+#include "backends/cpu/product/product.h"
 
 enum { OUTLIER_TERMS = 16 };
 

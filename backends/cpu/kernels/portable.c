@@ -1,7 +1,7 @@
 /* The kernels in plain C, straight from the rules in common/. */
-#include "backends/cpu/portable.h"
+#include "backends/cpu/kernels/portable.h"
 
-#include "backends/cpu/loops.h"
+#include "backends/cpu/kernels/loops.h"
 
 enum { TILE_ROWS = 4, TILE_LANES = 8 };
 

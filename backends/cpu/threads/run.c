@@ -1,4 +1,4 @@
-#include "backends/cpu/run.h"
+#include "backends/cpu/threads/run.h"
 
 #include <inttypes.h>
 #include <omp.h>

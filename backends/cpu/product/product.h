@@ -3,7 +3,7 @@
 #ifndef KBIT_CPU_PRODUCT_H
 #define KBIT_CPU_PRODUCT_H
 
-#include "backends/cpu/run.h"
+#include "backends/cpu/threads/run.h"
 
 enum {
     MAX_SUMS_COLUMNS = 576,         /* of one cpu_sums */
