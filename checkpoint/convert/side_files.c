@@ -3,7 +3,7 @@
 #include <ctype.h>
 
 #include "checkpoint/convert/conversion.h"
-#include "checkpoint/safetensors/foreign.h"
+#include "checkpoint/foreign.h"
 
 enum { MAX_FOLDER_DEPTH = 8 };
 

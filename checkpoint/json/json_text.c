@@ -1,8 +1,8 @@
 #include "checkpoint/json/json_text.h"
 
+#include "checkpoint/foreign.h"
 #include "checkpoint/json/json_load.h"
 #include "checkpoint/os/files.h"
-#include "checkpoint/safetensors/foreign.h"
 
 #define UTF8_MARK "\xEF\xBB\xBF"
 

@@ -1,6 +1,6 @@
 /* Reads and checks the header of one safetensors file. */
+#include "checkpoint/foreign.h"
 #include "checkpoint/model/model.h"
-#include "checkpoint/safetensors/foreign.h"
 
 enum { MAX_TYPE_BYTES = 32 };
 

@@ -1,4 +1,4 @@
-#include "checkpoint/safetensors/foreign.h"
+#include "checkpoint/foreign.h"
 
 typedef struct {
     const char *start;
