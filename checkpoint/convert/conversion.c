@@ -1,5 +1,6 @@
 #include "checkpoint/convert/conversion.h"
 
+#include "checkpoint/convert/side_files.h"
 #include "checkpoint/model/architecture.h"
 #include "checkpoint/schemes/config.h"
 
@@ -13,12 +14,7 @@ typedef struct {
 } shard_walk;
 
 kbit_status conversion_progress(const conversion *job, const char *item, uint64_t bytes) {
-    const kbit_destination *destination = &job->destination;
-    if (destination->progress &&
-        destination->progress(destination->user, job->bytes_done + bytes, job->source->bytes, item))
-        return FAIL(KBIT_ERROR_CANCELLED, "interrupted at '%s'; %s was not written", item,
-                    job->output.path);
-    return KBIT_OK;
+    return output_progress(&job->output, item, job->bytes_done + bytes);
 }
 
 kbit_status conversion_copy_tensor(conversion *job, const stored_tensor *tensor) {
@@ -143,10 +139,10 @@ static kbit_status check_readable(const staged_output *output) {
     return KBIT_OK;
 }
 
-static kbit_status write_output(conversion *job) {
-    TRY(output_open(&job->output, &job->destination, job->source, job->adapter));
+static kbit_status write_output(conversion *job, const kbit_destination *destination) {
+    TRY(output_open(&job->output, destination, job->source, job->adapter));
     if (job->source->is_folder)
-        TRY(conversion_copy_side_files(job));
+        TRY(copy_side_files(job->source, &job->output, job->chunk));
     TRY(write_shards(job));
     if (job->source->config)
         TRY(write_config(job));
@@ -156,11 +152,8 @@ static kbit_status write_output(conversion *job) {
 }
 
 kbit_status conversion_run(conversion *job, const kbit_destination *destination) {
-    TRY(take_struct(&job->destination, sizeof job->destination, destination, "kbit_destination"));
-    if (!job->destination.path || job->destination.flags & ~(uint64_t)KBIT_DESTINATION_REPLACE)
-        return FAIL(KBIT_ERROR_ARGUMENT, "the kbit_destination has no path, or an unknown flag");
     job->chunk = malloc(CHUNK_BYTES);
-    const kbit_status status = job->chunk ? write_output(job) : OUT_OF_MEMORY();
+    const kbit_status status = job->chunk ? write_output(job, destination) : OUT_OF_MEMORY();
     output_close(&job->output);
     free(job->chunk);
     return status;

@@ -19,7 +19,6 @@ struct conversion {
     json_t *config_changes; /* as for config_rewrite */
     bool mark_conv1d;
 
-    kbit_destination destination;
     staged_output output;
     shard_writer writer;
     void *chunk; /* CHUNK_BYTES of scratch */
@@ -34,7 +33,5 @@ kbit_status conversion_progress(const conversion *job, const char *item, uint64_
 /* Append to the shard. */
 kbit_status conversion_copy_tensor(conversion *job, const stored_tensor *tensor);
 kbit_status conversion_download(conversion *job, const void *device_bytes, size_t size);
-
-kbit_status conversion_copy_side_files(conversion *job);
 
 #endif

@@ -5,6 +5,8 @@
 #include "checkpoint/convert/selection.h"
 #include "checkpoint/convert/transpose.h"
 #include "checkpoint/model/device.h"
+#include "checkpoint/schemes/bnb4.h"
+#include "checkpoint/schemes/bnb8.h"
 #include "checkpoint/schemes/config.h"
 
 enum { DEFAULT_BLOCK_SIZE = 64 };

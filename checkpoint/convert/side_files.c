@@ -1,11 +1,16 @@
-/* Copies a model folder's tokenizer and other side files, and leaves out other copies of its
- * weights. */
+#include "checkpoint/convert/side_files.h"
+
 #include <ctype.h>
 
-#include "checkpoint/convert/conversion.h"
 #include "checkpoint/foreign.h"
 
 enum { MAX_FOLDER_DEPTH = 8 };
+
+typedef struct {
+    const kbit_checkpoint *source;
+    staged_output *output;
+    void *chunk;
+} side_copy;
 
 /* A folder or file of the source. */
 typedef struct {
@@ -15,24 +20,24 @@ typedef struct {
     bool with_weights;
 } source_entry;
 
-static kbit_status copy_entry(conversion *job, source_entry entry);
+static kbit_status copy_entry(const side_copy *job, source_entry entry);
 
-static kbit_status copy_bytes(conversion *job, const char *name, const open_file *from,
+static kbit_status copy_bytes(const side_copy *job, const char *name, const open_file *from,
                               open_file *to) {
     for (uint64_t done = 0; done < from->stamp.size; done += CHUNK_BYTES) {
         const size_t size = smaller(from->stamp.size - done, CHUNK_BYTES);
-        TRY(conversion_progress(job, name, 0));
+        TRY(output_progress(job->output, name, 0));
         TRY(file_read(from, done, size, job->chunk));
         TRY(file_write(to, done, job->chunk, size));
     }
     return file_finish(to);
 }
 
-static kbit_status copy_file(conversion *job, source_entry entry) {
+static kbit_status copy_file(const side_copy *job, source_entry entry) {
     open_file from;
     open_file to;
     TRY(file_open(entry.path, &from));
-    kbit_status status = output_create_file(&job->output, entry.name, from.stamp.size, &to);
+    kbit_status status = output_create_file(job->output, entry.name, from.stamp.size, &to);
     if (status == KBIT_OK)
         status = copy_bytes(job, entry.name, &from, &to);
     file_close(&to);
@@ -40,13 +45,13 @@ static kbit_status copy_file(conversion *job, source_entry entry) {
     return status;
 }
 
-static kbit_status leave_out(const conversion *job, source_entry entry) {
-    if (job->destination.left_out)
-        job->destination.left_out(job->destination.user, entry.name);
+static kbit_status leave_out(const side_copy *job, source_entry entry) {
+    if (job->output->destination.left_out)
+        job->output->destination.left_out(job->output->destination.user, entry.name);
     return KBIT_OK;
 }
 
-static kbit_status copy_child(conversion *job, source_entry folder, const char *child) {
+static kbit_status copy_child(const side_copy *job, source_entry folder, const char *child) {
     char *path = NULL;
     char *name = NULL;
     kbit_status status = path_join(folder.path, child, &path);
@@ -59,7 +64,7 @@ static kbit_status copy_child(conversion *job, source_entry folder, const char *
     return status;
 }
 
-static kbit_status copy_listed(conversion *job, source_entry folder,
+static kbit_status copy_listed(const side_copy *job, source_entry folder,
                                const folder_listing *listing) {
     /* Folders such as 2_Dense are stages of a sentence-transformers model. Others that hold weights
      * are exports or training checkpoints. */
@@ -69,13 +74,13 @@ static kbit_status copy_listed(conversion *job, source_entry folder,
         if (is_weights_name(listing->names[i]))
             return leave_out(job, folder);
     if (folder.depth)
-        TRY(output_create_folder(&job->output, folder.name));
+        TRY(output_create_folder(job->output, folder.name));
     for (size_t i = 0; i < listing->count; i++)
         TRY(copy_child(job, folder, listing->names[i]));
     return KBIT_OK;
 }
 
-static kbit_status copy_folder(conversion *job, source_entry folder) {
+static kbit_status copy_folder(const side_copy *job, source_entry folder) {
     folder_listing listing;
     TRY(folder_list(folder.path, &listing));
     const kbit_status status = copy_listed(job, folder, &listing);
@@ -95,7 +100,7 @@ static bool is_rewritten(const kbit_checkpoint *source, source_entry entry) {
                    compare_shard_path);
 }
 
-static kbit_status copy_entry(conversion *job, source_entry entry) {
+static kbit_status copy_entry(const side_copy *job, source_entry entry) {
     if (is_rewritten(job->source, entry))
         return KBIT_OK;
     const path_kind kind = path_kind_of(entry.path);
@@ -111,6 +116,7 @@ static kbit_status copy_entry(conversion *job, source_entry entry) {
     return copy_folder(job, entry);
 }
 
-kbit_status conversion_copy_side_files(conversion *job) {
-    return copy_folder(job, (source_entry){.path = job->source->path, .name = ""});
+kbit_status copy_side_files(const kbit_checkpoint *source, staged_output *output, void *chunk) {
+    return copy_folder(&(side_copy){source, output, chunk},
+                       (source_entry){.path = source->path, .name = ""});
 }

@@ -8,22 +8,8 @@
 #define CONFIG_NAME "config.json"
 #define SINGLE_FILE_NAME "model.safetensors"
 #define INDEX_NAME "model.safetensors.index.json"
-#define METADATA_KEY "__metadata__"
 #define WEIGHT_SUFFIX ".weight"
 #define BIAS_SUFFIX ".bias"
-
-/* These follow the name of the codes. */
-#define ABSMAX_SUFFIX ".absmax"
-#define CODEBOOK_SUFFIX ".quant_map"
-#define NESTED_ABSMAX_SUFFIX ".nested_absmax"
-#define NESTED_CODEBOOK_SUFFIX ".nested_quant_map"
-#define STATE_INFIX ".quant_state.bitsandbytes__"
-
-/* These follow the name of the module. */
-#define INT8_ABSMAX_SUFFIX ".SCB"
-#define INT8_LAYOUT_SUFFIX ".weight_format"
-
-enum { CODEBOOK4_SIZE = 16, CODEBOOK8_SIZE = 256, HEADER_LENGTH_BYTES = 8 };
 
 typedef struct {
     char *path;
@@ -46,6 +32,7 @@ typedef struct {
     char *name;
     int64_t *shape;
     int rank;
+    const struct scheme *scheme;
     kbit_format format;
     kbit_dtype dtype;
     float nested_offset;
@@ -78,27 +65,7 @@ struct kbit_checkpoint {
     uint64_t bytes;
 };
 
-/* Adds the shard at `path`, which it takes over, and its tensors, unsorted. */
-kbit_status safetensors_add_shard(kbit_checkpoint *model, char *path);
-
-typedef struct {
-    const char *label; /* the model, for messages */
-    uint64_t header_bytes;
-    size_t tensors;
-} shard_totals;
-
-/* Adds a shard to the totals, and refuses them past the limits. It decodes no entry and keeps
- * nothing, so it is several times cheaper than adding the shard. */
-kbit_status safetensors_survey(const char *path, shard_totals *totals);
-
-/* Bytes per value; 0 for a type that kbit does not know. */
-size_t safetensors_type_size(const char *type);
-const char *safetensors_type_of(kbit_dtype dtype);
-
-/* Adds the shards of a folder, and sorts the tensors. */
-kbit_status model_read_folder(kbit_checkpoint *model);
 kbit_status model_sort_tensors(kbit_checkpoint *model);
-kbit_status model_find_modules(kbit_checkpoint *model);
 
 const stored_tensor *model_tensor(const kbit_checkpoint *model, const char *name);
 

@@ -1,5 +1,6 @@
-/* Finds a model folder's config.json and its shards. */
-#include "checkpoint/model/model.h"
+#include "checkpoint/safetensors/folder.h"
+
+#include "checkpoint/safetensors/safetensors.h"
 
 typedef struct {
     kbit_checkpoint *model;

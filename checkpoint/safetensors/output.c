@@ -53,11 +53,16 @@ static kbit_status restore_displaced(const staged_output *output) {
 
 kbit_status output_open(staged_output *output, const kbit_destination *destination,
                         const kbit_checkpoint *source, const kbit_checkpoint *adapter) {
-    *output = (staged_output){.is_folder = source->is_folder,
-                              .replace = destination->flags & KBIT_DESTINATION_REPLACE};
+    *output = (staged_output){.is_folder = source->is_folder, .source_bytes = source->bytes};
+    TRY(take_struct(&output->destination, sizeof output->destination, destination,
+                    "kbit_destination"));
+    if (!output->destination.path ||
+        output->destination.flags & ~(uint64_t)KBIT_DESTINATION_REPLACE)
+        return FAIL(KBIT_ERROR_ARGUMENT, "the kbit_destination has no path, or an unknown flag");
+    output->replace = output->destination.flags & KBIT_DESTINATION_REPLACE;
     char *folder;
     char *name;
-    kbit_status status = path_split(destination->path, &folder, &name);
+    kbit_status status = path_split(output->destination.path, &folder, &name);
     if (status == KBIT_OK)
         status = name_paths(output, folder, name);
     free(folder);
@@ -73,6 +78,15 @@ kbit_status output_open(staged_output *output, const kbit_destination *destinati
     path_remove(output->displaced);
     path_remove(output->staged);
     return output->is_folder ? folder_create(output->staged) : KBIT_OK;
+}
+
+kbit_status output_progress(const staged_output *output, const char *item, uint64_t done) {
+    const kbit_destination *destination = &output->destination;
+    if (destination->progress &&
+        destination->progress(destination->user, done, output->source_bytes, item))
+        return FAIL(KBIT_ERROR_CANCELLED, "interrupted at '%s'; %s was not written", item,
+                    output->path);
+    return KBIT_OK;
 }
 
 kbit_status output_create_file(staged_output *output, const char *name, uint64_t size,

@@ -6,6 +6,8 @@
 #include "checkpoint/model/model.h"
 
 typedef struct {
+    kbit_destination destination;
+    uint64_t source_bytes;
     char *path;       /* where it will be */
     char *staging;    /* the hidden folder */
     char *staged;     /* inside that: the new file or folder */
@@ -19,6 +21,9 @@ typedef struct {
  * whatever the result. */
 kbit_status output_open(staged_output *output, const kbit_destination *destination,
                         const kbit_checkpoint *source, const kbit_checkpoint *adapter);
+
+/* Reports the source bytes done so far, and fails if the caller cancels. */
+kbit_status output_progress(const staged_output *output, const char *item, uint64_t done);
 
 /* `name` is ignored if the output is one file. Finish each file before creating the next. */
 kbit_status output_create_file(staged_output *output, const char *name, uint64_t size,

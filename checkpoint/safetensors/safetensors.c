@@ -1,6 +1,6 @@
-/* Reads and checks the header of one safetensors file. */
+#include "checkpoint/safetensors/safetensors.h"
+
 #include "checkpoint/foreign.h"
-#include "checkpoint/model/model.h"
 
 enum { MAX_TYPE_BYTES = 32 };
 

@@ -4,6 +4,7 @@
 #define KBIT_CHECKPOINT_SHARD_WRITER_H
 
 #include "checkpoint/safetensors/output.h"
+#include "checkpoint/safetensors/safetensors.h"
 
 typedef struct {
     char *name;

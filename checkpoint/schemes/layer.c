@@ -1,47 +1,5 @@
 /* Loads a quantized module onto a device. */
-#include "checkpoint/model/device.h"
-
-typedef struct {
-    kbit_layer layer; /* first, so that the caller's pointer leads back here */
-    kbit_weight4 weight;
-    device_pool pool;
-} loaded_layer;
-
-/* Leaves *codebook NULL if the file has the standard values, for which kernels may be faster. */
-static kbit_status load_codebook(const kbit_checkpoint *model, const stored_tensor *tensor,
-                                 kbit_codebook_id standard, kbit_device *device,
-                                 const kbit_codebook **codebook) {
-    float values[CODEBOOK8_SIZE];
-    TRY(model_read(model, tensor, 0, tensor->bytes, values));
-    if (memcmp((const void *)values, (const void *)kbit_codebook_values(standard, NULL),
-               tensor->bytes) == 0)
-        return KBIT_OK;
-    const kbit_status status = kbit_codebook_create(device, values, (int)tensor->count, codebook);
-    if (status == KBIT_ERROR_ARGUMENT)
-        return MALFORMED("%s: tensor '%s': %s", model->path, tensor->name, kbit_last_error());
-    return status;
-}
-
-static kbit_status load_weight4(const kbit_checkpoint *model, const stored_module *module,
-                                loaded_layer *loaded) {
-    device_pool *pool = &loaded->pool;
-    kbit_weight4 *weight = &loaded->weight;
-    const bool nf4 = module->format == KBIT_FORMAT_NF4;
-    *weight = (kbit_weight4){.struct_size = sizeof *weight,
-                             .type = nf4 ? KBIT_NF4 : KBIT_FP4,
-                             .nested_offset = module->nested_offset,
-                             .block_size = module->block_size};
-    loaded->layer.weight4 = weight;
-    TRY(device_pool_load(pool, model, module->codes, &weight->codes));
-    TRY(load_codebook(model, module->codebook, nf4 ? KBIT_CODEBOOK_NF4 : KBIT_CODEBOOK_FP4,
-                      pool->device, &weight->codebook));
-    if (!module->nested_absmax)
-        return device_pool_load(pool, model, module->absmax, &weight->absmax);
-    TRY(device_pool_load(pool, model, module->absmax, &weight->scale_codes));
-    TRY(device_pool_load(pool, model, module->nested_absmax, &weight->nested_absmax));
-    return load_codebook(model, module->nested_codebook, KBIT_CODEBOOK_DYNAMIC_SIGNED, pool->device,
-                         &weight->nested_codebook);
-}
+#include "checkpoint/schemes/scheme.h"
 
 static kbit_status load_bias(const kbit_checkpoint *model, const stored_tensor *bias,
                              loaded_layer *loaded) {
@@ -59,12 +17,7 @@ static kbit_status load_bias(const kbit_checkpoint *model, const stored_tensor *
 
 static kbit_status load(const kbit_checkpoint *model, const stored_module *module,
                         loaded_layer *loaded) {
-    if (module->format == KBIT_FORMAT_INT8) {
-        TRY(device_pool_load(&loaded->pool, model, module->codes, &loaded->layer.int8_codes));
-        TRY(device_pool_load(&loaded->pool, model, module->absmax, &loaded->layer.int8_absmax));
-    } else {
-        TRY(load_weight4(model, module, loaded));
-    }
+    TRY(module->scheme->load(model, module, loaded));
     if (module->bias && module->n > 0)
         TRY(load_bias(model, module->bias, loaded));
     return kbit_stream_synchronize(loaded->pool.device, NULL);

@@ -1,0 +1,11 @@
+/* Copies a model folder's tokenizer and other side files, and leaves out other copies of its
+ * weights. */
+#ifndef KBIT_CHECKPOINT_SIDE_FILES_H
+#define KBIT_CHECKPOINT_SIDE_FILES_H
+
+#include "checkpoint/safetensors/output.h"
+
+/* `chunk` is CHUNK_BYTES of scratch. */
+kbit_status copy_side_files(const kbit_checkpoint *source, staged_output *output, void *chunk);
+
+#endif

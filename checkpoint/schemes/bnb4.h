@@ -1,0 +1,18 @@
+/* bitsandbytes' NF4 and FP4: codes, plain or nested scales, codebooks and a JSON state. */
+#ifndef KBIT_CHECKPOINT_BNB4_H
+#define KBIT_CHECKPOINT_BNB4_H
+
+#include "checkpoint/schemes/scheme.h"
+
+/* These follow the name of the codes. */
+#define ABSMAX_SUFFIX ".absmax"
+#define CODEBOOK_SUFFIX ".quant_map"
+#define NESTED_ABSMAX_SUFFIX ".nested_absmax"
+#define NESTED_CODEBOOK_SUFFIX ".nested_quant_map"
+#define STATE_INFIX ".quant_state.bitsandbytes__"
+
+enum { CODEBOOK4_SIZE = 16, CODEBOOK8_SIZE = 256 };
+
+extern const scheme bnb4_scheme;
+
+#endif

@@ -1,0 +1,13 @@
+/* bitsandbytes' LLM.int8: codes, and a scale for each row. */
+#ifndef KBIT_CHECKPOINT_BNB8_H
+#define KBIT_CHECKPOINT_BNB8_H
+
+#include "checkpoint/schemes/scheme.h"
+
+/* These follow the name of the module. */
+#define INT8_ABSMAX_SUFFIX ".SCB"
+#define INT8_LAYOUT_SUFFIX ".weight_format"
+
+extern const scheme bnb8_scheme;
+
+#endif
