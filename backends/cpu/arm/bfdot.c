@@ -66,7 +66,7 @@ static void dot4(const cpu_dot4 *dot) {
 }
 
 void cpu_fill_bfdot(cpu_kernels *kernels) {
-    kernels->decode4_for_tiles = decode4_for_tiles;
-    kernels->tile_bf16 = tile_kernel(WORD_BF16, tile_bf16);
-    kernels->dot4_bf16 = dot4_kernel(KBIT_BF16, arrange, dot4);
+    kernels->codec.decode4_for_tiles = decode4_for_tiles;
+    kernels->product.tile_bf16 = tile_kernel(WORD_BF16, tile_bf16);
+    kernels->product.dot4_bf16 = dot4_kernel(KBIT_BF16, arrange, dot4);
 }

@@ -51,8 +51,9 @@ static void dot_int8(int32_t *sums, int64_t sums_stride, const int8_t *x, int64_
 }
 
 void cpu_fill_neon_int8(cpu_kernels *kernels) {
-    kernels->tile_int8 = tile_kernel(WORD_I8, tile_int8);
-    kernels->tile_int8.rows = WIDE_TILE_ROWS;
-    kernels->tile_int8.word_step = 1;
-    kernels->dot_int8 = (cpu_dot_int8_kernel){.name = CPU_TIER_NAME "-dots", .multiply = dot_int8};
+    kernels->product.tile_int8 = tile_kernel(WORD_I8, tile_int8);
+    kernels->product.tile_int8.rows = WIDE_TILE_ROWS;
+    kernels->product.tile_int8.word_step = 1;
+    kernels->product.dot_int8 =
+        (cpu_dot_int8_kernel){.name = CPU_TIER_NAME "-dots", .multiply = dot_int8};
 }

@@ -82,9 +82,9 @@ static void dot4_bf16(const cpu_dot4 *dot) {
 }
 
 void cpu_fill_neon_product(cpu_kernels *kernels) {
-    kernels->transpose = transpose;
-    kernels->tile_f32 = tile_kernel(WORD_F32, tile_f32);
-    kernels->tile_bf16 = kernels->tile_f32;
-    kernels->dot4_f32 = dot4_kernel(KBIT_F32, arrange_for_f32, dot4_f32);
-    kernels->dot4_bf16 = dot4_kernel(KBIT_F32, arrange_for_f32, dot4_bf16);
+    kernels->values.transpose = transpose;
+    kernels->product.tile_f32 = tile_kernel(WORD_F32, tile_f32);
+    kernels->product.tile_bf16 = kernels->product.tile_f32;
+    kernels->product.dot4_f32 = dot4_kernel(KBIT_F32, arrange_for_f32, dot4_f32);
+    kernels->product.dot4_bf16 = dot4_kernel(KBIT_F32, arrange_for_f32, dot4_bf16);
 }

@@ -212,18 +212,18 @@ static void int8_to_words(void *dst, int64_t dst_stride, cpu_word word, const in
 }
 
 void TIERED(cpu_fill_loops)(cpu_kernels *kernels) {
-    kernels->add = add;
-    kernels->add_blend = add_blend;
-    kernels->sum_squares = sum_squares;
-    kernels->step = step;
-    kernels->round_randomly = round_randomly;
-    kernels->int8_mark_outliers = int8_mark_outliers;
-    kernels->int8_largest = int8_largest;
-    kernels->int8_largest_by_column = int8_largest_by_column;
-    kernels->int8_encode = int8_encode;
-    kernels->int8_encode_by_column = int8_encode_by_column;
-    kernels->int8_decode = int8_decode;
-    kernels->int8_rescale = int8_rescale;
-    kernels->int8_sum = int8_sum;
-    kernels->int8_to_words = int8_to_words;
+    kernels->product.add = add;
+    kernels->product.add_blend = add_blend;
+    kernels->optimizer.sum_squares = sum_squares;
+    kernels->optimizer.step = step;
+    kernels->optimizer.round_randomly = round_randomly;
+    kernels->int8.mark_outliers = int8_mark_outliers;
+    kernels->int8.largest = int8_largest;
+    kernels->int8.largest_by_column = int8_largest_by_column;
+    kernels->int8.encode = int8_encode;
+    kernels->int8.encode_by_column = int8_encode_by_column;
+    kernels->int8.decode = int8_decode;
+    kernels->int8.rescale = int8_rescale;
+    kernels->int8.sum = int8_sum;
+    kernels->int8.to_words = int8_to_words;
 }

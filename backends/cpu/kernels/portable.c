@@ -195,17 +195,17 @@ static void nested_scales(float *scales, const cpu_weight4 *weight, int64_t firs
 void cpu_fill_portable(cpu_kernels *kernels) {
     *kernels = (cpu_kernels){
         .tier = "portable",
-        .widen = portable_widen,
-        .narrow = portable_narrow,
-        .transpose = portable_transpose,
-        .quantize4 = portable_quantize4,
-        .decode4 = decode4,
-        .nested_scales = nested_scales,
-        .quantize8 = quantize8,
-        .decode8 = portable_decode8,
-        .tile_f32 = tile_kernel(WORD_F32, multiply_f32),
-        .tile_bf16 = tile_kernel(WORD_F32, multiply_f32),
-        .tile_int8 = tile_kernel(WORD_I16, multiply_i16),
+        .values.widen = portable_widen,
+        .values.narrow = portable_narrow,
+        .values.transpose = portable_transpose,
+        .codec.quantize4 = portable_quantize4,
+        .codec.decode4 = decode4,
+        .codec.nested_scales = nested_scales,
+        .codec.quantize8 = quantize8,
+        .codec.decode8 = portable_decode8,
+        .product.tile_f32 = tile_kernel(WORD_F32, multiply_f32),
+        .product.tile_bf16 = tile_kernel(WORD_F32, multiply_f32),
+        .product.tile_int8 = tile_kernel(WORD_I16, multiply_i16),
     };
     cpu_fill_loops_portable(kernels);
 }

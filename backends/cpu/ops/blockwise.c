@@ -33,10 +33,10 @@ static void quantize4_blocks(const void *context, int64_t first, int64_t end, in
     const quantize4_job *job = context;
     const kbit_quantize4_args *args = job->args;
     const int64_t start = first * args->block_size;
-    job->run->kernels->quantize4(args->codes + start / 2, job->absmax + first,
-                                 input_at(args->input, args->dtype, start), args->dtype,
-                                 min64(end * args->block_size, args->count) - start,
-                                 args->block_size, args->type);
+    job->run->kernels->codec.quantize4(args->codes + start / 2, job->absmax + first,
+                                       input_at(args->input, args->dtype, start), args->dtype,
+                                       min64(end * args->block_size, args->count) - start,
+                                       args->block_size, args->type);
     if (!args->absmax || args->nonfinite_blocks)
         for (int64_t block = first; block < end; block++)
             absmax_sum_add(&job->sums[thread].sum, job->absmax[block]);
@@ -53,7 +53,7 @@ static void nest_scales(const void *context, int64_t first, int64_t end, int thr
         float centred[KBIT_NESTED_BLOCK];
         for (int64_t i = 0; i < count; i++)
             centred[i] = f32_is_finite(absmax[i]) ? absmax[i] - job->offset : 0.0F;
-        job->args->nested_absmax[group] = job->run->kernels->quantize8(
+        job->args->nested_absmax[group] = job->run->kernels->codec.quantize8(
             codes, centred, KBIT_F32, count, &job->run->device->nested_table, ANY_CODE);
         for (int64_t i = 0; i < count; i++)
             codes[i] = f32_is_finite(absmax[i]) ? codes[i] : NESTED_NONFINITE_CODE;
@@ -110,8 +110,8 @@ static void dequantize4_spans(const void *context, int64_t first, int64_t end, i
     const cpu_region region = {.first = args->first + start,
                                .rows = 1,
                                .columns = min64(end * TASK_VALUES, args->count) - start};
-    job->kernels->decode4(output_at(args->output, args->dtype, start), args->dtype, 0, &job->weight,
-                          &region);
+    job->kernels->codec.decode4(output_at(args->output, args->dtype, start), args->dtype, 0,
+                                &job->weight, &region);
 }
 
 kbit_status cpu_dequantize4(void *device, const kbit_dequantize4_args *args, kbit_call *call) {
@@ -134,7 +134,7 @@ static void quantize8_blocks(const void *context, int64_t first, int64_t end, in
     const kbit_quantize8_args *args = job->args;
     for (int64_t block = first; block < end; block++) {
         const int64_t start = block * args->block_size;
-        args->absmax[block] = job->kernels->quantize8(
+        args->absmax[block] = job->kernels->codec.quantize8(
             args->codes + start, input_at(args->input, args->dtype, start), args->dtype,
             min64(args->block_size, args->count - start), args->codebook->state, ANY_CODE);
     }
@@ -154,9 +154,10 @@ static void dequantize8_blocks(const void *context, int64_t first, int64_t end, 
     const kbit_dequantize8_args *args = job->args;
     for (int64_t block = first; block < end; block++) {
         const int64_t start = block * args->block_size;
-        job->kernels->decode8(output_at(args->output, args->dtype, start), args->dtype,
-                              args->codes + start, min64(args->block_size, args->count - start),
-                              args->codebook->values, args->absmax[block]);
+        job->kernels->codec.decode8(output_at(args->output, args->dtype, start), args->dtype,
+                                    args->codes + start,
+                                    min64(args->block_size, args->count - start),
+                                    args->codebook->values, args->absmax[block]);
     }
 }
 

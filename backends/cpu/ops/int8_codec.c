@@ -34,7 +34,7 @@ static void mark_strips(const void *context, int64_t first, int64_t end, int thr
     float buffer[SPAN_VALUES];
     for (int64_t row = 0; row < job->args->rows; row++)
         for (int64_t at = first * STRIP_COLUMNS; at < last; at += SPAN_VALUES)
-            job->kernels->int8_mark_outliers(
+            job->kernels->int8.mark_outliers(
                 job->args->outliers + at,
                 read_span(job, buffer, row, at, min64(SPAN_VALUES, last - at)));
 }
@@ -61,10 +61,10 @@ static void quantize_rows(const void *context, int64_t first, int64_t end, int t
         int64_t largest = 0;
         for (int64_t at = 0; at < args->columns; at += SPAN_VALUES)
             largest = max64(
-                largest, job->kernels->int8_largest(read_span(job, buffer, row, at, SPAN_VALUES)));
+                largest, job->kernels->int8.largest(read_span(job, buffer, row, at, SPAN_VALUES)));
         args->absmax[row] = absmax_from_bits((uint32_t)largest);
         for (int64_t at = 0; at < args->columns; at += SPAN_VALUES)
-            job->kernels->int8_encode(args->codes + row * args->ld_codes + at,
+            job->kernels->int8.encode(args->codes + row * args->ld_codes + at,
                                       read_span(job, buffer, row, at, SPAN_VALUES),
                                       args->absmax[row],
                                       job->limit == NO_OUTLIERS ? NULL : args->outliers + at);
@@ -81,11 +81,11 @@ static void quantize_strips(const void *context, int64_t first, int64_t end, int
         const int64_t count = min64(SPAN_VALUES, last - at);
         uint32_t largest[SPAN_VALUES] = {0};
         for (int64_t row = 0; row < args->rows; row++)
-            job->kernels->int8_largest_by_column(largest, read_span(job, buffer, row, at, count));
+            job->kernels->int8.largest_by_column(largest, read_span(job, buffer, row, at, count));
         for (int64_t i = 0; i < count; i++)
             args->absmax[at + i] = absmax_from_bits(largest[i]);
         for (int64_t row = 0; row < args->rows; row++)
-            job->kernels->int8_encode_by_column(args->codes + row * args->ld_codes + at,
+            job->kernels->int8.encode_by_column(args->codes + row * args->ld_codes + at,
                                                 read_span(job, buffer, row, at, count),
                                                 args->absmax + at);
     }
@@ -144,11 +144,11 @@ static void dequantize_rows(const void *context, int64_t first, int64_t end, int
     for (int64_t row = first; row < end; row++) {
         for (int64_t at = 0; at < args->columns; at += SPAN_VALUES) {
             const int64_t count = min64(SPAN_VALUES, args->columns - at);
-            job->kernels->int8_decode(values, args->codes + row * args->ld_codes + at, count,
+            job->kernels->int8.decode(values, args->codes + row * args->ld_codes + at, count,
                                       args->absmax + (args->axis == KBIT_PER_ROW ? row : at),
                                       args->axis);
-            job->kernels->narrow(output_at(args->y, args->dtype, row * args->ld_y + at),
-                                 args->dtype, values, count);
+            job->kernels->values.narrow(output_at(args->y, args->dtype, row * args->ld_y + at),
+                                        args->dtype, values, count);
         }
     }
 }

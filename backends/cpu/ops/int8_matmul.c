@@ -45,7 +45,7 @@ static void rescale_rows(const void *context, int64_t first, int64_t end, int th
     for (sums.row = first; sums.row < end; sums.row++) {
         for (sums.column = 0; sums.column < args->n; sums.column += MAX_SUMS_COLUMNS) {
             sums.columns = min64(MAX_SUMS_COLUMNS, args->n - sums.column);
-            job->result.kernels->int8_rescale(
+            job->result.kernels->int8.rescale(
                 values, args->product + sums.row * args->ld_product + sums.column, sums.columns,
                 args->x_absmax[sums.row], args->w_absmax + sums.column);
             cpu_store_sums(&job->result, &sums);
@@ -90,11 +90,11 @@ static void add_outliers(const linear_job *job, const cpu_sums *sums, const int3
                 codes[i][column] = w[outliers[i]];
         }
         for (int64_t i = 0; i < terms; i++)
-            kernels->int8_decode(weights[i], codes[i], count, args->w_absmax + first,
+            kernels->int8.decode(weights[i], codes[i], count, args->w_absmax + first,
                                  KBIT_PER_COLUMN);
         for (int64_t row = 0; row < sums->rows; row++)
-            kernels->add_blend((float *)sums->values + row * sums->stride + at, count, weights,
-                               x[row], terms);
+            kernels->product.add_blend((float *)sums->values + row * sums->stride + at, count,
+                                       weights, x[row], terms);
     }
 }
 
@@ -103,7 +103,7 @@ static void finish_linear(const void *context, const cpu_sums *sums) {
     float rescaled[MAX_SUMS_COLUMNS];
     for (int64_t row = 0; row < sums->rows; row++) {
         int32_t *product = (int32_t *)sums->values + row * sums->stride;
-        job->result.kernels->int8_rescale(rescaled, product, sums->columns,
+        job->result.kernels->int8.rescale(rescaled, product, sums->columns,
                                           job->x_absmax[sums->row + row],
                                           job->args->w_absmax + sums->column);
         memcpy(product, rescaled, (size_t)sums->columns * sizeof *rescaled);

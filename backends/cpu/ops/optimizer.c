@@ -69,7 +69,7 @@ static float *open_floats(const step_job *job, float *buffer, void *values, kbit
     prefetch_block(values, dtype_bytes(dtype), first);
     if (dtype == KBIT_F32 && !job->measuring)
         return (float *)values + first;
-    job->kernels->widen(buffer, input_at(values, dtype, first), dtype, count);
+    job->kernels->values.widen(buffer, input_at(values, dtype, first), dtype, count);
     return buffer;
 }
 
@@ -80,8 +80,8 @@ static float *open_state(const step_job *job, float *buffer, const state_part *p
     if (!part->table)
         return open_floats(job, buffer, part->values, KBIT_F32, first, count);
     prefetch_block(part->values, 1, first);
-    job->kernels->decode8(buffer, KBIT_F32, (const uint8_t *)part->values + first, count,
-                          part->table->values, part->absmax[first / KBIT_STATE_BLOCK]);
+    job->kernels->codec.decode8(buffer, KBIT_F32, (const uint8_t *)part->values + first, count,
+                                part->table->values, part->absmax[first / KBIT_STATE_BLOCK]);
     return buffer;
 }
 
@@ -91,8 +91,8 @@ static void close_param(const step_job *job, const tensor_view *view, float *p, 
     if (dtype == KBIT_F32)
         return;
     if (job->args->flags & KBIT_STEP_STOCHASTIC_ROUNDING)
-        job->kernels->round_randomly(p, count, dtype, view->rounding_key, first);
-    job->kernels->narrow(output_at(view->tensor->param, dtype, first), dtype, p, count);
+        job->kernels->optimizer.round_randomly(p, count, dtype, view->rounding_key, first);
+    job->kernels->values.narrow(output_at(view->tensor->param, dtype, first), dtype, p, count);
 }
 
 static void step_block(const step_job *job, const tensor_view *view, int64_t first, squares *norm) {
@@ -111,19 +111,19 @@ static void step_block(const step_job *job, const tensor_view *view, int64_t fir
     span.v = open_state(job, state[1], &view->parts[1], first, count);
     span.s = open_state(job, state[2], &view->parts[2], first, count);
     if (job->measuring) {
-        norm->p += kernels->sum_squares(p, count);
-        kernels->step(&job->constants, &span);
-        norm->u += kernels->sum_squares(u, count);
+        norm->p += kernels->optimizer.sum_squares(p, count);
+        kernels->optimizer.step(&job->constants, &span);
+        norm->u += kernels->optimizer.sum_squares(u, count);
         return;
     }
-    kernels->step(&job->constants, &span);
+    kernels->optimizer.step(&job->constants, &span);
     close_param(job, view, p, first, count);
     for (int i = 0; i < STATE_PARTS; i++) {
         const state_part *part = &view->parts[i];
         if (part->table)
             part->absmax[first / KBIT_STATE_BLOCK] =
-                kernels->quantize8((uint8_t *)part->values + first, state[i], KBIT_F32, count,
-                                   part->table, part->last_negative);
+                kernels->codec.quantize8((uint8_t *)part->values + first, state[i], KBIT_F32, count,
+                                         part->table, part->last_negative);
     }
 }
 
@@ -135,8 +135,9 @@ static cpu_state8 state8_at(const state_part *part, int64_t first) {
 /* False if the block is left to step_block. */
 static bool step_adam8_block(const step_job *job, const tensor_view *view, int64_t first) {
     const kbit_optimizer_tensor *tensor = view->tensor;
-    if (!job->kernels->adam8 || job->constants.rule != RULE_ADAM || job->constants.skip_zeros ||
-        job->args->state_bits != 8 || job->measuring || tensor->count - first < KBIT_STATE_BLOCK)
+    if (!job->kernels->optimizer.adam8 || job->constants.rule != RULE_ADAM ||
+        job->constants.skip_zeros || job->args->state_bits != 8 || job->measuring ||
+        tensor->count - first < KBIT_STATE_BLOCK)
         return false;
     const kbit_dtype dtype = job->args->dtype;
     _Alignas(CACHE_LINE) float p[KBIT_STATE_BLOCK], grad[KBIT_STATE_BLOCK];
@@ -149,7 +150,7 @@ static bool step_adam8_block(const step_job *job, const tensor_view *view, int64
                                : open_floats(job, p, tensor->param, dtype, first, KBIT_STATE_BLOCK),
         .grad = as_f32(job->kernels, grad, tensor->grad, dtype, first, KBIT_STATE_BLOCK),
         .rate = view->rate};
-    if (!job->kernels->adam8(&job->constants, &block))
+    if (!job->kernels->optimizer.adam8(&job->constants, &block))
         return false;
     close_param(job, view, p, first, KBIT_STATE_BLOCK);
     return true;

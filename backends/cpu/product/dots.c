@@ -26,16 +26,16 @@ typedef struct {
 static void choose_kernel(dots_job *job) {
     const cpu_kernels *kernels = job->kernels;
     const cpu_product *product = job->product;
-    const cpu_matrix_dot4_kernel *matrix = &kernels->matrix_dot4_bf16;
+    const cpu_matrix_dot4_kernel *matrix = &kernels->product.matrix_dot4_bf16;
     if (cpu_product_rounds(kernels, product)) {
-        job->kernel = &kernels->rounded.dots;
+        job->kernel = &kernels->product.rounded.dots;
     } else if (product->activations.dtype != KBIT_BF16) {
-        job->kernel = &kernels->dot4_f32;
+        job->kernel = &kernels->product.dot4_f32;
     } else if (matrix->dots.name) {
         job->matrix = matrix;
         job->kernel = &matrix->dots;
     } else {
-        job->kernel = &kernels->dot4_bf16;
+        job->kernel = &kernels->product.dot4_bf16;
     }
 }
 
@@ -65,7 +65,7 @@ cpu_product_plan cpu_dots_plan(const cpu_run *run, const cpu_product *product) {
         plan.scratch_bytes = job.shared_bytes + run->threads * job.thread_bytes;
     } else if (product->weights.kind == OPERAND_INT8) {
         if (product->m <= DOT_ROWS)
-            plan.kernel = run->kernels->dot_int8.name;
+            plan.kernel = run->kernels->product.dot_int8.name;
     }
     return plan;
 }
@@ -74,8 +74,8 @@ static void arrange_step(const dots_job *job, void *arranged, int64_t row, int64
     const cpu_operand *x = &job->product->activations;
     const int64_t count = min64(job->kernel->step, job->product->depth - at);
     float values[MAX_STEP];
-    job->kernels->widen(values, input_at(x->data, x->dtype, x->first + row * x->stride + at),
-                        x->dtype, count);
+    job->kernels->values.widen(values, input_at(x->data, x->dtype, x->first + row * x->stride + at),
+                               x->dtype, count);
     memset(values + count, 0, (size_t)(job->kernel->step - count) * sizeof *values);
     job->kernel->arrange(arranged, values);
 }
@@ -105,8 +105,8 @@ static void arrange_for_matrix(const void *context, int64_t first, int64_t end, 
     for (int64_t step = first; step < end; step++) {
         for (int64_t row = 0; row < rows; row++)
             arrange_step(job, arranged[row], row, step * job->kernel->step);
-        job->kernels->transpose((uint32_t *)job->scratch + step * words * rows, rows, arranged,
-                                MAX_STEP, rows, words);
+        job->kernels->values.transpose((uint32_t *)job->scratch + step * words * rows, rows,
+                                       arranged, MAX_STEP, rows, words);
     }
 }
 
@@ -165,7 +165,7 @@ static void multiply_int8_band(const dots_job *job, const cpu_sums *sums) {
     const cpu_operand *x = &job->product->activations;
     const cpu_operand *w = &job->product->weights;
     for (int64_t i = 0; i < sums->columns; i++)
-        job->kernels->dot_int8.multiply(
+        job->kernels->product.dot_int8.multiply(
             (int32_t *)sums->values + i, sums->stride, (const int8_t *)x->data + x->first,
             x->stride, (int)sums->rows,
             (const int8_t *)w->data + w->first + (sums->column + i) * w->stride,

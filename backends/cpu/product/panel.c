@@ -10,21 +10,21 @@ enum {
 static void fetch_region(const cpu_kernels *kernels, uint32_t *dst, int64_t stride, cpu_word word,
                          const cpu_operand *operand, const cpu_region *region) {
     if (operand->kind == OPERAND_INT8) {
-        kernels->int8_to_words(dst, stride, word, operand->data, region);
+        kernels->int8.to_words(dst, stride, word, operand->data, region);
         return;
     }
     if (operand->kind == OPERAND_CODES4) {
         if (word == WORD_F32)
-            kernels->decode4(dst, KBIT_F32, stride, operand->data, region);
+            kernels->codec.decode4(dst, KBIT_F32, stride, operand->data, region);
         else
-            kernels->decode4_for_tiles(dst, 2 * stride, operand->data, region);
+            kernels->codec.decode4_for_tiles(dst, 2 * stride, operand->data, region);
         return;
     }
     for (int64_t row = 0; row < region->rows; row++, dst += stride) {
         const void *src =
             input_at(operand->data, operand->dtype, region->first + row * region->stride);
         if (word == WORD_F32)
-            kernels->widen((float *)dst, src, operand->dtype, region->columns);
+            kernels->values.widen((float *)dst, src, operand->dtype, region->columns);
         else
             memcpy(dst, src, (size_t)region->columns * sizeof(uint16_t));
     }
@@ -59,8 +59,8 @@ static void fetch_transposed(const cpu_kernels *kernels, uint32_t *panel, cpu_wo
             memcpy(rows, slab[i], sizeof rows);
             interleave((uint16_t *)slab[i], rows[0], rows[1]);
         }
-        kernels->transpose(panel + at / per_word, PANEL_STRIDE, slab, TRANSPOSED_PANEL_ROWS, words,
-                           part->rows);
+        kernels->values.transpose(panel + at / per_word, PANEL_STRIDE, slab, TRANSPOSED_PANEL_ROWS,
+                                  words, part->rows);
     }
 }
 
@@ -101,8 +101,8 @@ static void round_codes(const cpu_kernels *kernels, uint32_t *panel, const cpu_o
                           region->first + row * region->stride, shift, count);
     }
     memset(values + region->rows * count, 0, MAX_LANES * sizeof *values);
-    kernels->rounded.round_codes(panel, kernels->rounded.tile.word, &weight, region,
-                                 &(cpu_scale_rows){values, count, shift});
+    kernels->product.rounded.round_codes(panel, kernels->product.rounded.tile.word, &weight, region,
+                                         &(cpu_scale_rows){values, count, shift});
 }
 
 void cpu_panel_round(const cpu_kernels *kernels, uint32_t *panel, const cpu_operand *operand,
@@ -112,10 +112,11 @@ void cpu_panel_round(const cpu_kernels *kernels, uint32_t *panel, const cpu_oper
         round_codes(kernels, panel, operand, &region);
     for (int64_t row = 0; operand->kind == OPERAND_FLOAT && row < part->rows; row++) {
         float buffer[SPAN_VALUES];
-        kernels->rounded.round_values(panel + row * PANEL_STRIDE, kernels->rounded.tile.word,
-                                      as_f32(kernels, buffer, operand->data, operand->dtype,
-                                             region.first + row * region.stride, region.columns),
-                                      region.columns);
+        kernels->product.rounded.round_values(
+            panel + row * PANEL_STRIDE, kernels->product.rounded.tile.word,
+            as_f32(kernels, buffer, operand->data, operand->dtype,
+                   region.first + row * region.stride, region.columns),
+            region.columns);
     }
     memset(panel + part->rows * PANEL_STRIDE, 0,
            (size_t)(part->padded_rows - part->rows) * PANEL_STRIDE * sizeof *panel);

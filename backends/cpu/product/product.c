@@ -10,15 +10,15 @@ void cpu_store_sums(const void *context, const cpu_sums *sums) {
     for (int64_t row = 0; row < sums->rows; row++) {
         float *values = (float *)sums->values + row * sums->stride;
         if (bias)
-            kernels->add(values, bias, sums->columns);
+            kernels->product.add(values, bias, sums->columns);
         const int64_t at = (sums->row + row) * result->stride + sums->column;
-        kernels->narrow(output_at(result->values, result->dtype, at), result->dtype, values,
-                        sums->columns);
+        kernels->values.narrow(output_at(result->values, result->dtype, at), result->dtype, values,
+                               sums->columns);
     }
 }
 
 bool cpu_product_rounds(const cpu_kernels *kernels, const cpu_product *product) {
-    const cpu_rounded_kernels *rounded = &kernels->rounded;
+    const cpu_rounded_kernels *rounded = &kernels->product.rounded;
     const bool gains = product->activations.dtype != KBIT_BF16 ||
                        product->m < rounded->bf16_first || product->m > rounded->bf16_last;
     return product->may_round && rounded->tile.name && gains && product->depth > 0 &&
@@ -34,7 +34,7 @@ void cpu_decode_scales(const cpu_kernels *kernels, float *scales, const cpu_weig
     } else if (weight->absmax) {
         memcpy(scales, weight->absmax + block, (size_t)count * sizeof *scales);
     } else {
-        kernels->nested_scales(scales, weight, block, count);
+        kernels->codec.nested_scales(scales, weight, block, count);
     }
 }
 

@@ -36,8 +36,8 @@ typedef struct {
 
 static const cpu_tile_kernel *kernel_for(const cpu_kernels *kernels, const cpu_operand *x) {
     if (x->kind == OPERAND_INT8)
-        return &kernels->tile_int8;
-    return x->dtype == KBIT_BF16 ? &kernels->tile_bf16 : &kernels->tile_f32;
+        return &kernels->product.tile_int8;
+    return x->dtype == KBIT_BF16 ? &kernels->product.tile_bf16 : &kernels->product.tile_f32;
 }
 
 /* The size of equal parts, in whole units, that are no larger than `limit` if one unit is not. */
@@ -77,8 +77,8 @@ static void choose_blocks(tiles_job *job, const cpu_run *run) {
 static tiles_job plan_job(const cpu_run *run, const cpu_product *product) {
     tiles_job job = {.kernels = run->kernels, .product = product};
     job.rounds = cpu_product_rounds(run->kernels, product);
-    job.kernel =
-        job.rounds ? &run->kernels->rounded.tile : kernel_for(run->kernels, &product->activations);
+    job.kernel = job.rounds ? &run->kernels->product.rounded.tile
+                            : kernel_for(run->kernels, &product->activations);
     job.slice_depth = PANEL_WORDS * values_per_word(job.kernel->word);
     job.slices = ceil_div(product->depth, job.slice_depth);
     job.panel_rows = product->weights.transposed ? TRANSPOSED_PANEL_ROWS : job.kernel->rows;
@@ -143,12 +143,12 @@ static void pack_vector(const tiles_job *job, uint32_t *packed, int64_t slice, i
     part.padded_rows = lanes;
     if (job->rounds) {
         cpu_panel_round(job->kernels, panel, &job->product->activations, &part);
-        job->kernels->transpose(vector_notes(job, slice, vector), lanes, panel + PANEL_WORDS,
-                                PANEL_STRIDE, lanes, NOTE_WORDS);
+        job->kernels->values.transpose(vector_notes(job, slice, vector), lanes, panel + PANEL_WORDS,
+                                       PANEL_STRIDE, lanes, NOTE_WORDS);
     } else {
         cpu_panel_fetch(job->kernels, panel, word, &job->product->activations, &part);
     }
-    job->kernels->transpose(packed, lanes, panel, PANEL_STRIDE, lanes, part.padded_words);
+    job->kernels->values.transpose(packed, lanes, panel, PANEL_STRIDE, lanes, part.padded_words);
 }
 
 static uint32_t *row_excess(const tiles_job *job) {
@@ -164,7 +164,7 @@ static void find_excess(const void *context, int64_t first, int64_t end, int thr
     for (int64_t row = first; row < end; row++) {
         const int8_t *codes = (const int8_t *)x->data + x->first + (job->row + row) * x->stride;
         row_excess(job)[row] =
-            INT8_OFFSET * (uint32_t)job->kernels->int8_sum(codes, job->product->depth);
+            INT8_OFFSET * (uint32_t)job->kernels->int8.sum(codes, job->product->depth);
     }
 }
 
@@ -260,9 +260,9 @@ static void finish_block(const tiles_job *job, const result_block *block) {
                                .rows = min64(lanes, job->rows - row),
                                .column = block->column,
                                .columns = block->columns};
-        job->kernels->transpose(sums.values, sums.stride,
-                                block->sums + vector * job->block_columns * lanes, lanes,
-                                sums.columns, lanes);
+        job->kernels->values.transpose(sums.values, sums.stride,
+                                       block->sums + vector * job->block_columns * lanes, lanes,
+                                       sums.columns, lanes);
         if (row_excess(job))
             remove_excess(&sums, row_excess(job) + row);
         job->product->finish(job->product->context, &sums);

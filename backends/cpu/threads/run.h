@@ -83,7 +83,7 @@ CPU_INLINE const float *as_f32(const cpu_kernels *kernels, float *buffer, const 
                                kbit_dtype dtype, int64_t first, int64_t count) {
     if (dtype == KBIT_F32)
         return (const float *)values + first;
-    kernels->widen(buffer, input_at(values, dtype, first), dtype, count);
+    kernels->values.widen(buffer, input_at(values, dtype, first), dtype, count);
     return buffer;
 }
 

@@ -113,9 +113,9 @@ static void nested_scales(float *scales, const cpu_weight4 *weight, int64_t firs
 }
 
 void TIERED(cpu_fill_codec)(cpu_kernels *kernels) {
-    kernels->widen = widen;
-    kernels->narrow = narrow;
-    kernels->quantize8 = quantize8;
-    kernels->nested_scales = nested_scales;
-    kernels->decode8 = decode8;
+    kernels->values.widen = widen;
+    kernels->values.narrow = narrow;
+    kernels->codec.quantize8 = quantize8;
+    kernels->codec.nested_scales = nested_scales;
+    kernels->codec.decode8 = decode8;
 }

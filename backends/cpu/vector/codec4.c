@@ -108,6 +108,6 @@ static void decode4(void *dst, kbit_dtype dtype, int64_t dst_stride, const cpu_w
 }
 
 void TIERED(cpu_fill_codec4)(cpu_kernels *kernels) {
-    kernels->quantize4 = quantize4;
-    kernels->decode4 = decode4;
+    kernels->codec.quantize4 = quantize4;
+    kernels->codec.decode4 = decode4;
 }

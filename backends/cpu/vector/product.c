@@ -53,12 +53,12 @@ static void dot_int8(int32_t *sums, int64_t sums_stride, const int8_t *x, int64_
 }
 
 void TIERED(cpu_fill_product)(cpu_kernels *kernels) {
-    kernels->transpose = transpose;
-    kernels->tile_f32 = tile_kernel(CPU_TIER_NAME "-tiles", WORD_F32, multiply_f32);
-    kernels->tile_bf16 = kernels->tile_f32;
-    kernels->tile_int8 = tile_kernel(CPU_TIER_NAME "-tiles", WORD_I16, multiply_i16);
-    kernels->dot4_f32 =
+    kernels->values.transpose = transpose;
+    kernels->product.tile_f32 = tile_kernel(CPU_TIER_NAME "-tiles", WORD_F32, multiply_f32);
+    kernels->product.tile_bf16 = kernels->product.tile_f32;
+    kernels->product.tile_int8 = tile_kernel(CPU_TIER_NAME "-tiles", WORD_I16, multiply_i16);
+    kernels->product.dot4_f32 =
         (cpu_dot4_kernel){CPU_TIER_NAME "-dots", DOT4_MAX_ROWS, STEP, KBIT_F32, arrange, dot4};
-    kernels->dot4_bf16 = kernels->dot4_f32;
-    kernels->dot_int8 = (cpu_dot_int8_kernel){CPU_TIER_NAME "-dots", dot_int8};
+    kernels->product.dot4_bf16 = kernels->product.dot4_f32;
+    kernels->product.dot_int8 = (cpu_dot_int8_kernel){CPU_TIER_NAME "-dots", dot_int8};
 }

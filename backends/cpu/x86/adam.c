@@ -132,5 +132,5 @@ static bool adam8(const step_constants *constants, const cpu_adam8_block *given)
 }
 
 void TIERED(cpu_fill_adam)(cpu_kernels *kernels) {
-    kernels->adam8 = adam8;
+    kernels->optimizer.adam8 = adam8;
 }

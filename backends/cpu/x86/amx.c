@@ -135,12 +135,12 @@ static cpu_tile_kernel amx_kernel(cpu_word word, void (*multiply)(const cpu_tile
 }
 
 void cpu_fill_amx(cpu_kernels *kernels) {
-    kernels->tile_bf16 = amx_kernel(WORD_BF16, multiply_bf16);
-    kernels->tile_int8 = amx_kernel(WORD_I8, multiply_int8);
-    kernels->rounded.tile = amx_kernel(WORD_I8, multiply_rounded);
-    kernels->rounded.tile.name = "amx-int8-tiles";
-    kernels->rounded.tile.word_step = STEP_WORDS;
-    kernels->rounded.dots.max_rows = DOT_ROWS;
-    kernels->rounded.bf16_first = FEWEST_ROWS_FOR_MATRIX_DOTS;
-    kernels->rounded.bf16_last = SIDE;
+    kernels->product.tile_bf16 = amx_kernel(WORD_BF16, multiply_bf16);
+    kernels->product.tile_int8 = amx_kernel(WORD_I8, multiply_int8);
+    kernels->product.rounded.tile = amx_kernel(WORD_I8, multiply_rounded);
+    kernels->product.rounded.tile.name = "amx-int8-tiles";
+    kernels->product.rounded.tile.word_step = STEP_WORDS;
+    kernels->product.rounded.dots.max_rows = DOT_ROWS;
+    kernels->product.rounded.bf16_first = FEWEST_ROWS_FOR_MATRIX_DOTS;
+    kernels->product.rounded.bf16_last = SIDE;
 }

@@ -178,6 +178,6 @@ static void multiply(const cpu_dot4 *given) {
 }
 
 void cpu_fill_amx_dots(cpu_kernels *kernels) {
-    kernels->matrix_dot4_bf16 = (cpu_matrix_dot4_kernel){
+    kernels->product.matrix_dot4_bf16 = (cpu_matrix_dot4_kernel){
         {"amx-dots", SIDE, STEP, KBIT_BF16, arrange, multiply}, USUAL_SCALE_SHIFT, begin, end};
 }

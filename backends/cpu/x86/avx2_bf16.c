@@ -31,6 +31,6 @@ static void dot4(const cpu_dot4 *dot) {
 }
 
 void cpu_fill_avx2_bf16(cpu_kernels *kernels) {
-    kernels->dot4_bf16.arrange = arrange;
-    kernels->dot4_bf16.multiply = dot4;
+    kernels->product.dot4_bf16.arrange = arrange;
+    kernels->product.dot4_bf16.multiply = dot4;
 }

@@ -32,5 +32,6 @@ static void multiply(const cpu_dot4 *dot) {
 }
 
 void cpu_fill_avx2_rounded(cpu_kernels *kernels) {
-    kernels->rounded.dots = rounded_dot_kernel("avx2-int8-dots", MAX_LANES, arrange, multiply);
+    kernels->product.rounded.dots =
+        rounded_dot_kernel("avx2-int8-dots", MAX_LANES, arrange, multiply);
 }

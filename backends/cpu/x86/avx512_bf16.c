@@ -94,8 +94,8 @@ static void dot4(const cpu_dot4 *dot) {
 }
 
 void cpu_fill_avx512_bf16(cpu_kernels *kernels) {
-    kernels->decode4_for_tiles = decode4_for_tiles;
-    kernels->tile_bf16 = tile_kernel("avx512bf16-tiles", WORD_BF16, multiply);
-    kernels->dot4_bf16 =
+    kernels->codec.decode4_for_tiles = decode4_for_tiles;
+    kernels->product.tile_bf16 = tile_kernel("avx512bf16-tiles", WORD_BF16, multiply);
+    kernels->product.dot4_bf16 =
         (cpu_dot4_kernel){"avx512bf16-dots", DOT4_MAX_ROWS, STEP, KBIT_BF16, arrange, dot4};
 }

@@ -17,6 +17,6 @@ static void nested_scales(float *scales, const cpu_weight4 *weight, int64_t firs
 }
 
 void cpu_fill_avx512_gather(cpu_kernels *kernels) {
-    kernels->nested_scales = nested_scales;
-    kernels->decode8 = decode8;
+    kernels->codec.nested_scales = nested_scales;
+    kernels->codec.decode8 = decode8;
 }

@@ -51,10 +51,10 @@ static void dot_rounded(const cpu_dot4 *dot) {
 }
 
 void cpu_fill_avx512_vnni(cpu_kernels *kernels) {
-    kernels->rounded.tile =
+    kernels->product.rounded.tile =
         rounded_tile_kernel("avx512vnni-int8-tiles", WORD_OFFSET_I8, multiply_rounded);
-    kernels->rounded.dots = rounded_dot_kernel("avx512vnni-int8-dots", ROUNDED_DOTS_MAX_ROWS,
-                                               arrange_rounded, dot_rounded);
-    kernels->tile_int8 = tile_kernel("avx512vnni-tiles", WORD_OFFSET_I8, multiply);
-    kernels->dot_int8 = (cpu_dot_int8_kernel){"avx512vnni-dots", dot_int8};
+    kernels->product.rounded.dots = rounded_dot_kernel(
+        "avx512vnni-int8-dots", ROUNDED_DOTS_MAX_ROWS, arrange_rounded, dot_rounded);
+    kernels->product.tile_int8 = tile_kernel("avx512vnni-tiles", WORD_OFFSET_I8, multiply);
+    kernels->product.dot_int8 = (cpu_dot_int8_kernel){"avx512vnni-dots", dot_int8};
 }

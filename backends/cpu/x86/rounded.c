@@ -140,7 +140,8 @@ static void multiply(const cpu_tile *tile) {
 }
 
 void TIERED(cpu_fill_rounded)(cpu_kernels *kernels) {
-    kernels->rounded.round_values = round_values;
-    kernels->rounded.round_codes = round_codes;
-    kernels->rounded.tile = rounded_tile_kernel(CPU_TIER_NAME "-int8-tiles", WORD_I16, multiply);
+    kernels->product.rounded.round_values = round_values;
+    kernels->product.rounded.round_codes = round_codes;
+    kernels->product.rounded.tile =
+        rounded_tile_kernel(CPU_TIER_NAME "-int8-tiles", WORD_I16, multiply);
 }

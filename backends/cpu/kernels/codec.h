@@ -1,0 +1,30 @@
+/* The kernels of the 4-bit and 8-bit codecs. */
+#ifndef KBIT_CPU_KERNELS_CODEC_H
+#define KBIT_CPU_KERNELS_CODEC_H
+
+#include "backends/cpu/kernels/weight4.h"
+#include "common/numerics/code_table.h"
+
+enum {
+    FP4_SIGN = 8,
+    ANY_CODE = CODE_TABLE_SIZE - 1, /* as last_negative: no limit */
+};
+
+typedef struct {
+    void (*quantize4)(uint8_t *codes, float *absmax, const void *src, kbit_dtype dtype,
+                      int64_t count, int64_t block_size, kbit_type4 type);
+    void (*decode4)(void *dst, kbit_dtype dtype, int64_t dst_stride, const cpu_weight4 *weight,
+                    const cpu_region *region);
+    /* For tiles of WORD_BF16: the same to bf16, but it may flush subnormals, as those tiles do. */
+    void (*decode4_for_tiles)(void *dst, int64_t dst_stride, const cpu_weight4 *weight,
+                              const cpu_region *region);
+    /* Codes one block and returns its absmax. No negative value gets a code above last_negative. */
+    float (*quantize8)(uint8_t *codes, const void *src, kbit_dtype dtype, int64_t count,
+                       const code_table *table, uint32_t last_negative);
+    void (*decode8)(void *dst, kbit_dtype dtype, const uint8_t *codes, int64_t count,
+                    const float *values, float scale);
+    /* weight4_scale of `count` blocks, for a weight with nested scales. */
+    void (*nested_scales)(float *scales, const cpu_weight4 *weight, int64_t first, int64_t count);
+} cpu_codec_kernels;
+
+#endif
