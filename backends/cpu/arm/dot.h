@@ -56,10 +56,10 @@ CPU_INLINE void dot4_rows(int x_rows, dot4_style style, const code4_table *table
     for (int64_t row = 0; row < dot.rows; row++) {
         const uint8_t *codes = dot.codes + row * dot.code_stride;
         const float *scales = dot.scales + row * dot.scale_stride;
-        const int64_t ahead = dot.upcoming + row * (dot.depth / 2) - codes;
+        const int64_t ahead = dot.upcoming + row * (dot.k / 2) - codes;
         const vf *x = dot.x;
         vf sums[DOT_ROWS] = {{0}};
-        for (int64_t at = 0; at < dot.depth; at += CODE_GROUP) {
+        for (int64_t at = 0; at < dot.k; at += CODE_GROUP) {
             prefetch_at(codes, ahead);
             dot4_group(x_rows, style, sums, table, codes, scales[at >> dot.scale_shift], x);
             codes += CODE_GROUP / 2;

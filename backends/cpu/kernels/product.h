@@ -6,14 +6,14 @@
 
 enum {
     INT8_OFFSET = 128,
-    PANEL_WORDS = 256, /* the depth of one tile product, in 32-bit words */
+    PANEL_WORDS = 256,                           /* K of one tile product, in 32-bit words */
     PANEL_STRIDE = PANEL_WORDS + CACHE_LINE / 4, /* so that rows fall into different cache sets */
     BLEND_COLUMNS = 3 * MAX_LANES,
     DOT_ROWS = 4,        /* the most rows of activations in one call of a dot kernel */
     ROUNDED_GROUP = 256, /* values that share a scale in tiles with int8 activations */
 };
 
-/* What a 32-bit word of a tile product's operands holds: neighbours along the depth. */
+/* What a 32-bit word of a tile product's operands holds: neighbours along K. */
 typedef enum {
     WORD_F32,
     WORD_BF16,
@@ -67,7 +67,7 @@ typedef struct {
     int64_t scale_stride;
     int scale_shift;
     int64_t rows;
-    int64_t depth; /* a multiple of CODE_GROUP */
+    int64_t k;     /* a multiple of CODE_GROUP */
     const void *x; /* [steps][x_rows][step], as `arrange` left each step */
     int x_rows;
     float *sums;
@@ -89,7 +89,7 @@ typedef struct {
     void (*multiply)(const cpu_dot4 *dot);
 } cpu_dot4_kernel;
 
-/* A dot kernel on a matrix unit. One call takes the whole depth and every row of x, whose steps
+/* A dot kernel on a matrix unit. One call takes the whole K and every row of x, whose steps
  * are transposed to [words][x_rows], and overwrites MAX_LANES sums for each. */
 typedef struct {
     cpu_dot4_kernel dots;
@@ -107,7 +107,7 @@ typedef struct {
     int shift;
 } cpu_scale_rows;
 
-/* 4-bit products whose operands are rounded to int8, for depths that are multiples of CODE_GROUP.
+/* 4-bit products whose operands are rounded to int8, for K that are multiples of CODE_GROUP.
  * Both roundings fill rows of a panel up to a whole word_step, in an order of their own. */
 typedef struct {
     cpu_dot4_kernel dots;

@@ -22,7 +22,7 @@ kbit_status cpu_int8_matmul(void *device, const kbit_int8_matmul_args *args, kbi
     const cpu_product product = {
         .m = args->m,
         .n = args->n,
-        .depth = args->k,
+        .k = args->k,
         .activations = int8_operand(args->x, args->ld_x),
         .weights = int8_operand(args->w, args->ld_w),
         .finish = store_product,
@@ -120,7 +120,7 @@ kbit_status cpu_int8_linear(void *device, const kbit_int8_linear_args *args, kbi
     cpu_product product = {
         .m = args->m,
         .n = args->n,
-        .depth = args->k,
+        .k = args->k,
         .activations = int8_operand(NULL, args->k),
         .weights = int8_operand(args->w, args->ld_w),
         .finish = finish_linear,

@@ -14,7 +14,7 @@ kbit_status cpu_matmul(void *device, const kbit_matmul_args *args, kbit_call *ca
     cpu_product product = {
         .m = args->m,
         .n = args->n,
-        .depth = args->k,
+        .k = args->k,
         .activations = dense_operand(args->x, args->dtype, args->ld_x),
         .weights = dense_operand(args->w, args->dtype, args->ld_w),
         .finish = cpu_store_sums,
@@ -42,7 +42,7 @@ static void aim_at_group(group_product *group, const kbit_matmul4_grouped_args *
     group->product = (cpu_product){
         .m = rows,
         .n = backward ? args->k : args->n,
-        .depth = backward ? args->n : args->k,
+        .k = backward ? args->n : args->k,
         .activations = dense_operand(args->x, args->dtype, args->ld_x),
         .weights = {.kind = OPERAND_CODES4,
                     .data = &group->weight,

@@ -42,22 +42,21 @@ static void choose_kernel(dots_job *job) {
 static dots_job plan_codes4(const cpu_run *run, const cpu_product *product) {
     dots_job job = {.kernels = run->kernels,
                     .product = product,
-                    .scale_shift = weight4_scale_shift(product->weights.data, product->depth)};
+                    .scale_shift = weight4_scale_shift(product->weights.data, product->k)};
     choose_kernel(&job);
     const cpu_dot4_kernel *kernel = job.kernel;
-    if (product->m > kernel->max_rows || product->depth % CODE_GROUP ||
-        product->depth > MAX_USUAL_DEPTH)
+    if (product->m > kernel->max_rows || product->k % CODE_GROUP || product->k > MAX_USUAL_K)
         return (dots_job){0};
-    job.row_bytes = round_up(product->depth, kernel->step) * dtype_bytes(kernel->dtype);
+    job.row_bytes = round_up(product->k, kernel->step) * dtype_bytes(kernel->dtype);
     job.shared_bytes = product->m * job.row_bytes;
-    const int64_t scales = BAND_ROWS * (product->depth >> job.scale_shift) + MAX_LANES;
+    const int64_t scales = BAND_ROWS * (product->k >> job.scale_shift) + MAX_LANES;
     scratch_part(&job.thread_bytes, scales * (int64_t)sizeof(float));
     return job;
 }
 
 cpu_product_plan cpu_dots_plan(const cpu_run *run, const cpu_product *product) {
     cpu_product_plan plan = {NULL, 0};
-    if (product->weights.transposed || product->depth == 0)
+    if (product->weights.transposed || product->k == 0)
         return plan;
     if (product->weights.kind == OPERAND_CODES4) {
         const dots_job job = plan_codes4(run, product);
@@ -72,7 +71,7 @@ cpu_product_plan cpu_dots_plan(const cpu_run *run, const cpu_product *product) {
 
 static void arrange_step(const dots_job *job, void *arranged, int64_t row, int64_t at) {
     const cpu_operand *x = &job->product->activations;
-    const int64_t count = min64(job->kernel->step, job->product->depth - at);
+    const int64_t count = min64(job->kernel->step, job->product->k - at);
     float values[MAX_STEP];
     job->kernels->values.widen(values, input_at(x->data, x->dtype, x->first + row * x->stride + at),
                                x->dtype, count);
@@ -120,12 +119,12 @@ static void multiply_codes4_band(const dots_job *job, const cpu_sums *sums, floa
     const cpu_product *product = job->product;
     const cpu_dot4_kernel *kernel = job->kernel;
     const cpu_weight4 *weight = product->weights.data;
-    const int64_t depth = product->depth;
-    const int64_t first = product->weights.first + sums->column * depth;
-    const int64_t band_values = sums->columns * depth;
+    const int64_t k = product->k;
+    const int64_t first = product->weights.first + sums->column * k;
+    const int64_t band_values = sums->columns * k;
     const bool stay_nested = job->matrix && !weight->absmax &&
                              weight->block_shift == job->matrix->nested_block_shift &&
-                             sums->columns == MAX_LANES && depth % kernel->step == 0;
+                             sums->columns == MAX_LANES && k % kernel->step == 0;
     if (!stay_nested) {
         const int64_t count = band_values >> job->scale_shift;
         cpu_decode_scales(job->kernels, scales, weight, first, job->scale_shift, count);
@@ -135,8 +134,8 @@ static void multiply_codes4_band(const dots_job *job, const cpu_sums *sums, floa
     const bool is_last = sums->column + 2 * sums->columns > product->n;
     const uint8_t *upcoming = weight->codes + (first + (is_last ? 0 : band_values)) / 2;
     cpu_dot4 dot = {.values = weight->values,
-                    .code_stride = depth / 2,
-                    .scale_stride = depth >> job->scale_shift,
+                    .code_stride = k / 2,
+                    .scale_stride = k >> job->scale_shift,
                     .scale_shift = job->scale_shift,
                     .rows = sums->columns,
                     .sums_stride = sums->stride,
@@ -147,13 +146,13 @@ static void multiply_codes4_band(const dots_job *job, const cpu_sums *sums, floa
         dot.x_rows = (int)min64(set_rows, product->m - set);
         dot.sums = (float *)sums->values + set * sums->stride;
         /* A power of two, so that a slice starts a block or lies within one. */
-        const int64_t slice = job->matrix ? depth
+        const int64_t slice = job->matrix ? k
                                           : SLICE_BYTES / dtype_bytes(kernel->dtype) /
                                                 (dot.x_rows > 2 ? DOT_ROWS : dot.x_rows);
-        for (int64_t at = 0; at < depth; at += slice) {
+        for (int64_t at = 0; at < k; at += slice) {
             dot.codes = weight->codes + (first + at) / 2;
             dot.scales = scales + (at >> job->scale_shift);
-            dot.depth = min64(slice, depth - at);
+            dot.k = min64(slice, k - at);
             dot.x = input_at(job->scratch + set * job->row_bytes, kernel->dtype, at * dot.x_rows);
             dot.upcoming = upcoming + at * dot.rows / 2;
             kernel->multiply(&dot);
@@ -168,8 +167,7 @@ static void multiply_int8_band(const dots_job *job, const cpu_sums *sums) {
         job->kernels->product.dot_int8.multiply(
             (int32_t *)sums->values + i, sums->stride, (const int8_t *)x->data + x->first,
             x->stride, (int)sums->rows,
-            (const int8_t *)w->data + w->first + (sums->column + i) * w->stride,
-            job->product->depth);
+            (const int8_t *)w->data + w->first + (sums->column + i) * w->stride, job->product->k);
 }
 
 static void multiply_bands(const void *context, int64_t first, int64_t end, int thread) {
@@ -206,9 +204,9 @@ void cpu_dots_run(const cpu_run *run, const cpu_product *product, char *scratch)
         job = plan_codes4(run, product);
     job.scratch = scratch;
     if (job.kernel)
-        cpu_parallel(run, ceil_div(product->depth, job.kernel->step),
+        cpu_parallel(run, ceil_div(product->k, job.kernel->step),
                      grain_for(product->m * job.kernel->step),
                      job.matrix ? arrange_for_matrix : arrange_for_vectors, &job);
     cpu_parallel(run, ceil_div(product->n, BAND_ROWS),
-                 ceil_div(MIN_TASK_WEIGHTS, BAND_ROWS * product->depth), multiply_bands, &job);
+                 ceil_div(MIN_TASK_WEIGHTS, BAND_ROWS * product->k), multiply_bands, &job);
 }

@@ -1,7 +1,7 @@
 #include "backends/cpu/product/panel.h"
 
 enum {
-    SLAB_WORDS = MAX_LANES,         /* of depth, transposed at a time */
+    SLAB_WORDS = MAX_LANES,         /* of K, transposed at a time */
     MAX_PANEL_ROWS = 2 * MAX_LANES, /* of an operand that is not transposed */
     MAX_ROW_SCALES = 4 * PANEL_WORDS / CODE_GROUP,
 };
@@ -41,15 +41,15 @@ static void interleave(uint16_t *restrict pairs, const uint16_t *first, const ui
 static void fetch_transposed(const cpu_kernels *kernels, uint32_t *panel, cpu_word word,
                              const cpu_operand *operand, const cpu_panel_part *part) {
     const int64_t per_word = values_per_word(word);
-    const int64_t slab_depth = SLAB_WORDS * per_word;
+    const int64_t slab_k = SLAB_WORDS * per_word;
     _Alignas(CACHE_LINE) uint32_t slab[SLAB_WORDS][TRANSPOSED_PANEL_ROWS] = {{0}};
-    for (int64_t at = 0; at < part->depth; at += slab_depth) {
+    for (int64_t at = 0; at < part->k; at += slab_k) {
         const cpu_region region = {
-            .first = operand->first + (part->depth_first + at) * operand->stride + part->row,
+            .first = operand->first + (part->k_first + at) * operand->stride + part->row,
             .stride = operand->stride,
-            .rows = min64(slab_depth, part->depth - at),
+            .rows = min64(slab_k, part->k - at),
             .columns = part->rows,
-            .ahead = slab_depth * operand->stride,
+            .ahead = slab_k * operand->stride,
             .ahead_stride = operand->stride,
         };
         const int64_t words = ceil_div(region.rows, per_word);
@@ -65,10 +65,10 @@ static void fetch_transposed(const cpu_kernels *kernels, uint32_t *panel, cpu_wo
 }
 
 static cpu_region region_of(const cpu_operand *operand, const cpu_panel_part *part) {
-    return (cpu_region){operand->first + part->row * operand->stride + part->depth_first,
+    return (cpu_region){operand->first + part->row * operand->stride + part->k_first,
                         operand->stride,
                         part->rows,
-                        part->depth,
+                        part->k,
                         part->ahead,
                         part->ahead_stride};
 }
@@ -82,7 +82,7 @@ void cpu_panel_fetch(const cpu_kernels *kernels, uint32_t *panel, cpu_word word,
         fetch_region(kernels, panel, PANEL_STRIDE, word, operand, &region);
     }
     const size_t padded = (size_t)part->padded_words * sizeof *panel;
-    const size_t used = (size_t)part->depth * sizeof *panel / (size_t)values_per_word(word);
+    const size_t used = (size_t)part->k * sizeof *panel / (size_t)values_per_word(word);
     for (int64_t row = 0; used < padded && row < part->rows; row++)
         memset((char *)(panel + row * PANEL_STRIDE) + used, 0, padded - used);
     for (int64_t row = part->rows; row < part->padded_rows; row++)

@@ -10,7 +10,7 @@ enum { TRANSPOSED_PANEL_ROWS = 96 };
 
 typedef struct {
     int64_t row, rows, padded_rows;
-    int64_t depth_first, depth, padded_words;
+    int64_t k_first, k, padded_words;
     int64_t ahead, ahead_stride; /* as in cpu_region */
 } cpu_panel_part;
 

@@ -21,8 +21,8 @@ bool cpu_product_rounds(const cpu_kernels *kernels, const cpu_product *product) 
     const cpu_rounded_kernels *rounded = &kernels->product.rounded;
     const bool gains = product->activations.dtype != KBIT_BF16 ||
                        product->m < rounded->bf16_first || product->m > rounded->bf16_last;
-    return product->may_round && rounded->tile.name && gains && product->depth > 0 &&
-           product->depth % CODE_GROUP == 0 && product->depth <= MAX_USUAL_DEPTH;
+    return product->may_round && rounded->tile.name && gains && product->k > 0 &&
+           product->k % CODE_GROUP == 0 && product->k <= MAX_USUAL_K;
 }
 
 void cpu_decode_scales(const cpu_kernels *kernels, float *scales, const cpu_weight4 *weight,

@@ -1,4 +1,4 @@
-/* Every matrix product is result[m, n] = activations[m, depth] · weights[n, depth]ᵀ, and runs in
+/* Every matrix product is result[m, n] = activations[m, K] · weights[n, K]ᵀ, and runs in
  * one of two ways: in tiles (tiles.c), or for a few rows, as dot products (dots.c). */
 #ifndef KBIT_CPU_PRODUCT_H
 #define KBIT_CPU_PRODUCT_H
@@ -7,7 +7,7 @@
 
 enum {
     MAX_SUMS_COLUMNS = 576,         /* of one cpu_sums */
-    MAX_USUAL_DEPTH = 1 << 16,      /* for dots, and for rounding */
+    MAX_USUAL_K = 1 << 16,          /* for dots, and for rounding */
     SHARED_SCRATCH = 32 << 20,      /* the most for rearranged activations */
     ALL_THREADS_SCRATCH = 28 << 20, /* the most for all threads' own buffers */
 };
@@ -19,7 +19,7 @@ typedef struct {
     kbit_dtype dtype;      /* for OPERAND_FLOAT */
     const void *data;      /* a cpu_weight4 for OPERAND_CODES4 */
     int64_t first, stride; /* in values */
-    bool transposed;       /* stored as [depth, n]; not for activations or int8 */
+    bool transposed;       /* stored as [K, n]; not for activations or int8 */
 } cpu_operand;
 
 /* Finished sums of a rectangle of the result: int32 for int8 operands, or else f32. The receiver
@@ -32,7 +32,7 @@ typedef struct {
 } cpu_sums;
 
 typedef struct {
-    int64_t m, n, depth;
+    int64_t m, n, k;
     cpu_operand activations, weights;
     bool may_round; /* both operands to int8; only for 4-bit weights that are not transposed */
     void (*finish)(const void *context, const cpu_sums *sums);

@@ -5,7 +5,7 @@
  * its first-level cache, and the tile kernel multiplies that by every vector of activations. Sums
  * come out transposed too, and are turned back as they are stored.
  *
- * Each sum takes the depth in slices of PANEL_WORDS, in order, on one thread. So the sizes of the
+ * Each sum takes K in slices of PANEL_WORDS, in order, on one thread. So the sizes of the
  * blocks, which depend on the threads and the cache, change no bit of the result. */
 #include "backends/cpu/product/panel.h"
 
@@ -19,7 +19,7 @@ typedef struct {
     const cpu_kernels *kernels;
     const cpu_tile_kernel *kernel;
     const cpu_product *product;
-    int64_t slice_depth, slices;
+    int64_t slice_k, slices;
     int64_t panel_rows;
     int64_t block_rows, block_columns; /* of the result, for one task */
     int64_t pass_rows;                 /* whose activations are packed at a time */
@@ -79,8 +79,8 @@ static tiles_job plan_job(const cpu_run *run, const cpu_product *product) {
     job.rounds = cpu_product_rounds(run->kernels, product);
     job.kernel = job.rounds ? &run->kernels->product.rounded.tile
                             : kernel_for(run->kernels, &product->activations);
-    job.slice_depth = PANEL_WORDS * values_per_word(job.kernel->word);
-    job.slices = ceil_div(product->depth, job.slice_depth);
+    job.slice_k = PANEL_WORDS * values_per_word(job.kernel->word);
+    job.slices = ceil_div(product->k, job.slice_k);
     job.panel_rows = product->weights.transposed ? TRANSPOSED_PANEL_ROWS : job.kernel->rows;
     choose_blocks(&job, run);
 
@@ -126,10 +126,10 @@ static uint32_t *vector_notes(const tiles_job *job, int64_t slice, int64_t vecto
 }
 
 static cpu_panel_part slice_part(const tiles_job *job, int64_t slice) {
-    cpu_panel_part part = {.depth_first = slice * job->slice_depth};
-    part.depth = min64(job->slice_depth, job->product->depth - part.depth_first);
+    cpu_panel_part part = {.k_first = slice * job->slice_k};
+    part.k = min64(job->slice_k, job->product->k - part.k_first);
     part.padded_words =
-        round_up(ceil_div(part.depth, values_per_word(job->kernel->word)), job->kernel->word_step);
+        round_up(ceil_div(part.k, values_per_word(job->kernel->word)), job->kernel->word_step);
     return part;
 }
 
@@ -164,7 +164,7 @@ static void find_excess(const void *context, int64_t first, int64_t end, int thr
     for (int64_t row = first; row < end; row++) {
         const int8_t *codes = (const int8_t *)x->data + x->first + (job->row + row) * x->stride;
         row_excess(job)[row] =
-            INT8_OFFSET * (uint32_t)job->kernels->int8.sum(codes, job->product->depth);
+            INT8_OFFSET * (uint32_t)job->kernels->int8.sum(codes, job->product->k);
     }
 }
 
@@ -200,11 +200,11 @@ static void aim_prefetch(const tiles_job *job, const result_block *block, cpu_pa
     part->ahead_stride = stride;
     if (!job->wide) {
         /* The next block is one run of memory: each slice prefetches its share, in order. */
-        part->ahead = (block->columns - above) * stride + (block->columns - 1) * part->depth_first +
-                      above * part->depth;
-        part->ahead_stride = part->depth;
+        part->ahead = (block->columns - above) * stride + (block->columns - 1) * part->k_first +
+                      above * part->k;
+        part->ahead_stride = part->k;
     } else if (above + part->rows == block->columns) {
-        part->ahead = job->slice_depth - above * stride;
+        part->ahead = job->slice_k - above * stride;
     }
 }
 
@@ -312,7 +312,7 @@ void cpu_tiles_run(const cpu_run *run, const cpu_product *product, char *scratch
         job.rows = min64(job.pass_rows, product->m - job.row);
         job.vectors = ceil_div(job.rows, job.kernel->lanes);
         if (row_excess(&job))
-            cpu_parallel(&team, job.rows, grain_for(product->depth), find_excess, &job);
+            cpu_parallel(&team, job.rows, grain_for(product->k), find_excess, &job);
         if (!job.too_deep)
             cpu_parallel(&team, job.vectors * job.slices,
                          grain_for(PANEL_WORDS * job.kernel->lanes), pack_tasks, &job);

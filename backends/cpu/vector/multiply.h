@@ -125,11 +125,11 @@ CPU_INLINE void dot4_rows(dot4_style style, int x_rows, const code4_table *table
     const vu first_codes = v_lane_numbers() * CODES_PER_LANE;
     const vu lane_scales = first_codes >> dot.scale_shift;
     const bool one_scale = STEP >> dot.scale_shift <= 1;
-    const int64_t whole = dot.depth - dot.depth % STEP;
+    const int64_t whole = dot.k - dot.k % STEP;
     for (int64_t row = 0; row < dot.rows; row++) {
         const uint8_t *codes = dot.codes + row * dot.code_stride;
         const float *scales = dot.scales + row * dot.scale_stride;
-        const int64_t ahead = dot.upcoming + row * (dot.depth / 2) - codes;
+        const int64_t ahead = dot.upcoming + row * (dot.k / 2) - codes;
         const vu *x = dot.x;
         vf sums[DOT_ROWS] = {{0}};
         for (int64_t at = 0; at < whole; at += STEP, codes += VECTOR_BYTES) {
@@ -141,13 +141,13 @@ CPU_INLINE void dot4_rows(dot4_style style, int x_rows, const code4_table *table
                       x);
             x += (int64_t)x_rows * style.parts;
         }
-        if (whole < dot.depth) {
+        if (whole < dot.k) {
             /* The scales past the end are the next row's, and may be NaN. */
-            const vi inside = (vi)first_codes < (int32_t)(dot.depth - whole);
+            const vi inside = (vi)first_codes < (int32_t)(dot.k - whole);
             const vf last =
                 v_permute(v_load(scales, KBIT_F32, whole >> dot.scale_shift), lane_scales);
             prefetch_at(codes, ahead);
-            dot4_step(style, x_rows, sums, table, v_load_groups(codes, dot.depth - whole),
+            dot4_step(style, x_rows, sums, table, v_load_groups(codes, dot.k - whole),
                       (vf)((vi)last & inside), x);
         }
         if (x_rows == 1)

@@ -143,18 +143,18 @@ CPU_INLINE void advance(const cpu_dot4 *dot, step_buffer *ring, const decoder *d
 
 CPU_INLINE void advance_all(const cpu_dot4 *dot, step_buffer *ring) {
     const decoder d = decoder_for(dot->values);
-    const int64_t whole_steps = dot->rows == SIDE ? dot->depth / STEP : 0;
+    const int64_t whole_steps = dot->rows == SIDE ? dot->k / STEP : 0;
     if (dot->nested) {
         const cpu_weight4 nested = *dot->nested;
         for (int64_t step = 0; step < whole_steps; step++)
             advance(dot, ring, &d, step, (step_form){SIDE, STEP_TILES, USUAL_SCALE_SHIFT, &nested});
         return;
     }
-    for (int64_t step = 0; step * STEP < dot->depth; step++) {
+    for (int64_t step = 0; step * STEP < dot->k; step++) {
         if (step >= whole_steps)
             advance(dot, ring, &d, step,
-                    (step_form){dot->rows, (dot->depth - step * STEP) / CODE_GROUP,
-                                dot->scale_shift, NULL});
+                    (step_form){dot->rows, (dot->k - step * STEP) / CODE_GROUP, dot->scale_shift,
+                                NULL});
         else if (dot->scale_shift == USUAL_SCALE_SHIFT)
             advance(dot, ring, &d, step, (step_form){SIDE, STEP_TILES, USUAL_SCALE_SHIFT, NULL});
         else
@@ -168,7 +168,7 @@ static void multiply(const cpu_dot4 *given) {
     _tile_zero(0);
     advance_all(&dot, ring);
     UNROLLED_FOR (int tile = 0; tile < STEP_TILES; tile++)
-        multiply_one(&dot, ring, (uint64_t)(dot.depth - 1) / STEP, tile);
+        multiply_one(&dot, ring, (uint64_t)(dot.k - 1) / STEP, tile);
     vf sums[SIDE] = {{0}};
     tiles_may_read(sums);
     _tile_stored(0, sums, ROW_BYTES);
