@@ -58,12 +58,15 @@ def print_findings(found: dict[str, Any]) -> None:
     if bnb:
         served = f"served on {', '.join(bnb['served'])}" if bnb["served"] else "not served"
         rows["bitsandbytes"] = f"{bnb['version']}, {served}"
+        rows["Patches"] = ", ".join(bnb["patches"]) or "none"
     if step:
         outcome = "ok" if step["ok"] else f"failed: {step['error']}"
         rows["8-bit AdamW"] = f"one step on {step['device']} through {step['through']}: {outcome}"
     print()
     for name, text in rows.items():
         print(f"{name + ':':14}{text}")
+    for name, reason in bnb["skipped_patches"].items() if bnb else ():
+        print(f"note: {name} is not in force, as {reason}")
     for warning in found["warnings"] + (bnb["warnings"] if bnb else []):
         print(f"warning: {warning}")
     if found["error"]:

@@ -1,10 +1,13 @@
 """The doctor's child process: prints one JSON object for each finding, as soon as it has it."""
 
+import contextlib
 import importlib.util
 import json
 import logging
 from importlib import metadata
 from typing import Any
+
+from _kbit_startup import PEFT_LAYERS
 
 STEP_VALUES = 8192
 # AdamW from p = g = 1 gives 1 * (1 - lr * decay) - lr.
@@ -39,11 +42,15 @@ def describe_bitsandbytes() -> dict[str, Any]:
 
     from kbit.bnb import is_enabled, status
 
+    # Its patch waits for this import.
+    with contextlib.suppress(Exception):
+        importlib.import_module(PEFT_LAYERS)
     notes = status.warnings if is_enabled() else ["KBIT_BNB turns kbit off; to use it, unset that"]
     return {
         "version": metadata.version("bitsandbytes"),
         "served": sorted(status.devices) if status.operators else [],
         "patches": status.patches,
+        "skipped_patches": status.skipped,
         "warnings": notes,
     }
 

@@ -28,10 +28,10 @@ def test_everything_is_served(device):
 
 
 def test_a_patch_that_does_not_fit_is_skipped(monkeypatch, caplog):
-    monkeypatch.setattr(patches, "PATCHES", [patches.linear_4bit])
+    monkeypatch.setattr(status, "skipped", {})
     monkeypatch.setattr(status, "warnings", [])
     monkeypatch.setattr(bnb.nn.Linear4bit, "forward", changed := lambda self, x, scale: x)
-    patches.apply_all()
+    patches.apply(patches.linear_4bit)
     assert bnb.nn.Linear4bit.forward is changed
     assert "skipped the patch linear_4bit" in caplog.text
 

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, field
 from importlib import metadata
 
-KNOWN_VERSIONS = ((0, 49), (0, 50))
+OLDEST_VERSION = (0, 49)
 _OFF = ("0", "off", "false", "no")
 _log = logging.getLogger("kbit")
 
@@ -19,6 +19,9 @@ class Status:
     """The PyTorch device types that kbit serves."""
     operators: list[str] = field(default_factory=list)
     patches: list[str] = field(default_factory=list)
+    """Those in force."""
+    skipped: dict[str, str] = field(default_factory=dict)
+    """The other patches, each with the reason."""
     warnings: list[str] = field(default_factory=list)
 
     @property
@@ -73,7 +76,7 @@ def _refusal(device_type: str, count: int) -> str | None:
 
 def replaces_native_library() -> bool:
     """Whether bitsandbytes will have no use for its GPU library."""
-    if not is_enabled() or installed_version() not in KNOWN_VERSIONS:
+    if not is_enabled() or installed_version() < OLDEST_VERSION:
         return False
     counts = _device_counts()
     return len(counts) > 1 and not any(_refusal(*item) for item in counts.items())
@@ -81,9 +84,9 @@ def replaces_native_library() -> bool:
 
 def _serve() -> None:
     version = installed_version()
-    name = "bitsandbytes " + ".".join(map(str, version))
-    if version < KNOWN_VERSIONS[0]:
-        warn(f"{name} is too old to be served; install 0.49 or 0.50")
+    if version < OLDEST_VERSION:
+        name = "bitsandbytes " + ".".join(map(str, version))
+        warn(f"{name} is too old to be served; install 0.49 or later")
         return
     for device_type, count in _device_counts().items():
         if reason := _refusal(device_type, count):
@@ -96,10 +99,7 @@ def _serve() -> None:
     from kbit.bnb import operators, patches
 
     operators.register()
-    if version in KNOWN_VERSIONS:
-        patches.apply_all()
-    else:
-        warn(f"{name} is newer than this kbit knows, so only its operators are served")
+    patches.apply_all()
 
 
 def register() -> None:

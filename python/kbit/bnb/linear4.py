@@ -15,10 +15,17 @@ from kbit._blockwise import NESTED_BLOCK, pack_weight
 from kbit._errors import UnsupportedError
 from kbit._frameworks.pytorch import DTYPES, TorchCall, forget_with
 from kbit._types import FLOATS
-from kbit.bnb import installed_version, lora, status
+from kbit.bnb import installed_version, status
 from kbit.torch._ops import bias_gradient, needs_dispatcher, product4, stored_weight
 
 QuantState = Any
+
+# What Linear4bit.forward may use, if the shortcut is to give its results.
+KNOWN_IN_FORWARD = """
+    _convert_weight_packed_for_cpu bias bnb compute_dtype compute_type_is_set data device dtype
+    fix_4bit_weight_quant_state_from_module getattr matmul_4bit quant_state requires_grad
+    set_compute_type support_avx512bf16_for_cpu t to training type weight
+"""
 
 _DTYPE_NUMBERS = {DTYPES[name]: number for name, number in FLOATS.items()}
 # No choice of kernel depends on more of an address.
@@ -219,7 +226,6 @@ def wrap_forward(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
         """Takes the calls that need no cast, once `original` has led to the weight's check."""
         if needs_dispatcher(x):
             return original(self, x)
-        lora.patch_if_imported()
         # Attribute lookup on a module is slow. FSDP keeps weights elsewhere: the long way.
         parameters, dtype = self._parameters, x.dtype
         codes, bias = parameters.get("weight"), parameters.get("bias", False)

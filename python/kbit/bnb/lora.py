@@ -5,9 +5,7 @@ dropped, and the scaling joins the sum where that rounds the same. A submodule t
 or wraps is still called, and sees what it did before.
 """
 
-import contextlib
 import math
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -16,20 +14,22 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from torch.nn.modules import module as registry
 
+from kbit.bnb.guards import require
 from kbit.torch._ops import needs_dispatcher
 
-MODULE = "peft.tuners.lora.bnb"
-OLDEST_PEFT, NEWEST_PEFT = (0, 17), (0, 22)
+# What peft's forward may use, if the shortcut is to give its results.
+KNOWN_IN_FORWARD = """
+    VARIANT_KWARG_KEYS _cast_input_dtype _check_forward_args _mixed_batch_forward active_adapters
+    base_layer clone disable_adapters dtype forward is_autocast_enabled keys lora_A lora_B
+    lora_dropout lora_variant merged pop scaling to torch unmerge weight
+"""
 
-# The patch, until peft has been imported. peft imports bitsandbytes, so it always comes later.
-waiting: list[Callable[[], None]] = []
 
-
-def patch_if_imported() -> None:
-    if waiting and MODULE in sys.modules:
-        # Another thread may have taken it.
-        with contextlib.suppress(IndexError):
-            waiting.pop()()
+def check_hooks() -> None:
+    """Raises unless PyTorch keeps hooks where the shortcut looks for them."""
+    for hooks in ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"):
+        require(nn.Identity(), hooks)
+        require(registry, "_global" + hooks)
 
 
 def _commutes_with_rounding(factor: object, *dtypes: torch.dtype) -> bool:
