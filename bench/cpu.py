@@ -1,4 +1,4 @@
-"""Times the CPU plugin beside its peers. docs/cpu.md has the method and the results."""
+"""Times the CPU plugin beside its peers. docs/performance.md has the method and the results."""
 
 import argparse
 import copy

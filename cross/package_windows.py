@@ -97,7 +97,7 @@ def write_archive(path: Path, members: dict[str, bytes]) -> None:
 
 def make_zip(build: Path, libraries: Path, version: str) -> None:
     name = f"kbit-{version}-windows-x64"
-    contents = licences(libraries, "licenses/") | {"README.md": ROOT / "docs/windows.md"}
+    contents = licences(libraries, "licenses/") | {"README.md": ROOT / "docs/install.md"}
     for folder in ("bin", "include", "lib"):
         contents |= files_below(build / "installed" / folder, f"{folder}/")
     members = {f"{name}/{member}": path.read_bytes() for member, path in contents.items()}
