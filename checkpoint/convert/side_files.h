@@ -3,7 +3,7 @@
 #ifndef KBIT_CHECKPOINT_SIDE_FILES_H
 #define KBIT_CHECKPOINT_SIDE_FILES_H
 
-#include "checkpoint/safetensors/output.h"
+#include "checkpoint/destination/output.h"
 
 /* `chunk` is CHUNK_BYTES of scratch. */
 kbit_status copy_side_files(const kbit_checkpoint *source, staged_output *output, void *chunk);

@@ -3,7 +3,7 @@
 #ifndef KBIT_CHECKPOINT_SHARD_WRITER_H
 #define KBIT_CHECKPOINT_SHARD_WRITER_H
 
-#include "checkpoint/safetensors/output.h"
+#include "checkpoint/destination/output.h"
 #include "checkpoint/safetensors/safetensors.h"
 
 typedef struct {

@@ -1,4 +1,4 @@
-#include "checkpoint/safetensors/output.h"
+#include "checkpoint/destination/output.h"
 
 /* Keeps the hidden folder's name within the 255 bytes that file systems allow. */
 enum { STAGING_STEM_BYTES = 200 };
