@@ -1,9 +1,10 @@
 """Run by kbit.pth in every process, so it imports nothing until bitsandbytes is imported.
 
 bitsandbytes logs that its library did not load before it runs any entry point. This gets in first.
-It also tells kbit when a module that it patches has been imported.
+It also tells kbit when a module that it patches has been imported, and honours KBIT_TRANSFORMERS.
 """
 
+import os
 import sys
 
 TYPE_CHECKING = False
@@ -25,6 +26,17 @@ def after_import(name: str, callback: "Callable[[], object]") -> None:
         callback()
     else:
         _waiting.setdefault(name, []).append(callback)
+
+
+def extends_transformers() -> bool:
+    value = os.environ.get("KBIT_TRANSFORMERS", "").strip().lower()
+    return value not in ("", "0", "off", "false", "no")
+
+
+def _extend_transformers() -> None:
+    from kbit.transformers import enable
+
+    enable()
 
 
 def is_worth_showing(record: object) -> bool:
@@ -64,6 +76,8 @@ class Watcher:
 
     @staticmethod
     def find_spec(name: str, path: "Any" = None, target: "Any" = None) -> "Any":
+        if name == "transformers" and extends_transformers():
+            _waiting.setdefault(name, []).append(_extend_transformers)
         if name == LOADER:
             import logging
 

@@ -22,7 +22,13 @@ shared_module(
 install_subdir(
   'kbit',
   install_dir: python.get_install_dir(),
-  exclude_directories: ['__pycache__', '_frameworks/__pycache__', 'bnb/__pycache__', 'torch/__pycache__'],
+  exclude_directories: [
+    '__pycache__',
+    '_frameworks/__pycache__',
+    'bnb/__pycache__',
+    'torch/__pycache__',
+    'transformers/__pycache__',
+  ],
 )
 python.install_sources('_kbit_startup.py', 'kbit.pth')
 

@@ -19,7 +19,9 @@ _VENDOR_NAMES = {"nvidia": "NVIDIA", "amd": "AMD", "intel": "Intel"}
 def probe() -> dict[str, Any]:
     """In a child, since importing PyTorch or running a kernel can crash or hang."""
     found: dict[str, Any] = {"version": platform.python_version()}
-    found.update(torch=None, bitsandbytes=None, step=None, error=None, warnings=[])
+    found.update(
+        torch=None, bitsandbytes=None, transformers=None, step=None, error=None, warnings=[]
+    )
     try:
         command = [sys.executable, "-m", "kbit._probe"]
         child = subprocess.run(command, capture_output=True, timeout=PROBE_SECONDS)
@@ -59,14 +61,21 @@ def print_findings(found: dict[str, Any]) -> None:
         served = f"served on {', '.join(bnb['served'])}" if bnb["served"] else "not served"
         rows["bitsandbytes"] = f"{bnb['version']}, {served}"
         rows["Patches"] = ", ".join(bnb["patches"]) or "none"
+    features = found["transformers"]["features"] if found["transformers"] else {}
+    if features:
+        in_force = ", ".join(name for name, reason in features.items() if reason is None)
+        rows["transformers"] = (
+            f"{found['transformers']['version']}, with {in_force or 'no feature'}"
+        )
     if step:
         outcome = "ok" if step["ok"] else f"failed: {step['error']}"
         rows["8-bit AdamW"] = f"one step on {step['device']} through {step['through']}: {outcome}"
     print()
     for name, text in rows.items():
         print(f"{name + ':':14}{text}")
-    for name, reason in bnb["skipped_patches"].items() if bnb else ():
-        print(f"note: {name} is not in force, as {reason}")
+    for name, reason in ((bnb["skipped_patches"] if bnb else {}) | features).items():
+        if reason:
+            print(f"note: {name} is not in force, as {reason}")
     for warning in found["warnings"] + (bnb["warnings"] if bnb else []):
         print(f"warning: {warning}")
     if found["error"]:

@@ -7,7 +7,7 @@ import logging
 from importlib import metadata
 from typing import Any
 
-from _kbit_startup import PEFT_LAYERS
+from _kbit_startup import PEFT_LAYERS, extends_transformers
 
 STEP_VALUES = 8192
 # AdamW from p = g = 1 gives 1 * (1 - lr * decay) - lr.
@@ -55,6 +55,16 @@ def describe_bitsandbytes() -> dict[str, Any]:
     }
 
 
+def describe_transformers() -> dict[str, Any]:
+    from kbit.transformers import _features, status
+
+    # Each feature waits for one of these imports.
+    for module in _features.FEATURES.values() if extends_transformers() else ():
+        with contextlib.suppress(Exception):
+            importlib.import_module(module)
+    return {"version": metadata.version("transformers"), "features": status()}
+
+
 def take_step(device: str, with_bitsandbytes: bool) -> dict[str, Any]:
     import torch
 
@@ -94,6 +104,8 @@ def main() -> None:
     if has_bitsandbytes:
         tell(bitsandbytes=describe_bitsandbytes())
     tell(step=take_step(pytorch["devices"][0], has_bitsandbytes))
+    if importlib.util.find_spec("transformers"):
+        tell(transformers=describe_transformers())
 
 
 if __name__ == "__main__":

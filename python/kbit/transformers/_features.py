@@ -1,0 +1,40 @@
+"""The features of kbit.transformers, which do not depend on each other.
+
+The feature NAME is the function `apply` of the module _NAME here. That checks all that it relies on
+before it changes anything, and raises if something no longer fits, which costs only that feature.
+"""
+
+import functools
+import importlib
+import logging
+
+import _kbit_startup
+
+# Each feature, and the module after whose import it is applied.
+FEATURES: dict[str, str] = {}
+
+_OFF = "neither kbit.transformers.enable() nor KBIT_TRANSFORMERS=1 has switched it on"
+_reasons: dict[str, str | None] = {}
+_log = logging.getLogger("kbit")
+
+
+def reason(name: str) -> str | None:
+    """Why the feature is not in force."""
+    return _reasons.get(name, _OFF)
+
+
+def _apply(name: str) -> None:
+    try:
+        importlib.import_module(f"kbit.transformers._{name}").apply()
+    except Exception as error:
+        _reasons[name] = f"what it relies on has changed: {error}"
+        _log.warning("kbit: %s is not in force, as %s", name, _reasons[name])
+    else:
+        _reasons[name] = None
+
+
+def switch_on(*names: str) -> None:
+    for name in names:
+        if name not in _reasons:
+            _reasons[name] = f"{FEATURES[name]} has not been imported"
+            _kbit_startup.after_import(FEATURES[name], functools.partial(_apply, name))
