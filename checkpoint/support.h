@@ -39,6 +39,7 @@ enum {
     MAX_SHARDS = 1 << 14,
     MAX_NAME_BYTES = 1024,
     MAX_RANK = 32,
+    MAX_FOLDER_DEPTH = 8,
 };
 
 /* How much of a tensor moves at a time. */

@@ -34,7 +34,7 @@ int command_dequantize(int argc, char **argv) {
         {"dtype", "TYPE", "bf16, f16 or f32 for all weights (default: their original types)",
          .choice = &dtype, .choices = dtype_names},
         {"merge-lora", "ADAPTER", "add the peft LoRA adapter in that folder", .text = &adapter},
-        {"force", NULL, "replace DST, once the new one is complete", .flag = &force},
+        {"force", NULL, "replace the model at DST, once the new one is complete", .flag = &force},
         {0},
     };
     const cli_syntax syntax = {

@@ -153,7 +153,7 @@ int command_quantize(int argc, char **argv) {
         {"no-nested", NULL, "store the scales as f32, not in 8 bits", .flag = &plain},
         {"skip", "MODULE", "leave it dense, as in model.layers.1 or down_proj; may be repeated",
          .list = &skip},
-        {"force", NULL, "replace DST, once the new one is complete", .flag = &force},
+        {"force", NULL, "replace the model at DST, once the new one is complete", .flag = &force},
         {0},
     };
     const cli_syntax syntax = {

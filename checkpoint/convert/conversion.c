@@ -120,7 +120,21 @@ static kbit_status write_shards(conversion *job) {
     return status;
 }
 
+/* config.json may name weights that lay in a sub-folder, or that were not there. */
+static kbit_status name_weights_in_config(conversion *job) {
+    const kbit_checkpoint *source = job->source;
+    const char *named = json_text_of(source->config, WEIGHTS_NAME_KEY);
+    const char *written = path_name(source->index_path ? source->index_path : source->shards->path);
+    if (!*named || same_text(named, written))
+        return KBIT_OK;
+    const bool is_standard = same_text(written, SINGLE_FILE_NAME) || same_text(written, INDEX_NAME);
+    json_t *value = is_standard ? json_null() : json_string(written);
+    return json_object_set_new(job->config_changes, WEIGHTS_NAME_KEY, value) ? OUT_OF_MEMORY()
+                                                                             : KBIT_OK;
+}
+
 static kbit_status write_config(conversion *job) {
+    TRY(name_weights_in_config(job));
     text_buffer text = {0};
     kbit_status status = config_rewrite(job->source, job->config_changes, &text);
     if (status == KBIT_OK)
@@ -140,6 +154,11 @@ static kbit_status check_readable(const staged_output *output) {
 }
 
 static kbit_status write_output(conversion *job, const kbit_destination *destination) {
+    if (job->source->is_folder && starts_with(path_name(job->source->shards->path), ADAPTER_STEM))
+        return FAIL(KBIT_ERROR_ARGUMENT,
+                    "%s is a peft adapter, not a model: add it to its base model with `kbit "
+                    "dequantize BASE DST --merge-lora %s`",
+                    job->source->path, job->source->path);
     TRY(output_open(&job->output, destination, job->source, job->adapter));
     if (job->source->is_folder)
         TRY(copy_side_files(job->source, &job->output, job->chunk));

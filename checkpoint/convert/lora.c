@@ -6,7 +6,6 @@
 #include "checkpoint/convert/pattern.h"
 #include "checkpoint/model/architecture.h"
 
-#define ADAPTER_CONFIG_NAME "adapter_config.json"
 #define PEFT_PREFIX "base_model.model."
 
 enum { MAX_PATTERNS = 4096 };

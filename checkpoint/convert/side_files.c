@@ -1,10 +1,7 @@
 #include "checkpoint/convert/side_files.h"
 
-#include <ctype.h>
-
 #include "checkpoint/foreign.h"
-
-enum { MAX_FOLDER_DEPTH = 8 };
+#include "checkpoint/model/stages.h"
 
 typedef struct {
     const kbit_checkpoint *source;
@@ -66,12 +63,11 @@ static kbit_status copy_child(const side_copy *job, source_entry folder, const c
 
 static kbit_status copy_listed(const side_copy *job, source_entry folder,
                                const folder_listing *listing) {
-    /* Folders such as 2_Dense are stages of a sentence-transformers model. Others that hold weights
-     * are exports or training checkpoints. */
-    if (folder.depth == 1 && isdigit((unsigned char)folder.name[0]) && strchr(folder.name, '_'))
-        folder.with_weights = true;
+    /* Any other folder with weights is an export, a training checkpoint or an earlier result. */
+    if (folder.depth == 1)
+        TRY(is_model_stage(job->source->path, folder.name, &folder.with_weights));
     for (size_t i = 0; folder.depth && !folder.with_weights && i < listing->count; i++)
-        if (is_weights_name(listing->names[i]))
+        if (is_weights_name(listing->names[i]) || same_text(listing->names[i], PIPELINE_INDEX_NAME))
             return leave_out(job, folder);
     if (folder.depth)
         TRY(output_create_folder(job->output, folder.name));
@@ -104,12 +100,15 @@ static kbit_status copy_entry(const side_copy *job, source_entry entry) {
     if (is_rewritten(job->source, entry))
         return KBIT_OK;
     const path_kind kind = path_kind_of(entry.path);
-    if (kind == PATH_FILE && (entry.with_weights || !is_weights_name(entry.name)))
+    /* Where transformers finds an adapter's settings, it demands the adapter's weights. */
+    const bool is_other_model =
+        is_weights_name(entry.name) || same_text(entry.name, ADAPTER_CONFIG_NAME);
+    if (kind == PATH_FILE && (entry.with_weights || !is_other_model))
         return copy_file(job, entry);
     if (kind != PATH_FOLDER)
         return leave_out(job, entry);
-    /* .git, .cache, and the output itself if it lies inside the source. */
-    if (path_name(entry.path)[0] == '.')
+    /* .git, .cache, and the new or old output if it lies inside the source. */
+    if (path_name(entry.path)[0] == '.' || path_contains(job->output->path, entry.path))
         return KBIT_OK;
     if (path_is_link(entry.path) || entry.depth > MAX_FOLDER_DEPTH)
         return leave_out(job, entry);

@@ -7,7 +7,7 @@
 
 typedef struct {
     kbit_destination destination;
-    uint64_t source_bytes;
+    const kbit_checkpoint *source, *adapter;
     char *path;       /* where it will be */
     char *staging;    /* the hidden folder */
     char *staged;     /* inside that: the new file or folder */
@@ -17,7 +17,8 @@ typedef struct {
     bool claimed, is_folder, replace;
 } staged_output;
 
-/* Refuses a path that would harm `source`, or `adapter`, which may be NULL. Call output_close
+/* Refuses a path that would harm `source`, or `adapter`, which may be NULL, or that holds
+ * anything but an earlier model. Call output_close
  * whatever the result. */
 kbit_status output_open(staged_output *output, const kbit_destination *destination,
                         const kbit_checkpoint *source, const kbit_checkpoint *adapter);

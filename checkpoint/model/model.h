@@ -8,6 +8,11 @@
 #define CONFIG_NAME "config.json"
 #define SINGLE_FILE_NAME "model.safetensors"
 #define INDEX_NAME "model.safetensors.index.json"
+#define PIPELINE_INDEX_NAME "model_index.json"
+#define ADAPTER_CONFIG_NAME "adapter_config.json"
+#define ADAPTER_STEM "adapter_model."
+#define WEIGHTS_NAME_KEY "transformers_weights" /* in config.json: the file or the index to load   \
+                                                 */
 #define WEIGHT_SUFFIX ".weight"
 #define BIAS_SUFFIX ".bias"
 

@@ -19,6 +19,9 @@ kbit_status path_split(const char *path, char **folder, char **name);
 
 bool path_is_link(const char *path);
 
+/* Sets *target to a new string: the path of what a link leads to in the end. */
+kbit_status path_resolve(const char *link, char **target);
+
 /* Whether `inner` is `outer` or lies below it, once links are followed. */
 bool path_contains(const char *outer, const char *inner);
 
@@ -55,8 +58,18 @@ kbit_status folder_claim(const char *path, const char *label, open_file *lock);
 /* Follows path_remove, and removes what the lock itself kept in being. */
 void folder_release(const char *path, open_file *lock);
 
-/* Removes a file, a link or a whole folder, as far as it can. It follows no link. */
+/* Removes a file, a link or a whole folder, read-only or not, as far as it can. It follows no
+ * link. */
 void path_remove(const char *path);
+
+/* Gives `to`, which is new, the permissions of `from`, and its owner as far as this process may. A
+ * folder stays writable for its owner. */
+kbit_status path_copy_access(const char *from, const char *to);
+
+/* A folder must be writable to be moved into another. The first says whether it had to change
+ * that, and the second changes it back. */
+bool folder_unprotect(const char *path);
+void folder_protect(const char *path);
 
 /* Fails if `to` exists. */
 kbit_status path_move(const char *from, const char *to);
@@ -70,6 +83,7 @@ typedef struct {
 } folder_listing;
 
 kbit_status folder_list(const char *path, folder_listing *listing);
+bool folder_listing_has(const folder_listing *listing, const char *name);
 void folder_listing_free(folder_listing *listing);
 
 /* Between paths.c and the file for each system. */

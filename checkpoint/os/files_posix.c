@@ -7,13 +7,14 @@
 #include <stdio.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
 #define NANOSECONDS_PER_SECOND 1000000000U
 
 /* The umask narrows these. */
 enum { FILE_MODE = 0666, FOLDER_MODE = 0777 };
-enum { MAX_REMOVED_DEPTH = 256 };
+enum { MAX_REMOVED_DEPTH = 256, MAX_ACL_BYTES = 8192 };
 
 const char path_separators[] = "/";
 
@@ -40,6 +41,12 @@ path_kind path_kind_of(const char *path) {
 bool path_is_link(const char *path) {
     struct stat status;
     return lstat(path, &status) == 0 && S_ISLNK(status.st_mode);
+}
+
+kbit_status path_resolve(const char *link, char **target) {
+    char path[PATH_MAX];
+    *target = NULL;
+    return realpath(link, path) ? format_text(target, "%s", path) : system_failure("follow", link);
 }
 
 /* Compares identities, since one folder may have several names. */
@@ -172,6 +179,8 @@ static bool is_dots(const char *name) {
 static void remove_at(int parent, const char *name, int depth) {
     if (unlinkat(parent, name, 0) == 0 || depth == MAX_REMOVED_DEPTH)
         return;
+    if (errno == EISDIR)
+        fchmodat(parent, name, S_IRWXU, 0);
     const int folder = openat(parent, name, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
     if (folder >= 0) {
         _Alignas(struct dirent64) char entries[2 * sizeof(struct dirent64)];
@@ -189,6 +198,43 @@ static void remove_at(int parent, const char *name, int depth) {
 
 void path_remove(const char *path) {
     remove_at(AT_FDCWD, path, 0);
+}
+
+kbit_status path_copy_access(const char *from, const char *to) {
+    static const char *const lists[] = {"system.posix_acl_access", "system.posix_acl_default"};
+    struct stat old;
+    struct stat made;
+    if (stat(from, &old) != 0 || stat(to, &made) != 0)
+        return system_failure("read the permissions of", from);
+    mode_t mode = (old.st_mode & ALLPERMS) | (S_ISDIR(old.st_mode) ? S_IWUSR : 0);
+    /* What the old group could do is not for another group. */
+    if (chown(to, old.st_uid, old.st_gid) != 0 && chown(to, (uid_t)-1, old.st_gid) != 0 &&
+        made.st_gid != old.st_gid)
+        mode &= ~(mode_t)S_IRWXG | (mode & S_IRWXO) << 3;
+    for (size_t i = 0; i < COUNT_OF(lists); i++) {
+        char list[MAX_ACL_BYTES];
+        const ssize_t size = getxattr(from, lists[i], list, sizeof list);
+        if (size <= 0)
+            removexattr(to, lists[i]);
+        else if (setxattr(to, lists[i], list, (size_t)size, 0) != 0)
+            return system_failure("keep the permissions of", from);
+    }
+    /* Some file systems have one mode for everything, and refuse any chmod. */
+    if (chmod(to, mode) == 0 || (old.st_mode & ALLPERMS) == (made.st_mode & ALLPERMS))
+        return KBIT_OK;
+    return system_failure("keep the permissions of", from);
+}
+
+bool folder_unprotect(const char *path) {
+    struct stat status;
+    return stat(path, &status) == 0 && !(status.st_mode & S_IWUSR) &&
+           chmod(path, (status.st_mode & ALLPERMS) | S_IWUSR) == 0;
+}
+
+void folder_protect(const char *path) {
+    struct stat status;
+    if (stat(path, &status) == 0)
+        chmod(path, status.st_mode & ALLPERMS & ~(mode_t)S_IWUSR);
 }
 
 kbit_status path_move(const char *from, const char *to) {

@@ -82,6 +82,11 @@ bool path_is_link(const char *path) {
     return link;
 }
 
+kbit_status path_resolve(const char *link, char **target) {
+    *target = windows_resolve(link);
+    return *target ? KBIT_OK : system_failure("follow", link, GetLastError());
+}
+
 static bool is_same_file(const char *path, const BY_HANDLE_FILE_INFORMATION *wanted) {
     BY_HANDLE_FILE_INFORMATION facts;
     return read_facts(path, &facts) && facts.dwVolumeSerialNumber == wanted->dwVolumeSerialNumber &&
@@ -240,6 +245,41 @@ void path_remove(const char *path) {
     if (path_kind_of(path) == PATH_FOLDER && !path_is_link(path))
         windows_each_entry(path, remove_child, (void *)path);
     remove_entry(path);
+}
+
+static DWORD copy_access_list(const wchar_t *from, const wchar_t *to) {
+    DWORD size = 0;
+    GetFileSecurityW(from, DACL_SECURITY_INFORMATION, NULL, 0, &size);
+    if (size == 0) /* FAT has no permissions */
+        return 0;
+    void *list = malloc(size);
+    if (!list)
+        return ERROR_NOT_ENOUGH_MEMORY;
+    const DWORD error = GetFileSecurityW(from, DACL_SECURITY_INFORMATION, list, size, &size) &&
+                                SetFileSecurityW(to, DACL_SECURITY_INFORMATION, list)
+                            ? 0
+                            : GetLastError();
+    free(list);
+    return error == ERROR_NOT_SUPPORTED || error == ERROR_INVALID_FUNCTION ? 0 : error;
+}
+
+kbit_status path_copy_access(const char *from, const char *to) {
+    wchar_t *source = windows_path(from);
+    wchar_t *target = source ? windows_path(to) : NULL;
+    const DWORD error = target ? copy_access_list(source, target) : GetLastError();
+    free(source);
+    free(target);
+    return error ? system_failure("keep the permissions of", from, error) : KBIT_OK;
+}
+
+/* Here a read-only folder moves like any other. */
+bool folder_unprotect(const char *path) {
+    (void)path;
+    return false;
+}
+
+void folder_protect(const char *path) {
+    (void)path;
 }
 
 static DWORD move_once(const char *from, const char *to) {

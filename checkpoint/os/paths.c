@@ -55,6 +55,11 @@ kbit_status folder_list(const char *path, folder_listing *listing) {
     return status;
 }
 
+bool folder_listing_has(const folder_listing *listing, const char *name) {
+    return listing->count &&
+           bsearch(&name, listing->names, listing->count, sizeof *listing->names, compare_names);
+}
+
 void folder_listing_free(folder_listing *listing) {
     for (size_t i = 0; i < listing->count; i++)
         free(listing->names[i]);

@@ -2,6 +2,8 @@
 
 #include "checkpoint/safetensors/safetensors.h"
 
+#define INDEX_ENDING ".safetensors.index.json"
+
 typedef struct {
     kbit_checkpoint *model;
     json_text text;
@@ -109,13 +111,6 @@ static kbit_status read_index(kbit_checkpoint *model, const folder_listing *list
     return status;
 }
 
-static bool has_file(const folder_listing *listing, const char *name) {
-    for (size_t i = 0; i < listing->count; i++)
-        if (same_text(listing->names[i], name))
-            return true;
-    return false;
-}
-
 /* How many visible names end so, and the first of them. */
 static size_t find_ending(const folder_listing *listing, const char *ending, const char **name) {
     size_t count = 0;
@@ -135,20 +130,46 @@ static kbit_status explain_no_weights(const kbit_checkpoint *model, const folder
         return MALFORMED("%s holds a PyTorch pickle, %s, and no safetensors: load the model in "
                          "transformers and write it again with save_pretrained",
                          model->path, name);
-    if (has_file(listing, "snapshots"))
+    if (folder_listing_has(listing, "snapshots"))
         return MALFORMED("%s is a Hugging Face cache entry: give one of the folders in its "
                          "snapshots folder",
                          model->path);
     return MALFORMED("%s holds no " SINGLE_FILE_NAME " and no " INDEX_NAME, model->path);
 }
 
-/* The standard names come first, in transformers' order. */
+/* Whether a name from a file, with slashes between its parts, stays inside the folder. */
+static bool stays_inside(const char *name) {
+    return *name && *name != '/' && !strpbrk(name, "\\:") && !starts_with(name, "../") &&
+           !strstr(name, "/../");
+}
+
+/* Leaves *name NULL unless config.json names safetensors that are there. */
+static kbit_status find_named_weights(const kbit_checkpoint *model, const char **name) {
+    const char *named = json_text_of(model->config, WEIGHTS_NAME_KEY);
+    *name = NULL;
+    if (!stays_inside(named) ||
+        !(ends_with(named, ".safetensors") || ends_with(named, INDEX_ENDING)))
+        return KBIT_OK;
+    char *path;
+    TRY(path_join(model->path, named, &path));
+    if (path_kind_of(path) == PATH_FILE)
+        *name = named;
+    free(path);
+    return KBIT_OK;
+}
+
+/* In transformers' order: what config.json names, and then the standard names. */
 static kbit_status read_weights(kbit_checkpoint *model, const folder_listing *listing) {
-    const char *name = SINGLE_FILE_NAME;
-    if (!has_file(listing, name)) {
-        if (has_file(listing, INDEX_NAME))
+    const char *name;
+    TRY(find_named_weights(model, &name));
+    if (name && ends_with(name, INDEX_ENDING))
+        return read_index(model, listing, name);
+    if (!name && folder_listing_has(listing, SINGLE_FILE_NAME))
+        name = SINGLE_FILE_NAME;
+    if (!name) {
+        if (folder_listing_has(listing, INDEX_NAME))
             return read_index(model, listing, INDEX_NAME);
-        if (find_ending(listing, ".safetensors.index.json", &name) == 1)
+        if (find_ending(listing, INDEX_ENDING, &name) == 1)
             return read_index(model, listing, name);
         const size_t count = find_ending(listing, ".safetensors", &name);
         if (count == 0)
@@ -170,7 +191,7 @@ static kbit_status read_config(kbit_checkpoint *model) {
 kbit_status model_read_folder(kbit_checkpoint *model) {
     folder_listing listing;
     TRY(folder_list(model->path, &listing));
-    kbit_status status = has_file(&listing, CONFIG_NAME) ? read_config(model) : KBIT_OK;
+    kbit_status status = folder_listing_has(&listing, CONFIG_NAME) ? read_config(model) : KBIT_OK;
     if (status == KBIT_OK)
         status = read_weights(model, &listing);
     folder_listing_free(&listing);

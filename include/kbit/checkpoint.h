@@ -143,7 +143,8 @@ typedef int (*kbit_progress_fn)(void *user, uint64_t done, uint64_t total, const
 typedef void (*kbit_left_out_fn)(void *user, const char *name);
 
 enum {
-    /* Replaces what is at the path, once the new model is complete. */
+    /* Replaces a model or an empty folder at the path, once the new model is complete. Anything
+     * else there is refused. A link is followed, and the old permissions stay. */
     KBIT_DESTINATION_REPLACE = 1 << 0,
 };
 

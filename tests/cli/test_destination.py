@@ -7,9 +7,10 @@ import subprocess
 import time
 
 import pytest
-from model_files import load, save_large, save_model, small_tensors, snapshot
+from model_files import load, noise, save, save_large, save_model, small_tensors, snapshot
 
 MB = 10**6
+OLD = {"old": noise(1)}
 
 
 @pytest.fixture
@@ -69,7 +70,7 @@ def test_a_write_that_fails_keeps_the_old_output(kbit, tmp_path, source):
 def paused_run(kbit, tmp_path):
     """A kbit quantize --force that is stopped while it writes."""
     large = save_large(tmp_path / "large", layers=64, rows=2048, columns=4096)
-    (tmp_path / "out").write_text("old")
+    save(tmp_path / "out", OLD)
     process = kbit.start(
         "quantize", large, tmp_path / "out", "--force", stderr=subprocess.PIPE, text=True
     )
@@ -89,7 +90,7 @@ def test_interrupt(paused_run, tmp_path, interrupt):
     assert paused_run.wait() == 1
     assert "interrupted at 'layers." in paused_run.stderr.read()
     assert names(tmp_path) == ["large", "out"]
-    assert (tmp_path / "out").read_text() == "old"
+    assert load(tmp_path / "out") == OLD
 
 
 def test_a_second_run_is_refused_until_the_first_is_killed(kbit, paused_run, tmp_path, source):
@@ -97,7 +98,7 @@ def test_a_second_run_is_refused_until_the_first_is_killed(kbit, paused_run, tmp
     assert "another process is writing" in kbit(*rerun, status=1).stderr
     paused_run.kill()
     paused_run.wait()
-    assert (tmp_path / "out").read_text() == "old"
+    assert load(tmp_path / "out") == OLD
     kbit(*rerun)
     assert names(tmp_path) == ["large", "out", "source"]
     assert small_tensors().keys() < load(tmp_path / "out").keys()
