@@ -4,7 +4,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "backends/cuda/tile.h"
+#include "backends/cuda/tile/params.h"
 #include "backends/gpu/gpu.h"
 
 KBIT_BEGIN_DECLS

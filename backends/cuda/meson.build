@@ -53,9 +53,9 @@ foreach variant, toolkit : cuda_toolkits
   # Kernel parameters hold 32 KB on every GPU from Volta on.
   cuda_defines = ['-DGPU_STEP_TENSORS=256']
   cuda_units = {
-    'stream': [files('stream.cu'), cuda_codes],
-    'split_f32': [files('split_f32.cu'), cuda_codes],
-    'tile_mma': [files('tile_mma.cu'), cuda_codes],
+    'gemv': [files('gemv/gemv.cu'), cuda_codes],
+    'split_f32': [files('tile/split_f32.cu'), cuda_codes],
+    'tile_mma': [files('tile/mma.cu'), cuda_codes],
   }
   foreach family, source : gpu_kernel_sources
     family_args = [
@@ -67,8 +67,8 @@ foreach variant, toolkit : cuda_toolkits
   if '90' in cuda_architectures
     hopper_code = ['-gencode=arch=compute_90a,code=sm_90a']
     cuda_units += {
-      'slab': [files('slab.cu'), hopper_code],
-      'tile_wgmma': [files('tile_wgmma.cu'), hopper_code],
+      'slab': [files('slab/slab.cu'), hopper_code],
+      'tile_wgmma': [files('tile/wgmma.cu'), hopper_code],
     }
   endif
 
@@ -92,15 +92,15 @@ foreach variant, toolkit : cuda_toolkits
 
   plugins += shared_module(
     'kbit-' + variant,
+    'gemv/plan.c',
     'launch.c',
-    'plan_slab.c',
-    'plan_stream.c',
-    'plan_tile.c',
     'plugin.c',
     'runtime.c',
     'sensors.c',
+    'slab/plan.c',
     'tensor_map.c',
-    'tile_choice.c',
+    'tile/choice.c',
+    'tile/plan.c',
     gpu_planner_sources,
     cuda_objects,
     name_prefix: '',

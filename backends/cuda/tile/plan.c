@@ -1,6 +1,6 @@
 /* Launches of the tile kernels. */
-#include "backends/cuda/tile_choice.h"
 #include "backends/gpu/plan.h"
+#include "backends/cuda/tile/choice.h"
 
 enum {
     /* The kernels count in ints. */

@@ -1,5 +1,5 @@
 /* Prepares f32 activations for the tile kernels; see split_params. */
-#include "backends/cuda/split_f32.cuh"
+#include "backends/cuda/tile/split_f32.cuh"
 
 static __global__ void __launch_bounds__(GPU_GROUP)
     split_f32(const __grid_constant__ split_params p) {

@@ -1,6 +1,6 @@
-/* Launches of stream.cu. */
+/* Launches of gemv/gemv.cu. */
 #include "backends/cuda/device.h"
-#include "backends/cuda/stream.h"
+#include "backends/cuda/gemv/params.h"
 
 enum {
     ROWS_BEFORE_WGMMA = 16,

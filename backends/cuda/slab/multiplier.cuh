@@ -1,8 +1,8 @@
-/* The warps of slab.cu that multiply, and add up and store their sums. */
+/* The warps of slab/slab.cu that multiply, and add up and store their sums. */
 #ifndef KBIT_CUDA_SLAB_MULTIPLIER_CUH
 #define KBIT_CUDA_SLAB_MULTIPLIER_CUH
 
-#include "backends/cuda/slab_block.cuh"
+#include "backends/cuda/slab/block.cuh"
 
 KB_FN void add_to(float4 &sum, float4 term) {
     sum = make_float4(sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w);

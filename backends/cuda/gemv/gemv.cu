@@ -4,9 +4,9 @@
  * 128 columns of x in registers while it goes through the units. Each lane copies its own bytes
  * into a ring in shared memory, far ahead: unlike loads into registers, such copies can be waited
  * for one by one. The block's scales are contiguous, and are decoded once at the start. */
-#include "backends/cuda/stream_math.cuh"
+#include "backends/cuda/gemv/math.cuh"
 
-#include "backends/cuda/stream.h"
+#include "backends/cuda/gemv/params.h"
 
 namespace {
 

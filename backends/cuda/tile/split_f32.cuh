@@ -1,10 +1,10 @@
 /* An f32 as the exact sum of three bf16 terms, which tensor cores can multiply. */
-#ifndef KBIT_CUDA_SPLIT_F32_CUH
-#define KBIT_CUDA_SPLIT_F32_CUH
+#ifndef KBIT_CUDA_TILE_SPLIT_F32_CUH
+#define KBIT_CUDA_TILE_SPLIT_F32_CUH
 
-#include "backends/cuda/ptx.cuh"
+#include "backends/cuda/isa/ptx.cuh"
 
-#include "backends/cuda/tile.h"
+#include "backends/cuda/tile/params.h"
 
 /* Gives the leading term of both values, packed, and leaves the rest in them. */
 KB_FN uint32_t take_terms(float &low, float &high) {

@@ -8,8 +8,8 @@
 
 #include <type_traits>
 
-#include "backends/cuda/pair_table.cuh"
-#include "backends/cuda/tile_kernel.cuh"
+#include "backends/cuda/tile/pipeline.cuh"
+#include "backends/cuda/weights/pair_table.cuh"
 
 template <int DTYPE, bool BACKWARD, int WINDOWS> struct scale_ring {
     using scale = std::conditional_t<DTYPE == GPU_F32, float, uint16_t>;

@@ -1,10 +1,10 @@
 /* Decodes a stored byte into its two code values in two instructions: a dot product picks the byte
  * and makes the address, and a load fetches the pair. In 16 bits that is one operand register of a
  * matrix instruction. Lanes that load together have their own copies, so no two meet in a bank. */
-#ifndef KBIT_CUDA_PAIR_TABLE_CUH
-#define KBIT_CUDA_PAIR_TABLE_CUH
+#ifndef KBIT_CUDA_WEIGHTS_PAIR_TABLE_CUH
+#define KBIT_CUDA_WEIGHTS_PAIR_TABLE_CUH
 
-#include "backends/cuda/ptx.cuh"
+#include "backends/cuda/isa/ptx.cuh"
 #include "backends/gpu/kernels/weight4.h"
 
 struct pair_table {

@@ -1,9 +1,9 @@
 /* Tiles on Hopper: the copy engine fills the stages, wgmma multiplies, and the blocks of a cluster
  * can split the depth. This file is built for sm_90a alone. */
-#include "backends/cuda/hopper.cuh"
-#include "backends/cuda/tile_4bit.cuh"
-#include "backends/cuda/tile_int8.cuh"
-#include "backends/cuda/wgmma.cuh"
+#include "backends/cuda/isa/hopper.cuh"
+#include "backends/cuda/isa/wgmma.cuh"
+#include "backends/cuda/tile/op_4bit.cuh"
+#include "backends/cuda/tile/op_int8.cuh"
 
 namespace {
 

@@ -1,6 +1,6 @@
-/* What the host and the kernels of slab.cu share. */
-#ifndef KBIT_CUDA_SLAB_H
-#define KBIT_CUDA_SLAB_H
+/* What the host and the kernels of slab/slab.cu share. */
+#ifndef KBIT_CUDA_SLAB_PARAMS_H
+#define KBIT_CUDA_SLAB_PARAMS_H
 
 #include <cuda.h>
 

@@ -7,11 +7,11 @@
  *
  * In f32 both operands are split into three bf16 terms, and the six products that reach f32's
  * precision are taken. */
-#ifndef KBIT_CUDA_TILE_4BIT_CUH
-#define KBIT_CUDA_TILE_4BIT_CUH
+#ifndef KBIT_CUDA_TILE_OP_4BIT_CUH
+#define KBIT_CUDA_TILE_OP_4BIT_CUH
 
-#include "backends/cuda/split_f32.cuh"
-#include "backends/cuda/tile_scales.cuh"
+#include "backends/cuda/tile/scales.cuh"
+#include "backends/cuda/tile/split_f32.cuh"
 
 template <class Shape, int DTYPE, bool BACKWARD> struct tile_4bit : Shape {
     using Shape::HEIGHT;

@@ -1,11 +1,11 @@
-/* Which tiles a block of tile_kernel.cuh takes. With groups, every block first counts each group's
- * row tiles from the offsets. */
+/* Which tiles a block of tile/pipeline.cuh takes. With groups, every block first counts each
+ * group's row tiles from the offsets. */
 #ifndef KBIT_CUDA_TILE_SCHEDULE_CUH
 #define KBIT_CUDA_TILE_SCHEDULE_CUH
 
-#include "backends/cuda/ptx.cuh"
+#include "backends/cuda/isa/ptx.cuh"
 
-#include "backends/cuda/tile.h"
+#include "backends/cuda/tile/params.h"
 
 struct tile {
     int group, row, rows, column;

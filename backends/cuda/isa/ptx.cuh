@@ -1,7 +1,7 @@
 /* The instructions that the tuned kernels need, from Ampere on. Shared memory is addressed by its
  * 32-bit offsets. */
-#ifndef KBIT_CUDA_PTX_CUH
-#define KBIT_CUDA_PTX_CUH
+#ifndef KBIT_CUDA_ISA_PTX_CUH
+#define KBIT_CUDA_ISA_PTX_CUH
 
 #include "backends/gpu/kernels/access.h"
 

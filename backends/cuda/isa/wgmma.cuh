@@ -1,9 +1,9 @@
 /* wgmma for each tile height. PTX wants every register spelled out, so macros do the spelling. The
  * inputs come first, as in-out operands, so that their numbers are the same at every height. */
-#ifndef KBIT_CUDA_WGMMA_CUH
-#define KBIT_CUDA_WGMMA_CUH
+#ifndef KBIT_CUDA_ISA_WGMMA_CUH
+#define KBIT_CUDA_ISA_WGMMA_CUH
 
-#include "backends/cuda/ptx.cuh"
+#include "backends/cuda/isa/ptx.cuh"
 
 #define KB_SUM_NAMES_16 "%6, %7, %8, %9, %10, %11, %12, %13"
 #define KB_SUM_NAMES_32 KB_SUM_NAMES_16 ", %14, %15, %16, %17, %18, %19, %20, %21"

@@ -1,9 +1,9 @@
-/* What the warps of a block of slab.cu share. */
+/* What the warps of a block of slab/slab.cu share. */
 #ifndef KBIT_CUDA_SLAB_BLOCK_CUH
 #define KBIT_CUDA_SLAB_BLOCK_CUH
 
-#include "backends/cuda/hopper.cuh"
-#include "backends/cuda/slab_scales.cuh"
+#include "backends/cuda/isa/hopper.cuh"
+#include "backends/cuda/slab/scales.cuh"
 
 constexpr int MULTIPLIERS = SLAB_WARPS * WARP;
 constexpr int COPIER = SLAB_WARPS;

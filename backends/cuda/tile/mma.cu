@@ -1,7 +1,7 @@
 /* Tiles on any GPU from Ampere on: cp.async fills the stages and mma.sync multiplies. The shapes
  * fit the 99 KB of shared memory that the smallest of them allow. */
-#include "backends/cuda/tile_4bit.cuh"
-#include "backends/cuda/tile_int8.cuh"
+#include "backends/cuda/tile/op_4bit.cuh"
+#include "backends/cuda/tile/op_int8.cuh"
 
 struct ampere {
     static constexpr int SCALE_WINDOWS = 2;

@@ -1,6 +1,6 @@
-/* Launches of slab.cu. */
+/* Launches of slab/slab.cu. */
 #include "backends/cuda/device.h"
-#include "backends/cuda/slab.h"
+#include "backends/cuda/slab/params.h"
 
 enum {
     HALF_SHARED_BYTES = 113 << 10,

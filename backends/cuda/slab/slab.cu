@@ -8,7 +8,7 @@
  *
  * A block takes half a multiprocessor. The next kernel can then start beside it, build its table
  * and ask for its weights, and memory stays busy between the two. */
-#include "backends/cuda/slab_multiplier.cuh"
+#include "backends/cuda/slab/multiplier.cuh"
 
 namespace {
 

@@ -1,9 +1,9 @@
-/* How a warp of stream.cu multiplies one piece: 16 weight rows by 128 values of depth. Lane t of
+/* How a warp of gemv/gemv.cu multiplies one piece: 16 weight rows by 128 values of depth. Lane t of
  * quad g holds values [32 t, 32 t + 32) of rows g and g + 8. */
-#ifndef KBIT_CUDA_STREAM_MATH_CUH
-#define KBIT_CUDA_STREAM_MATH_CUH
+#ifndef KBIT_CUDA_GEMV_MATH_CUH
+#define KBIT_CUDA_GEMV_MATH_CUH
 
-#include "backends/cuda/pair_table.cuh"
+#include "backends/cuda/weights/pair_table.cuh"
 
 constexpr int LANE_DEPTH = 32;
 

@@ -1,10 +1,10 @@
 /* Hopper's copy engine, clusters and register hand-over. For files that are built for sm_90a. */
-#ifndef KBIT_CUDA_HOPPER_CUH
-#define KBIT_CUDA_HOPPER_CUH
+#ifndef KBIT_CUDA_ISA_HOPPER_CUH
+#define KBIT_CUDA_ISA_HOPPER_CUH
 
 #include <cuda.h>
 
-#include "backends/cuda/ptx.cuh"
+#include "backends/cuda/isa/ptx.cuh"
 
 /* Makes barriers that this thread has initialized known to the copy engine and the cluster. */
 KB_FN void publish_barriers() {

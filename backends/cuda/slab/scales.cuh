@@ -4,9 +4,9 @@
 #ifndef KBIT_CUDA_SLAB_SCALES_CUH
 #define KBIT_CUDA_SLAB_SCALES_CUH
 
-#include "backends/cuda/pair_table.cuh"
+#include "backends/cuda/weights/pair_table.cuh"
 
-#include "backends/cuda/slab.h"
+#include "backends/cuda/slab/params.h"
 
 constexpr int QUADS = WARP / 4;
 constexpr int STAGE_STEPS = SLAB_STAGE_DEPTH / SLAB_STEP_DEPTH;

@@ -1,4 +1,4 @@
-#include "backends/cuda/tile_choice.h"
+#include "backends/cuda/tile/choice.h"
 
 enum {
     MOST_TILES = 1 << 30,

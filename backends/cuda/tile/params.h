@@ -1,6 +1,6 @@
-/* What the host and the tile kernels share. tile_kernel.cuh describes them. */
-#ifndef KBIT_CUDA_TILE_H
-#define KBIT_CUDA_TILE_H
+/* What the host and the tile kernels share. tile/pipeline.cuh describes them. */
+#ifndef KBIT_CUDA_TILE_PARAMS_H
+#define KBIT_CUDA_TILE_PARAMS_H
 
 #include <cuda.h>
 

@@ -1,6 +1,6 @@
-/* What the host and the kernels of stream.cu share. */
-#ifndef KBIT_CUDA_STREAM_H
-#define KBIT_CUDA_STREAM_H
+/* What the host and the kernels of gemv/gemv.cu share. */
+#ifndef KBIT_CUDA_GEMV_PARAMS_H
+#define KBIT_CUDA_GEMV_PARAMS_H
 
 #include "backends/gpu/params.h"
 

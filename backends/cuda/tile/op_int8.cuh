@@ -1,9 +1,9 @@
 /* int8 weights as operand A of a tile. The sums are stored as they are, or are rescaled and get
  * their outlier columns added while they are still in registers. */
-#ifndef KBIT_CUDA_TILE_INT8_CUH
-#define KBIT_CUDA_TILE_INT8_CUH
+#ifndef KBIT_CUDA_TILE_OP_INT8_CUH
+#define KBIT_CUDA_TILE_OP_INT8_CUH
 
-#include "backends/cuda/tile_kernel.cuh"
+#include "backends/cuda/tile/pipeline.cuh"
 #include "backends/gpu/kernels/int8_product.h"
 
 template <class Shape> struct tile_int8 : Shape {

@@ -6,12 +6,12 @@
  * four producer warps, Op::COPY_WARPS fill a ring of stages in turn, and the others assist the Op.
  * Blocks are persistent, and the producers run ahead into the next tile.
  *
- * `Op` knows the operands (tile_4bit.cuh, tile_int8.cuh), and its `engine` the instructions that
- * copy and multiply (tile_mma.cu, tile_wgmma.cu). */
-#ifndef KBIT_CUDA_TILE_KERNEL_CUH
-#define KBIT_CUDA_TILE_KERNEL_CUH
+ * `Op` knows the operands (tile/op_4bit.cuh, tile/op_int8.cuh), and its `engine` the instructions
+ * that copy and multiply (tile/mma.cu, tile/wgmma.cu). */
+#ifndef KBIT_CUDA_TILE_PIPELINE_CUH
+#define KBIT_CUDA_TILE_PIPELINE_CUH
 
-#include "backends/cuda/tile_schedule.cuh"
+#include "backends/cuda/tile/schedule.cuh"
 
 constexpr int CONSUMER_WARPS = 8;
 constexpr int CONSUMERS = CONSUMER_WARPS * WARP;
