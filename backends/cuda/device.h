@@ -59,7 +59,7 @@ int cuda_resident_clusters(const cuda_grid *grid);
 /* Loads a kernel now, so that its first launch can be captured, and raises its shared memory. */
 kbit_status cuda_load_kernel(const cuda_device *device, const void *function, int shared_bytes);
 
-/* An operand of two or three dimensions, innermost first, as the copy engine reads it. */
+/* An operand of two or three dimensions, innermost first, as TMA reads it. */
 typedef struct {
     const void *base;
     cuuint64_t extent[3], pitch[2];
@@ -72,10 +72,10 @@ kbit_status cuda_map_boxes(const cuda_device *device, const cuda_boxes *boxes, C
 void cuda_read_sensors(const cuda_device *device, kbit_device_usage *usage);
 
 /* The tuned families. Each loads its kernels in `prepare`, and takes a call or declines it. */
-kbit_status stream_prepare(cuda_device *device);
-enum { STREAM_MOST_ROWS = 32 }; /* up to here it beats the portable kernels */
-int stream_best_rows(const matmul_params *product, const kbit_call *call); /* and the tiles */
-kbit_status stream_matmul4(cuda_device *device, const matmul_params *product, kbit_call *call);
+kbit_status gemv_prepare(cuda_device *device);
+enum { GEMV_MOST_ROWS = 32 }; /* up to here it beats the portable kernels */
+int gemv_best_rows(const matmul_params *product, const kbit_call *call); /* and the tiles */
+kbit_status gemv_matmul4(cuda_device *device, const matmul_params *product, kbit_call *call);
 kbit_status slab_prepare(cuda_device *device); /* after tile_prepare, which counts the clusters */
 kbit_status slab_matmul4(cuda_device *device, const matmul_params *product, kbit_call *call);
 kbit_status tile_prepare(cuda_device *device);

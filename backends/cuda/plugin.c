@@ -47,13 +47,13 @@ static kbit_status tuned_matmul4(gpu_device *device, const matmul_params *produc
     kbit_status status = KBIT_ERROR_UNSUPPORTED;
     if (call->tier >= CUDA_TIER_WGMMA)
         status = slab_matmul4(cuda, product, call);
-    if (status == KBIT_ERROR_UNSUPPORTED && product->m <= stream_best_rows(product, call))
-        status = stream_matmul4(cuda, product, call);
+    if (status == KBIT_ERROR_UNSUPPORTED && product->m <= gemv_best_rows(product, call))
+        status = gemv_matmul4(cuda, product, call);
     if (status == KBIT_ERROR_UNSUPPORTED)
         status = tile_matmul4(cuda, product, call);
     /* Such as f32 without workspace. */
-    if (status == KBIT_ERROR_UNSUPPORTED && product->m <= STREAM_MOST_ROWS)
-        status = stream_matmul4(cuda, product, call);
+    if (status == KBIT_ERROR_UNSUPPORTED && product->m <= GEMV_MOST_ROWS)
+        status = gemv_matmul4(cuda, product, call);
     return status;
 }
 
@@ -218,7 +218,7 @@ static kbit_status load_kernels(cuda_device *device) {
     for (int kernel = 0; status == KBIT_OK && kernel < GPU_KERNEL_COUNT; kernel++)
         status = cuda_load_kernel(device, *portable_kernels[kernel], 0);
     if (status == KBIT_OK && device->tier_count > CUDA_TIER_MMA)
-        status = stream_prepare(device);
+        status = gemv_prepare(device);
     if (status == KBIT_OK && device->tier_count > CUDA_TIER_MMA)
         status = tile_prepare(device);
     if (status == KBIT_OK && device->tier_count > CUDA_TIER_WGMMA)

@@ -1,4 +1,4 @@
-/* Describing operands to Hopper's copy engine. */
+/* Describing operands to TMA, Hopper's tensor memory accelerator. */
 #include "backends/cuda/device.h"
 
 kbit_status cuda_map_boxes(const cuda_device *device, const cuda_boxes *boxes, CUtensorMap *map) {
@@ -13,5 +13,5 @@ kbit_status cuda_map_boxes(const cuda_device *device, const cuda_boxes *boxes, C
         swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     cuda_leave(device, previous);
     return cuda_check(device, result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue,
-                      "describe a matrix to the copy engine");
+                      "describe a matrix to TMA");
 }

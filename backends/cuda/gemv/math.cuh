@@ -1,13 +1,13 @@
-/* How a warp of gemv/gemv.cu multiplies one piece: 16 weight rows by 128 values of depth. Lane t of
- * quad g holds values [32 t, 32 t + 32) of rows g and g + 8. */
+/* How a warp of the GEMV multiplies one piece: 16 weight rows by 128 values of K. Lane t of quad g
+ * holds values [32 t, 32 t + 32) of rows g and g + 8. */
 #ifndef KBIT_CUDA_GEMV_MATH_CUH
 #define KBIT_CUDA_GEMV_MATH_CUH
 
 #include "backends/cuda/weights/pair_table.cuh"
 
-constexpr int LANE_DEPTH = 32;
+constexpr int LANE_K = 32;
 
-/* The weights are operand A of mma.sync. The order along the depth is free, so a lane just needs
+/* The weights are operand A of mma.sync. The order along K is free, so a lane just needs
  * the 32 values of x that match its bytes. */
 template <int DTYPE_, int BATCHES> struct tensor_math {
     static constexpr int DTYPE = DTYPE_;
@@ -59,14 +59,14 @@ template <int X_ROWS_> struct scalar_math {
     static constexpr int SUMS = 4;
     using scale_type = float;
 
-    float4 x[X_ROWS][LANE_DEPTH / 4];
+    float4 x[X_ROWS][LANE_K / 4];
 
     KB_MEMBER void load_x(const void *first, int64_t ld, int rows, int k) {
         KB_UNROLL
         for (int row = 0; row < X_ROWS; row++) {
             const float4 *at = (const float4 *)((const float *)first + row * ld + k);
             KB_UNROLL
-            for (int i = 0; i < LANE_DEPTH / 4; i++)
+            for (int i = 0; i < LANE_K / 4; i++)
                 x[row][i] = row < rows ? at[i] : make_float4(0, 0, 0, 0);
         }
     }

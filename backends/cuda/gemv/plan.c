@@ -1,4 +1,4 @@
-/* Launches of gemv/gemv.cu. */
+/* Launches of the GEMV kernels. */
 #include "backends/cuda/device.h"
 #include "backends/cuda/gemv/params.h"
 
@@ -13,16 +13,16 @@ enum {
     LARGEST_SUM_SHIFT = 7,
 };
 
-kbit_status stream_prepare(cuda_device *device) {
+kbit_status gemv_prepare(cuda_device *device) {
     kbit_status status = KBIT_OK;
-    for (const stream_kernel *kernel = stream_kernels; kernel->function && !status; kernel++)
+    for (const gemv_kernel *kernel = gemv_kernels; kernel->function && !status; kernel++)
         status = cuda_load_kernel(device, kernel->function, device->shared_bytes);
     return status;
 }
 
 /* The first that takes all the rows, or else the one that takes most. */
-static const stream_kernel *kernel_for(const matmul_params *product) {
-    const stream_kernel *kernel = stream_kernels;
+static const gemv_kernel *kernel_for(const matmul_params *product) {
+    const gemv_kernel *kernel = gemv_kernels;
     while (kernel->dtype != product->dtype ||
            (kernel->x_rows < product->m && kernel[1].dtype == product->dtype))
         kernel++;
@@ -30,31 +30,30 @@ static const stream_kernel *kernel_for(const matmul_params *product) {
 }
 
 static int64_t sum_bytes(int64_t warps, int64_t x_rows, uint32_t shift) {
-    return warps * x_rows * ((1 << shift) + STREAM_SUM_PADDING) * (int64_t)sizeof(float);
+    return warps * x_rows * ((1 << shift) + GEMV_SUM_PADDING) * (int64_t)sizeof(float);
 }
 
 static int64_t scale_bytes(const matmul_params *product, int64_t units) {
-    const int64_t values = units * STREAM_UNIT * product->depth;
+    const int64_t values = units * GEMV_UNIT * product->depth;
     /* A block's scales are read in whole runs, from the start of one. */
-    const int64_t scales = (values >> product->weight.block_shift) + 3 * (int64_t)STREAM_SCALE_RUN;
-    return (product->dtype == KBIT_F32 ? 4 : 2) * STREAM_SCALE_POSITION(scales);
+    const int64_t scales = (values >> product->weight.block_shift) + 3 * (int64_t)GEMV_SCALE_RUN;
+    return (product->dtype == KBIT_F32 ? 4 : 2) * GEMV_SCALE_POSITION(scales);
 }
 
-int stream_best_rows(const matmul_params *product, const kbit_call *call) {
+int gemv_best_rows(const matmul_params *product, const kbit_call *call) {
     const int before_wgmma = product->dtype == KBIT_F32 ? F32_ROWS_BEFORE_WGMMA : ROWS_BEFORE_WGMMA;
     return call->tier >= CUDA_TIER_WGMMA ? before_wgmma : 2 * before_wgmma;
 }
 
-kbit_status stream_matmul4(cuda_device *device, const matmul_params *product, kbit_call *call) {
+kbit_status gemv_matmul4(cuda_device *device, const matmul_params *product, kbit_call *call) {
     if (product->transposed || product->offsets)
         return KBIT_ERROR_UNSUPPORTED;
 
-    const stream_kernel *kernel = kernel_for(product);
+    const gemv_kernel *kernel = kernel_for(product);
     const int64_t x_rows = gpu_min(product->m, kernel->x_rows);
-    const int64_t warps = device->shared_bytes >= SHARED_BYTES_FOR_MOST_WARPS
-                              ? STREAM_MOST_WARPS
-                              : STREAM_MOST_WARPS / 2;
-    stream_params params = {
+    const int64_t warps =
+        device->shared_bytes >= SHARED_BYTES_FOR_MOST_WARPS ? GEMV_MOST_WARPS : GEMV_MOST_WARPS / 2;
+    gemv_params params = {
         .product = *product,
         .batches = (uint32_t)gpu_divide_up(product->m, x_rows),
         .sum_shift = LARGEST_SUM_SHIFT,
@@ -63,14 +62,14 @@ kbit_status stream_matmul4(cuda_device *device, const matmul_params *product, kb
     while (params.sum_shift > SMALLEST_SUM_SHIFT &&
            sum_bytes(warps, x_rows, params.sum_shift) > device->shared_bytes / SUM_SHARE)
         params.sum_shift--;
-    params.scales_at = (uint32_t)(STREAM_TABLE_BYTES + warps * STREAM_RING * STREAM_PIECE_BYTES +
+    params.scales_at = (uint32_t)(GEMV_TABLE_BYTES + warps * GEMV_RING * GEMV_PIECE_BYTES +
                                   sum_bytes(warps, x_rows, params.sum_shift));
 
     /* One block per multiprocessor, unless its scales would not fit. */
-    const int64_t units = gpu_divide_up(product->width, STREAM_UNIT);
+    const int64_t units = gpu_divide_up(product->width, GEMV_UNIT);
     int64_t share = gpu_divide_up(units * params.batches, device->gpu.compute_units);
     while (params.scales_at + scale_bytes(product, share) > device->shared_bytes ||
-           share * STREAM_UNIT * product->depth > MOST_BLOCK_VALUES) {
+           share * GEMV_UNIT * product->depth > MOST_BLOCK_VALUES) {
         if (share == 1)
             return gpu_decline(&device->gpu, kernel->name, "the rows are too long");
         share = gpu_divide_up(share, 2);

@@ -1,4 +1,4 @@
-/* Hopper's copy engine, clusters and register hand-over. For files that are built for sm_90a. */
+/* Hopper's TMA, clusters and register hand-over. For files that are built for sm_90a. */
 #ifndef KBIT_CUDA_ISA_HOPPER_CUH
 #define KBIT_CUDA_ISA_HOPPER_CUH
 
@@ -6,7 +6,7 @@
 
 #include "backends/cuda/isa/ptx.cuh"
 
-/* Makes barriers that this thread has initialized known to the copy engine and the cluster. */
+/* Makes barriers that this thread has initialized known to TMA and the cluster. */
 KB_FN void publish_barriers() {
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
@@ -25,7 +25,7 @@ KB_FN void barrier_arrive_expecting(uint64_t *barrier, uint32_t bytes) {
 }
 
 /* True in one lane of a whole warp. Under a test of the lane's number instead, the assembler wraps
- * each instruction to the copy engine in a loop over the lanes. */
+ * each instruction to TMA in a loop over the lanes. */
 KB_FN bool is_elected() {
     uint32_t elected;
     asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one; }"

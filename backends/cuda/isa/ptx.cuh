@@ -48,7 +48,7 @@ KB_FN void prefetch_line(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-/* Where a byte of a box lies, if its rows have PITCH bytes: as the copy engine spreads the 16-byte
+/* Where a byte of a box lies, if its rows have PITCH bytes: as TMA spreads the 16-byte
  * pieces of neighbouring rows over the banks. */
 template <int PITCH> KB_FN uint32_t swizzled(uint32_t offset) {
     return offset ^ (offset >> 7 & (PITCH / 16 - 1)) << 4;

@@ -1,4 +1,4 @@
-/* What the warps of a block of slab/slab.cu share. */
+/* What the warps of a block of the slab kernel share. */
 #ifndef KBIT_CUDA_SLAB_BLOCK_CUH
 #define KBIT_CUDA_SLAB_BLOCK_CUH
 
@@ -9,7 +9,7 @@ constexpr int MULTIPLIERS = SLAB_WARPS * WARP;
 constexpr int COPIER = SLAB_WARPS;
 constexpr int DECODER_WARPS = SLAB_THREADS / WARP - SLAB_WARPS - 1;
 constexpr int UNIT_BYTES = SLAB_UNIT * SLAB_BOX_BYTES;
-constexpr int WARP_DEPTH = SLAB_STAGE_DEPTH / SLAB_WARPS;
+constexpr int WARP_K = SLAB_STAGE_K / SLAB_WARPS;
 enum { AT_START = 1, AT_WINDOW, AMONG_MULTIPLIERS };
 
 struct slab_controls {

@@ -1,4 +1,4 @@
-/* The warps of slab/slab.cu that multiply, and add up and store their sums. */
+/* The warps of the slab kernel that multiply, and add up and store their sums. */
 #ifndef KBIT_CUDA_SLAB_MULTIPLIER_CUH
 #define KBIT_CUDA_SLAB_MULTIPLIER_CUH
 
@@ -13,7 +13,7 @@ KB_FN int x_row_of(int n) {
     return n / 2 + n % 2 * 4;
 }
 
-/* A stage is multiplied in phases, each of one or two operands: half of a warp's depth of a unit.
+/* A stage is multiplied in phases, each of one or two operands: half of a warp's K of a unit.
  * With two warps on a scheduler nothing else hides latency, so a phase looks up the operands of the
  * next one before it multiplies its own, across the end of a stage too. */
 template <int DTYPE, int BATCHES, int UNITS> struct multiplier {
@@ -29,14 +29,14 @@ template <int DTYPE, int BATCHES, int UNITS> struct multiplier {
     float sums[PRODUCTS][4] = {};
 
     KB_MEMBER multiplier(const slab_params &p, const slab &s, int warp) : lookup(s.table) {
-        constexpr int PER_STEP = SLAB_STEP_DEPTH / WARP_DEPTH;
+        constexpr int PER_STEP = SLAB_STEP_K / WARP_K;
         /* Rows past the last of x read other bytes of the slot, for sums that are dropped. */
         const int x_row = warp / PER_STEP * (int)p.product.m + x_row_of(quad_id());
-        const int x_byte = warp % PER_STEP * 2 * WARP_DEPTH + lane_in_quad() * 16;
+        const int x_byte = warp % PER_STEP * 2 * WARP_K + lane_in_quad() * 16;
         x_offset = kept_in_register(UNITS * UNIT_BYTES +
                                     swizzled<SLAB_BOX_BYTES>(x_row * SLAB_BOX_BYTES + x_byte));
         w_offset = kept_in_register(
-            swizzled<SLAB_BOX_BYTES>(lane_id() * SLAB_BOX_BYTES + warp * WARP_DEPTH / 2));
+            swizzled<SLAB_BOX_BYTES>(lane_id() * SLAB_BOX_BYTES + warp * WARP_K / 2));
     }
 
     /* Two units take turns, so that an mma does not wait for the one before it. */
@@ -78,8 +78,8 @@ template <int DTYPE, int BATCHES, int UNITS> struct multiplier {
     KB_MEMBER void multiply_stages(const slab_params &p, const slab &s, int warp) {
         slot_cursor ring = {0, 0};
         uint32_t address = s.slot_address(p, 0), window = 0;
-        const uint32_t first_entry = kept_in_register(shared_address(
-            &s.controls.windows[0].entries[quad_id()][warp * WARP_DEPTH / SLAB_STEP_DEPTH]));
+        const uint32_t first_entry = kept_in_register(
+            shared_address(&s.controls.windows[0].entries[quad_id()][warp * WARP_K / SLAB_STEP_K]));
         /* Loads the words that the phase after next will look up, if it needs new ones. A slot is
          * free as soon as its last bytes are in registers. */
         const auto run_ahead = [&](int operand, int stage) {

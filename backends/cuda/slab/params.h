@@ -1,4 +1,4 @@
-/* What the host and the kernels of slab/slab.cu share. */
+/* What the slab kernels and their planner share. */
 #ifndef KBIT_CUDA_SLAB_PARAMS_H
 #define KBIT_CUDA_SLAB_PARAMS_H
 
@@ -12,8 +12,8 @@ enum {
     SLAB_UNIT = 16,       /* weight rows of one mma */
     SLAB_BATCH = 8,       /* rows of x of one mma */
     SLAB_BOX_BYTES = 128, /* of a row, in any box */
-    SLAB_STAGE_DEPTH = 256,
-    SLAB_STEP_DEPTH = 64, /* values that share a scale, and that fill a row of x's box */
+    SLAB_STAGE_K = 256,
+    SLAB_STEP_K = 64, /* values that share a scale, and that fill a row of x's box */
     SLAB_MOST_SLOTS = 16,
     SLAB_MOST_SPLITS = 8,
     SLAB_SUM_BYTES = 512, /* of one mma's results */
@@ -27,8 +27,8 @@ typedef struct {
     matmul_params product;
     /* Slab i starts at row i * least_rows + min(i, longer_slabs). */
     uint32_t least_rows, longer_slabs;
-    uint32_t splits; /* blocks of a cluster, each with a part of the depth */
-    uint32_t stages; /* along the whole depth */
+    uint32_t splits; /* blocks of a cluster, each with a part of K */
+    uint32_t stages; /* along all of K */
     uint32_t slots;  /* stages that the ring holds */
     uint32_t slot_bytes, copy_bytes;
     uint32_t controls_at;

@@ -1,4 +1,4 @@
-/* Launches of slab/slab.cu. */
+/* Launches of the slab kernels. */
 #include "backends/cuda/device.h"
 #include "backends/cuda/slab/params.h"
 
@@ -35,7 +35,7 @@ static int64_t rows_taken(const slab_kernel *kernel) {
 }
 
 static int64_t stage_count(const matmul_params *product) {
-    return gpu_divide_up(product->depth, SLAB_STAGE_DEPTH);
+    return gpu_divide_up(product->depth, SLAB_STAGE_K);
 }
 
 /* Every multiprocessor gets the same number of blocks, even if they are not full: the next kernel
@@ -78,7 +78,7 @@ static slab_choice choose(const cuda_device *device, const matmul_params *produc
 static uint32_t lay_out(const slab_choice *choice, int64_t box_rows, slab_params *params) {
     const slab_kernel *kernel = choice->kernel;
     const int64_t products = (int64_t)kernel->batches * kernel->units;
-    const int64_t x_bytes = params->product.m * SLAB_STAGE_DEPTH * 2;
+    const int64_t x_bytes = params->product.m * SLAB_STAGE_K * 2;
     /* Lanes read whole batches of x. */
     const int64_t x_room = x_bytes + (rows_taken(kernel) - params->product.m) * SLAB_BOX_BYTES;
     const int64_t slot_bytes = (int64_t)kernel->units * SLAB_UNIT * SLAB_BOX_BYTES +
@@ -105,16 +105,15 @@ static kbit_status map_operands(const cuda_device *device, uint32_t box_rows, sl
                           .box = {SLAB_BOX_BYTES, box_rows}};
     const cuda_boxes x = {
         .base = product->x,
-        .extent = {SLAB_BOX_BYTES, (uint64_t)product->m,
-                   (uint64_t)product->depth / SLAB_STEP_DEPTH},
+        .extent = {SLAB_BOX_BYTES, (uint64_t)product->m, (uint64_t)product->depth / SLAB_STEP_K},
         .pitch = {2 * (uint64_t)product->ld_x, SLAB_BOX_BYTES},
-        .box = {SLAB_BOX_BYTES, (uint32_t)product->m, SLAB_STAGE_DEPTH / SLAB_STEP_DEPTH}};
+        .box = {SLAB_BOX_BYTES, (uint32_t)product->m, SLAB_STAGE_K / SLAB_STEP_K}};
     const kbit_status status = cuda_map_boxes(device, &w, &params->w);
     return status == KBIT_OK ? cuda_map_boxes(device, &x, &params->x) : status;
 }
 
 kbit_status slab_matmul4(cuda_device *device, const matmul_params *product, kbit_call *call) {
-    if (product->transposed || product->offsets || product->depth % SLAB_STEP_DEPTH ||
+    if (product->transposed || product->offsets || product->depth % SLAB_STEP_K ||
         product->weight.block_shift < STEP_SHIFT || product->depth > MOST_EXTENT ||
         product->ld_x > INT32_MAX || (double)product->width * (double)product->depth > MOST_WEIGHTS)
         return KBIT_ERROR_UNSUPPORTED;

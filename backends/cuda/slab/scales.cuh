@@ -1,4 +1,4 @@
-/* The scales of a slab, decoded a window of depth at a time into the order in which lanes want
+/* The scales of a slab, decoded a window of K at a time into the order in which lanes want
  * them: one 16-byte entry holds a step's scales for the eight rows that a quad has in four units.
  */
 #ifndef KBIT_CUDA_SLAB_SCALES_CUH
@@ -9,7 +9,7 @@
 #include "backends/cuda/slab/params.h"
 
 constexpr int QUADS = WARP / 4;
-constexpr int STAGE_STEPS = SLAB_STAGE_DEPTH / SLAB_STEP_DEPTH;
+constexpr int STAGE_STEPS = SLAB_STAGE_K / SLAB_STEP_K;
 
 struct scale_window {
     uint4 entries[QUADS][WARP + 1]; /* the odd length keeps quads in different banks */

@@ -1,10 +1,10 @@
 /* x · Wᵀ for up to 32 rows of x on Hopper, at the speed at which the weights can be read.
  *
- * A block owns a slab of consecutive weight rows, as many as its share, or a part of the slab's
- * depth if it is in a cluster. One warp has the copy engine fill a ring of stages, each 256 deep,
- * and three decode the scales. Each of the other eight takes 32 of a stage's depth for all the
- * rows, so that x is read once: the order along the depth is free, and ldmatrix gives a lane four
- * bytes of a row, which match 16 bytes of x.
+ * W is [N, K], as stored. A block owns a slab of consecutive weight rows, as many as its share, or
+ * a part of the slab's K if it is in a cluster. One warp has TMA fill a ring of stages, each with
+ * 256 values of K, and three decode the scales. Each of the other eight takes 32 of those values
+ * for all the rows, so that x is read once: the order along K is free, and ldmatrix gives a lane
+ * four bytes of a row, which match 16 bytes of x.
  *
  * A block takes half a multiprocessor. The next kernel can then start beside it, build its table
  * and ask for its weights, and memory stays busy between the two. */

@@ -46,14 +46,14 @@ static double step_cycles(const tile_kernel *kernel, bool paired) {
         return 500 + 24 * height;
     if (paired)
         return 310 + 3.3 * height;
-    return (kernel->stage_depth > TILE_STEP_DEPTH ? 290 : 350) + 2.6 * height;
+    return (kernel->stage_k > TILE_STEP_K ? 290 : 350) + 2.6 * height;
 }
 
 static double estimate(const cuda_device *device, const tile_problem *problem,
                        const tile_kernel *kernel, int64_t tiles, int splits) {
     const double height = kernel->height;
-    const int64_t step_depth = problem->op == TILE_INT8 ? TILE_ROW_BYTES : TILE_STEP_DEPTH;
-    const double steps = (double)gpu_divide_up(problem->depth, step_depth * splits);
+    const int64_t step_k = problem->op == TILE_INT8 ? TILE_ROW_BYTES : TILE_STEP_K;
+    const double steps = (double)gpu_divide_up(problem->k, step_k * splits);
     const double ending = 600 + 8 * height + (splits > 1 ? 2000 + 300 * splits + 25 * height : 0);
     const int64_t units = device->gpu.compute_units;
     double blocks = (double)gpu_divide_up(tiles * splits, units);
@@ -84,7 +84,7 @@ static tile_launch best_with(const cuda_device *device, const tile_problem *prob
         /* A split block takes one tile, so all the clusters must run at once. */
         if (splits > 1 && ((double)most_tiles > (double)clusters[splits] *
                                                     (kernel->resident > 1 ? CLUSTER_LOAD : 1) ||
-                           (int64_t)splits * kernel->stage_depth > problem->depth))
+                           (int64_t)splits * kernel->stage_k > problem->k))
             break;
         const tile_launch launch = {
             .kernel = kernel,

@@ -1,4 +1,4 @@
-/* Picks the height of a product's tiles, and how many blocks split their depth. */
+/* Picks the height of a product's tiles, and how many blocks split K. */
 #ifndef KBIT_CUDA_TILE_CHOICE_H
 #define KBIT_CUDA_TILE_CHOICE_H
 
@@ -6,7 +6,7 @@
 
 typedef struct {
     tile_op op;
-    int64_t m, width, depth;
+    int64_t m, width, k;
     int64_t groups; /* 0 without offsets */
 } tile_problem;
 

@@ -75,7 +75,7 @@ struct ampere {
 
     template <class Sums> static KB_MEMBER void finish_multiplying(Sums &) {}
 
-    /* Without clusters the depth is never split. */
+    /* Without clusters K is never split. */
     static KB_MEMBER void join_split() {}
     template <class Sums, class Stages>
     static KB_MEMBER uint32_t add_splits(int, Sums &, Stages &, uint64_t *) {

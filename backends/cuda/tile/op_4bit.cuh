@@ -1,8 +1,8 @@
-/* 4-bit weights as operand A of a tile, in either direction. A step is 64 values of depth.
+/* 4-bit weights as operand A of a tile, in either direction. A step is 64 values of K.
  *
  * Forward, a stored byte is one operand register, and lane t of a quad needs byte t of each word of
- * its two rows. Backward, the depth runs down the stored rows: a transposing load gives a lane the
- * same byte of two rows, and their pairs are turned. Either way a lane's two operand rows are
+ * its two rows. Backward, K runs down the stored rows: a transposing load gives a lane the
+ * same byte of two rows, and the two pairs are transposed. Either way a lane's two operand rows are
  * neighbouring output columns.
  *
  * In f32 both operands are split into three bf16 terms, and the six products that reach f32's
@@ -22,17 +22,17 @@ template <class Shape, int DTYPE, bool BACKWARD> struct tile_4bit : Shape {
     using scale = typename scales::scale;
 
     static constexpr bool F32 = DTYPE == GPU_F32;
-    /* Two values that are neighbours along the depth. */
+    /* Two values that are neighbours along K. */
     using pair = std::conditional_t<F32, float2, uint32_t>;
 
     static constexpr tile_op OP =
         (tile_op)((BACKWARD ? TILE_BACKWARD_F32 : TILE_FORWARD_F32) + DTYPE - GPU_F32);
     static constexpr bool GROUPED = true;
     static constexpr int COPY_WARPS = PRODUCER_WARPS - scales::WARPS;
-    static constexpr int STAGE_DEPTH = STEPS * TILE_STEP_DEPTH;
+    static constexpr int STAGE_K = STEPS * TILE_STEP_K;
     static constexpr int X_BOXES = STEPS * (F32 ? TILE_F32_TERMS : 1);
-    static constexpr int W_BOX_ROWS = BACKWARD ? STAGE_DEPTH : TILE_WIDTH;
-    static constexpr int W_BOX_BYTES = (BACKWARD ? TILE_WIDTH : STAGE_DEPTH) / 2;
+    static constexpr int W_BOX_ROWS = BACKWARD ? STAGE_K : TILE_WIDTH;
+    static constexpr int W_BOX_BYTES = (BACKWARD ? TILE_WIDTH : STAGE_K) / 2;
 
     static constexpr bool JOINS_COLUMNS = BACKWARD && !F32 && HEIGHT >= 192;
 
@@ -49,7 +49,7 @@ template <class Shape, int DTYPE, bool BACKWARD> struct tile_4bit : Shape {
     uint32_t box_offset, selector;
     const scale *slice; /* this lane's first scale of a stage */
 
-    /* What a lane loads for a step. Backward it has a pair of scales for each octet of the depth,
+    /* What a lane loads for a step. Backward it has a pair of scales for each octet of K,
      * and forward one for each half. */
     uint4 words[BACKWARD ? 2 : 4];
     struct alignas(BACKWARD ? 16 : sizeof(pair)) step_scales {
@@ -75,11 +75,11 @@ template <class Shape, int DTYPE, bool BACKWARD> struct tile_4bit : Shape {
 
     static KB_MEMBER void prefetch(const tile_params &p, const schedule<HEIGHT> &work) {
         if (!p.offsets)
-            scales::prefetch(p, work.at(blockIdx.x / p.splits), work.first_stage * STAGE_DEPTH);
+            scales::prefetch(p, work.at(blockIdx.x / p.splits), work.first_stage * STAGE_K);
     }
 
     static KB_MEMBER int2 weight_box(const tile_params &p, const tile &t, int stage) {
-        const int k = stage * STAGE_DEPTH;
+        const int k = stage * STAGE_K;
         return make_int2((BACKWARD ? t.column : k) / 2,
                          t.group * scales::stored_rows(p) + (BACKWARD ? k : t.column));
     }
@@ -94,7 +94,7 @@ template <class Shape, int DTYPE, bool BACKWARD> struct tile_4bit : Shape {
             KB_NO_UNROLL
             for (int step = work.first_stage * STEPS; step < work.end_stage * STEPS;
                  step += scales::steps_per_window(p), ring.advance(1))
-                memory.ring.fill(p, memory.pairs, t, step * TILE_STEP_DEPTH, offset, ring);
+                memory.ring.fill(p, memory.pairs, t, step * TILE_STEP_K, offset, ring);
         });
     }
 
@@ -121,7 +121,7 @@ template <class Shape, int DTYPE, bool BACKWARD> struct tile_4bit : Shape {
         KB_UNROLL
         for (int half = 0; half < 2; half++) {
             if constexpr (BACKWARD) {
-                const int row = step * TILE_STEP_DEPTH + half * WARP;
+                const int row = step * TILE_STEP_K + half * WARP;
                 words[half] =
                     load_matrices<true>(shared_address(w) + box_offset + row * W_BOX_BYTES);
             } else {

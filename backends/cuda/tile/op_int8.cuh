@@ -14,7 +14,7 @@ template <class Shape> struct tile_int8 : Shape {
 
     static constexpr tile_op OP = TILE_INT8;
     static constexpr bool GROUPED = false;
-    static constexpr int STAGE_DEPTH = TILE_ROW_BYTES;
+    static constexpr int STAGE_K = TILE_ROW_BYTES;
     static constexpr int W_BOX_ROWS = TILE_WIDTH;
     static constexpr int W_BOX_BYTES = TILE_ROW_BYTES;
     static constexpr int X_BOXES = 1;
@@ -47,7 +47,7 @@ template <class Shape> struct tile_int8 : Shape {
     static KB_MEMBER void prefetch(const tile_params &, const schedule<HEIGHT> &) {}
 
     static KB_MEMBER int2 weight_box(const tile_params &, const tile &t, int stage) {
-        return make_int2(stage * STAGE_DEPTH, t.column);
+        return make_int2(stage * STAGE_K, t.column);
     }
 
     /* Sixteen threads share a column, and their loads do not wait for each other. */

@@ -1,4 +1,4 @@
-/* What the host and the tile kernels share. tile/pipeline.cuh describes them. */
+/* What the host and the tile kernels share. pipeline.cuh describes them. */
 #ifndef KBIT_CUDA_TILE_PARAMS_H
 #define KBIT_CUDA_TILE_PARAMS_H
 
@@ -9,9 +9,9 @@
 enum {
     TILE_WIDTH = 128, /* output columns of a tile */
     TILE_THREADS = 384,
-    TILE_ROW_BYTES = 128, /* of x, in one step along the depth */
+    TILE_ROW_BYTES = 128, /* of x, in one step along K */
     TILE_MOST_GROUPS = 512,
-    TILE_STEP_DEPTH = 64, /* of floating-point values */
+    TILE_STEP_K = 64,     /* of floating-point values */
     TILE_F32_TERMS = 3,   /* bf16 values whose sum is exactly an f32 */
     TILE_MOST_SPLITS = 8, /* the largest cluster that every Hopper GPU can run */
 };
@@ -28,7 +28,7 @@ typedef enum {
 
 /* A matrix of bytes, read in boxes. Outside it, a box holds zeros. */
 typedef struct {
-    CUtensorMap map; /* for the copy engine; the other fields are for cp.async */
+    CUtensorMap map; /* for TMA; the other fields are for cp.async */
     const uint8_t *base;
     int64_t pitch;
     int32_t rows, row_bytes;
@@ -44,8 +44,8 @@ typedef struct {
     int32_t groups, m, width;
     int32_t tile_rows; /* of x; in shared memory the rest of the height is stale */
     int32_t first_column_tile, column_tiles; /* of this launch */
-    int32_t stages;                          /* along the whole depth */
-    int32_t splits;      /* blocks of a cluster that share a tile, each with a part of the depth */
+    int32_t stages;                          /* along all of K */
+    int32_t splits;      /* blocks of a cluster that share a tile, each with a part of K */
     int32_t fine_scales; /* a scale may change every 32 values, rather than every 64 */
     int32_t constant_weights;
 } tile_params;
@@ -54,8 +54,8 @@ typedef struct {
     const void *function; /* NULL ends a list */
     const char *name, *split_name;
     tile_op op;
-    int height;      /* rows of x in a tile */
-    int stage_depth; /* values */
+    int height;  /* rows of x in a tile */
+    int stage_k; /* values */
     int w_box_rows, w_box_bytes;
     int shared_bytes;
     int resident; /* blocks per multiprocessor */
@@ -66,7 +66,7 @@ typedef struct {
 typedef struct {
     const float *x;
     uint16_t *terms;
-    int64_t rows, depth, ld_x, steps;
+    int64_t rows, k, ld_x, steps;
 } split_params;
 
 #ifdef __cplusplus

@@ -6,8 +6,8 @@
  * four producer warps, Op::COPY_WARPS fill a ring of stages in turn, and the others assist the Op.
  * Blocks are persistent, and the producers run ahead into the next tile.
  *
- * `Op` knows the operands (tile/op_4bit.cuh, tile/op_int8.cuh), and its `engine` the instructions
- * that copy and multiply (tile/mma.cu, tile/wgmma.cu). */
+ * `Op` knows the operands (op_4bit.cuh, op_int8.cuh), and its `engine` the instructions
+ * that copy and multiply (mma.cu, wgmma.cu). */
 #ifndef KBIT_CUDA_TILE_PIPELINE_CUH
 #define KBIT_CUDA_TILE_PIPELINE_CUH
 
@@ -268,11 +268,11 @@ __global__ void __launch_bounds__(TILE_THREADS, Op::RESIDENT)
 #define TILE_KERNEL(name, ...)                                                                     \
     {                                                                                              \
         (const void *)tile_product<__VA_ARGS__>, name, name "_split", __VA_ARGS__::OP,             \
-            __VA_ARGS__::HEIGHT, __VA_ARGS__::STAGE_DEPTH, __VA_ARGS__::W_BOX_ROWS,                \
+            __VA_ARGS__::HEIGHT, __VA_ARGS__::STAGE_K, __VA_ARGS__::W_BOX_ROWS,                    \
             __VA_ARGS__::W_BOX_BYTES, sizeof(tile_shared<__VA_ARGS__>), __VA_ARGS__::RESIDENT      \
     }
 
-/* How a kernel uses shared memory. A stage has STEPS steps along the depth. */
+/* How a kernel uses shared memory. A stage has STEPS steps along K. */
 template <class Engine, int HEIGHT_, int STEPS_, int STAGES_, int RESIDENT_> struct tile_shape {
     using engine = Engine;
     static constexpr int HEIGHT = HEIGHT_, STEPS = STEPS_, STAGES = STAGES_, RESIDENT = RESIDENT_;

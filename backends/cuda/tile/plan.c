@@ -51,7 +51,7 @@ static kbit_status map_source(const cuda_device *device, tile_source *source, in
 static kbit_status launch(cuda_device *device, const tile_problem *problem, tile_params *params,
                           const tile_launch *choice, const kbit_call *call) {
     const tile_kernel *kernel = choice->kernel;
-    /* Rows are spread evenly, because the copy engine is slow to fill in those past the last. */
+    /* Rows are spread evenly, because TMA is slow to fill in those past the last. */
     const int64_t row_tiles = gpu_divide_up(problem->m, kernel->height);
     params->tile_rows = (int32_t)(problem->groups ? gpu_min(problem->m, kernel->height)
                                                   : gpu_divide_up(problem->m, row_tiles));
@@ -64,7 +64,7 @@ static kbit_status launch(cuda_device *device, const tile_problem *problem, tile
     }
     params->first_column_tile += params->column_tiles;
     params->column_tiles = (int32_t)choice->column_tiles;
-    params->stages = (int32_t)gpu_divide_up(problem->depth, kernel->stage_depth);
+    params->stages = (int32_t)gpu_divide_up(problem->k, kernel->stage_k);
     params->splits = choice->splits;
     const cuda_grid grid = grid_of(kernel, choice->blocks, choice->splits);
     return cuda_launch(device, &grid, params, call->stream);
@@ -96,7 +96,7 @@ static tile_source source_of(const void *base, int64_t rows, int64_t row_bytes, 
 
 static bool too_large(const tile_problem *problem, int64_t ld_x) {
     return problem->m > (problem->groups ? MOST_GROUPED_ROWS : MOST_EXTENT) ||
-           problem->width > MOST_EXTENT || problem->depth > MOST_EXTENT || ld_x > INT32_MAX ||
+           problem->width > MOST_EXTENT || problem->k > MOST_EXTENT || ld_x > INT32_MAX ||
            problem->groups > TILE_MOST_GROUPS;
 }
 
@@ -122,7 +122,7 @@ static kbit_status multiply_4bit(cuda_device *device, const tile_problem *proble
 static kbit_status multiply_f32(cuda_device *device, tile_problem problem, matmul_params product,
                                 kbit_call *call) {
     const int64_t m = product.m;
-    const int64_t steps = gpu_divide_up(product.depth, TILE_STEP_DEPTH);
+    const int64_t steps = gpu_divide_up(product.depth, TILE_STEP_K);
     const int64_t pitch = steps * TILE_F32_TERMS * TILE_ROW_BYTES;
     const int64_t allowed =
         SPARE_WORKSPACE + m * (product.depth + product.width) * (int64_t)sizeof(float);
@@ -141,7 +141,7 @@ static kbit_status multiply_f32(cuda_device *device, tile_problem problem, matmu
                                     product.depth,
                                     product.ld_x,
                                     steps};
-        const int64_t blocks = gpu_divide_up(problem.m * steps * TILE_STEP_DEPTH / 8, GPU_GROUP);
+        const int64_t blocks = gpu_divide_up(problem.m * steps * TILE_STEP_K / 8, GPU_GROUP);
         const cuda_grid grid = {
             .function = split_f32_kernel,
             .blocks =
@@ -164,7 +164,7 @@ kbit_status tile_matmul4(cuda_device *device, const matmul_params *product, kbit
               KBIT_F32,
         .m = product->m,
         .width = product->width,
-        .depth = product->depth,
+        .k = product->depth,
         .groups = product->offsets ? product->groups : 0,
     };
     if (too_large(&problem, product->ld_x) || stored_rows(product) > MOST_STORED_ROWS ||
@@ -179,7 +179,7 @@ kbit_status tile_matmul4(cuda_device *device, const matmul_params *product, kbit
 
 kbit_status tile_int8(cuda_device *device, const int8_product_params *product, kbit_call *call) {
     const tile_problem problem = {
-        .op = TILE_INT8, .m = product->m, .width = product->n, .depth = product->k};
+        .op = TILE_INT8, .m = product->m, .width = product->n, .k = product->k};
     if (too_large(&problem, product->ld_codes) || product->ld_w > INT32_MAX)
         return gpu_decline(&device->gpu, "the tile kernel", "a size is too large");
     tile_params params = {

@@ -1,6 +1,6 @@
 /* The scales of a 4-bit tile, which three producer warps decode into a ring of their own.
  *
- * A window holds 1024 scales: several steps of the tile's depth. Neighbouring lanes take the
+ * A window holds 1024 scales: several steps of the tile's K. Neighbouring lanes take the
  * neighbouring scales of a stored row, because a load costs the shared memory pipe one cycle for
  * each cache line that it touches, and decoding the weights needs those cycles. */
 #ifndef KBIT_CUDA_TILE_SCALES_CUH
@@ -17,7 +17,7 @@ template <int DTYPE, bool BACKWARD, int WINDOWS> struct scale_ring {
     static constexpr int SCALES = 1024;
     static constexpr int FINE_SHIFT = 5; /* of the smallest block */
     /* A slice has one scale for each of the stored rows in a step; its padding shifts the banks. */
-    static constexpr int SLICE_ROWS = BACKWARD ? TILE_STEP_DEPTH : TILE_WIDTH;
+    static constexpr int SLICE_ROWS = BACKWARD ? TILE_STEP_K : TILE_WIDTH;
     static constexpr int SLICE = SLICE_ROWS + 8;
 
     alignas(16) scale windows[WINDOWS][SCALES / SLICE_ROWS * SLICE];
@@ -38,7 +38,7 @@ template <int DTYPE, bool BACKWARD, int WINDOWS> struct scale_ring {
         }
     }
 
-    /* Asks for the line that each stored row of the window at depth k starts in. */
+    /* Asks for the line that each stored row of the window at k starts in. */
     static KB_MEMBER void prefetch(const tile_params &p, const tile &t, int k) {
         const weight_params &weight = p.product.weight;
         const int first_row = BACKWARD ? k : t.column;
@@ -65,7 +65,7 @@ template <int DTYPE, bool BACKWARD, int WINDOWS> struct scale_ring {
         return place * SLICE + row;
     }
 
-    /* Decodes the window that starts at depth k. Outside the matrix a scale is zero, whatever the
+    /* Decodes the window that starts at k. Outside the matrix a scale is zero, whatever the
      * box of weights holds there. */
     KB_MEMBER void fill(const tile_params &p, const pair_table &table, const tile &t, int k,
                         float offset, ring_position<WINDOWS> ring) {

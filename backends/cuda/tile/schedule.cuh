@@ -1,4 +1,4 @@
-/* Which tiles a block of tile/pipeline.cuh takes. With groups, every block first counts each
+/* Which tiles a block takes. With groups, every block first counts each
  * group's row tiles from the offsets. */
 #ifndef KBIT_CUDA_TILE_SCHEDULE_CUH
 #define KBIT_CUDA_TILE_SCHEDULE_CUH
@@ -11,7 +11,7 @@ struct tile {
     int group, row, rows, column;
 };
 
-/* The tiles and the part of the depth that this block takes. */
+/* The tiles and the part of K that this block takes. */
 template <int HEIGHT> struct schedule {
     static constexpr int BAND = 4; /* row tiles that run together, to share weights in the cache */
 

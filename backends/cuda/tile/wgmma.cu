@@ -1,5 +1,6 @@
-/* Tiles on Hopper: the copy engine fills the stages, wgmma multiplies, and the blocks of a cluster
- * can split the depth. This file is built for sm_90a alone. */
+/* Tiles on Hopper; pipeline.cuh has the layout. TMA fills the stages at the cost of one instruction
+ * a box, wgmma reads x straight from them while the next weights are decoded, and the blocks of a
+ * cluster can split K. This file is built for sm_90a alone. */
 #include "backends/cuda/isa/hopper.cuh"
 #include "backends/cuda/isa/wgmma.cuh"
 #include "backends/cuda/tile/op_4bit.cuh"
@@ -26,7 +27,7 @@ struct hopper {
     static constexpr int SCALE_WINDOWS = 3;
     static constexpr int ARRIVALS = 1; /* of a warp at a stage's barriers */
     template <int RESIDENT> static constexpr int SHARED_BYTES = (228 / RESIDENT - 1) << 10;
-    static constexpr int DEPTH_STEP = 32 / 16; /* of one wgmma, in a descriptor's units */
+    static constexpr int K_STEP = 32 / 16; /* of one wgmma, in a descriptor's units */
 
     /* Rows of 128 bytes, swizzled, in groups of eight. */
     static KB_MEMBER uint64_t describe(const uint8_t *matrix) {
@@ -94,7 +95,7 @@ struct hopper {
         asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
         KB_UNROLL
         for (int i = 0; i < 4; i++)
-            wgmma<DTYPE>(sums, a + 4 * i, describe(x) + i * DEPTH_STEP);
+            wgmma<DTYPE>(sums, a + 4 * i, describe(x) + i * K_STEP);
         asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
     }
 
@@ -105,7 +106,7 @@ struct hopper {
         asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
         KB_UNROLL
         for (int i = 0; i < 4; i++)
-            wgmma(sums, rows + i * DEPTH_STEP, describe(x) + i * DEPTH_STEP);
+            wgmma(sums, rows + i * K_STEP, describe(x) + i * K_STEP);
         asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
         wait_for_products<1>();
     }
@@ -170,7 +171,7 @@ struct hopper {
 
 } // namespace
 
-/* The copy engine takes some 2.5 cycles for each row of a box, however short. Two steps a stage
+/* TMA takes some 2.5 cycles for each row of a box, however short. Two steps a stage
  * halve that for the weights, wherever enough such stages fit. */
 extern "C" const tile_kernel wgmma_tile_kernels[] = {
     TILE_4BIT_KERNELS("wgmma_tile16", tile_shape<hopper, 16, 2, 5, 2>),
