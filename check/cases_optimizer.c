@@ -71,11 +71,14 @@ static tensor declare_tensor(const step_case *s, kbit_optimizer_tensor *fields, 
     return t;
 }
 
+static bool holds_squares(const step_case *s, int slot) {
+    return slot == 1 || s->args->rule == KBIT_RMSPROP || s->args->rule == KBIT_ADAGRAD;
+}
+
 static void fill_state(const step_case *s, const tensor *t, int slot) {
     check_case *c = s->c;
     buffer *state = t->state[slot];
-    const kbit_rule rule = s->args->rule;
-    const bool squares = slot == 1 || rule == KBIT_RMSPROP || rule == KBIT_ADAGRAD;
+    const bool squares = holds_squares(s, slot);
     const double size = s->fresh ? 0.0 : squares ? GRADIENT_SIZE * GRADIENT_SIZE : GRADIENT_SIZE;
     if (!t->absmax[slot]) {
         fill_between(c, state, squares || s->fresh ? 0.0 : -size, size);
@@ -122,12 +125,15 @@ static double old_state(const step_case *s, const tensor *t, state_part part, in
            (float)buffer_get(t->absmax[slot], row_of(part), i / KBIT_STATE_BLOCK);
 }
 
-/* A negative state1 keeps its sign, if the codebook has a negative value. */
+/* A positive square and a negative mean keep their signs, if the codebook has such values. */
 static int state_code(const step_case *s, int slot, double state, double absmax) {
     const float *values = book_get(s->books[slot])->values;
     int code = book_encode(s->books[slot], absmax > 0.0 ? (float)(state / absmax) : 0.0F);
-    while (slot == 0 && state < 0.0 && values[0] < 0.0F && values[code] >= 0.0F)
+    const bool squares = holds_squares(s, slot);
+    while (!squares && state < 0.0 && values[0] < 0.0F && values[code] >= 0.0F)
         code--;
+    while (squares && state > 0.0 && values[BOOK8_SIZE - 1] > 0.0F && values[code] <= 0.0F)
+        code++;
     return code;
 }
 

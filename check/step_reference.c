@@ -60,6 +60,31 @@ step_settings step_settings_for(const kbit_optimizer_step_args *args, int64_t st
                            1.0 / (1.0 - pow(args->beta2, time)), step <= 1};
 }
 
+/* The least v / mean² that any history of gradients gives, if `beta` averages the mean. */
+static double least_ratio(double beta, double beta2) {
+    return fmax(0.0, (1.0 - beta2) * (beta2 - beta * beta) / (beta2 * pow(1.0 - beta, 2)));
+}
+
+static bounded at_least(bounded v, bounded ratio, bounded mean) {
+    const bounded least = times(times(ratio, mean), mean);
+    if (!isfinite(v.value) || !isfinite(least.value))
+        return exact(NAN);
+    if (v.value - v.error > least.value + least.error)
+        return v;
+    return (bounded){fmax(v.value, least.value), fmax(v.error, least.error)};
+}
+
+static bounded raised_square(const step_settings *settings, const bounded *state) {
+    const kbit_optimizer_step_args *args = settings->args;
+    const bounded v =
+        at_least(state[STATE_V], constant(least_ratio(args->beta1, args->beta2)), state[STATE_M]);
+    if (args->rule != KBIT_ADEMAMIX)
+        return v;
+    const double ratio = fmin(0.5, least_ratio(fmin(args->beta3, args->beta2), args->beta2));
+    return at_least(v, times(constant(ratio), constant(1.0 / settings->correction2)),
+                    state[STATE_S]);
+}
+
 static bounded adam_update(const step_settings *settings, bounded *state, bounded g) {
     const kbit_optimizer_step_args *args = settings->args;
     state[STATE_M] = blend(args->beta1, state[STATE_M], g);
@@ -69,6 +94,8 @@ static bounded adam_update(const step_settings *settings, bounded *state, bounde
         state[STATE_S] = blend(args->beta3, state[STATE_S], g);
         direction = plus(direction, times(constant(args->alpha), state[STATE_S]));
     }
+    if (args->state_bits == 8)
+        state[STATE_V] = raised_square(settings, state);
     return over_root(direction, times(state[STATE_V], constant(settings->correction2)), args->eps);
 }
 

@@ -16,10 +16,17 @@ static void reverse(uint32_t *words, uint32_t count) {
 
 static void order_buckets(code_table *table, codebook_params *params) {
     const code_search *search = &table->search;
-    params->negatives = search->bucket_count - search->negative_start;
+    const uint32_t negatives = search->bucket_count - search->negative_start;
+    params->negative_bytes = (int32_t)(negatives * sizeof *table->buckets);
     params->to_key = (float)(0x1p-127 / f32_from_bits(search->smallest));
+    const float negative = code_table_negative_limit(table);
+    const float positive = code_table_positive_limit(table);
+    params->negative_key = negative < 0.0F ? f32_bits(negative * params->to_key) : 0;
+    /* Kernels rely on this key being tiny, as it is unless negative values lie nearer to zero. */
+    if (positive > 0.0F && positive * params->to_key < 0x1p-101F)
+        params->positive_key = f32_bits(positive * params->to_key) + 1;
     reverse(table->buckets, search->bucket_count);
-    reverse(table->buckets + params->negatives, search->negative_start);
+    reverse(table->buckets + negatives, search->negative_start);
 }
 
 /* 16 values travel in the kernel's parameters, so only 256 get a table on the device. */

@@ -74,8 +74,10 @@ typedef struct {
 typedef struct {
     KB_GLOBAL const code_table *table;
     code_search search;
-    float to_key;       /* a power of two that puts search.smallest at exponent zero */
-    uint32_t negatives; /* how many buckets come before those of positive values */
+    float to_key;           /* a power of two that puts search.smallest at exponent zero */
+    int32_t negative_bytes; /* of the buckets that come before those of positive values */
+    /* The bits, nearest to zero, of a value times to_key that gets a code of that sign; or 0. */
+    uint32_t negative_key, positive_key;
 } codebook_params;
 
 typedef struct {

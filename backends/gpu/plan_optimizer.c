@@ -83,8 +83,9 @@ kbit_status gpu_optimizer_step(void *device, const kbit_optimizer_step_args *arg
             params.codebook2 = gpu_codebook_params(args->codebook2->state);
         kernel = GPU_KERNEL_step8;
         call->kernel = most_segments > 1 ? "step8" : "step8_whole_tensors";
-        const bool usual_codebooks =
-            params.codebook1.negatives > 1 && params.codebook2.search.bucket_count;
+        const bool usual_codebooks = params.codebook1.search.bucket_count &&
+                                     params.codebook1.search.lowest < 0.0F &&
+                                     params.codebook2.search.bucket_count;
         if (params.constants.rule == RULE_ADAM && usual_codebooks && !measured &&
             !params.constants.skip_zeros) {
             kernel = gpu_for_dtype(GPU_KERNEL_adam8_f32, args->dtype);

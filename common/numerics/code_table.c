@@ -90,6 +90,8 @@ void code_table_build(code_table *table, const float *values, int size, bool sor
     table->search.last_negative = CODE_TABLE_SIZE - 1;
     for (uint32_t i = 0; i < CODE_TABLE_SIZE && values[i] < 0.0F; i++)
         table->search.last_negative = i;
+    for (uint32_t i = CODE_TABLE_SIZE; i > 0 && values[i - 1] > 0.0F; i--)
+        table->search.first_positive = i - 1;
     for (uint32_t shift = COARSEST_SHIFT; shift >= FINEST_SHIFT; shift--)
         if (build_buckets(table, shift))
             return;

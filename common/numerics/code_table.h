@@ -20,8 +20,28 @@ typedef struct {
     float lowest;            /* stands for all values below it */
     uint32_t last_negative;  /* the highest code whose value is negative; 255 if none is */
     uint32_t zero_code;      /* the code of 0 */
-    uint32_t reserved;
+    uint32_t first_positive; /* the lowest code whose value is positive; 0 if none is */
 } code_search;
+
+/* No negative value gets a code above last_negative, and no positive one below first_positive. */
+typedef struct {
+    uint32_t last_negative, first_positive;
+} code_limits;
+
+KB_FN code_limits no_code_limits(void) {
+    const code_limits limits = {CODE_TABLE_SIZE - 1, 0};
+    return limits;
+}
+
+KB_FN uint32_t keep_negative(uint32_t code, float value, uint32_t last_negative) {
+    const uint32_t lowered = code < last_negative ? code : last_negative;
+    return value < 0.0F ? lowered : code;
+}
+
+KB_FN uint32_t keep_positive(uint32_t code, float value, uint32_t first_positive) {
+    const uint32_t raised = code > first_positive ? code : first_positive;
+    return value > 0.0F ? raised : code;
+}
 
 typedef struct {
     float values[CODE_TABLE_SIZE];
@@ -52,6 +72,19 @@ KB_FN uint32_t code_by_bucket(code_search search, const uint32_t *buckets, float
 #ifndef KB_DEVICE_CODE
 /* Fills the table from 16 or 256 values. Only a sorted 256 gets thresholds and buckets. */
 void code_table_build(code_table *table, const float *values, int size, bool sorted);
+
+/* The highest value that gets a negative code, or 0 if that is not in [-1, 0). */
+static inline float code_table_negative_limit(const code_table *table) {
+    const float limit = table->thresholds[table->search.last_negative];
+    return limit < 0.0F && limit >= -1.0F ? limit : 0.0F;
+}
+
+/* The highest value that gets no positive code, or 0 if that is not in (0, 1). */
+static inline float code_table_positive_limit(const code_table *table) {
+    const uint32_t first = table->search.first_positive;
+    const float limit = first ? table->thresholds[first - 1] : 0.0F;
+    return limit > 0.0F && limit < 1.0F ? limit : 0.0F;
+}
 
 /* Fills 15 rising thresholds for NF4: the code is the number that a value exceeds. */
 void nf4_thresholds(float thresholds[15]);

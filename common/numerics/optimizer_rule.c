@@ -1,5 +1,13 @@
 #include "common/numerics/optimizer_rule.h"
 
+/* The largest w for which exact arithmetic keeps v >= w * mean² on any gradients, where `beta`
+ * averages the mean. It follows from the Cauchy-Schwarz inequality. */
+static double square_weight(double beta, double beta2) {
+    if (beta * beta >= beta2)
+        return 0.0;
+    return (1.0 - beta2) * (1.0 - beta * beta / beta2) / ((1.0 - beta) * (1.0 - beta));
+}
+
 step_constants step_constants_from(const kbit_optimizer_step_args *args) {
     static const int32_t rules[] = {
         [KBIT_ADAM] = RULE_ADAM,       [KBIT_ADEMAMIX] = RULE_ADEMAMIX,
@@ -21,6 +29,10 @@ step_constants step_constants_from(const kbit_optimizer_step_args *args) {
         .weight_decay = (float)args->weight_decay,
         .gnorm_scale = (float)args->gnorm_scale,
         .max_unorm = (float)args->max_unorm,
+        .m_weight = (float)square_weight(args->beta1, args->beta2),
+        /* An average that outlasts v has no such bound, but passes this one only after thousands
+         * of steps with next to no gradient. */
+        .s_weight = (float)fmin(0.5, square_weight(fmin(args->beta3, args->beta2), args->beta2)),
     };
     step_set_lr(&constants, (float)args->lr);
     step_set_time(&constants, args->beta1, args->beta2, args->step);

@@ -18,8 +18,9 @@ typedef struct {
     int32_t skip_zeros;
     float beta1, rest1, beta2, rest2, beta3, rest3; /* rest = 1 - beta, taken in f64 */
     float alpha, eps, weight_decay, gnorm_scale, max_unorm;
-    /* Set by step_set_time. */
-    float lr, decay, correction1, correction2;
+    float m_weight, s_weight; /* see raise_square */
+    /* Set by step_set_lr and step_set_time. */
+    float lr, decay, correction1, correction2, s_weight_now;
     int32_t first_step;
 } step_constants;
 
@@ -30,6 +31,12 @@ typedef struct {
 
 KB_FN bool rule_has_v(int rule) {
     return rule == RULE_ADAM || rule == RULE_ADEMAMIX;
+}
+
+/* Whether state1 holds squares, as state2 always does. Squares divide the step, so a positive one
+ * is never coded as 0. Other states keep their sign only when negative, as in bitsandbytes. */
+KB_FN bool rule_squares_m(int rule) {
+    return rule == RULE_RMSPROP || rule == RULE_ADAGRAD;
 }
 
 KB_FN bool rule_decouples_decay(int rule) {
@@ -65,6 +72,15 @@ KB_FN void step_set_time(step_constants *c, step_beta beta1, step_beta beta2, in
     c->first_step = step == 1;
     c->correction1 = rule_has_v(c->rule) ? bias_correction(beta1, step) : 1.0F;
     c->correction2 = rule_has_v(c->rule) ? bias_correction(beta2, step) : 1.0F;
+    c->s_weight_now = c->s_weight / c->correction2;
+}
+
+/* 8-bit codes are so coarse that v can fall far behind m, and other programs store v as 0 beside a
+ * live m. The step would then have no bound, so v is kept at or above weight * mean². As unsigned
+ * integers the bits order squares, and a NaN wins. */
+KB_FN float raise_square(float v, float weight, float mean) {
+    const uint32_t least = f32_bits((weight * mean) * mean);
+    return f32_from_bits(f32_bits(v) > least ? f32_bits(v) : least);
 }
 
 /* For the rules that have v: the update is direction / (sqrt(square) + eps). */
@@ -72,25 +88,30 @@ typedef struct {
     float direction, square;
 } step_moments;
 
-KB_FN step_moments step_advance_moments(const step_constants *c, int rule, step_state *state,
-                                        float g) {
+KB_FN step_moments step_advance_moments(const step_constants *c, int rule, bool quantized,
+                                        step_state *state, float g) {
     state->m = c->beta1 * state->m + c->rest1 * g;
     state->v = c->beta2 * state->v + c->rest2 * (g * g);
+    if (quantized)
+        state->v = raise_square(state->v, c->m_weight, state->m);
     step_moments moments;
     moments.direction = state->m * c->correction1;
-    moments.square = state->v * c->correction2;
     if (rule == RULE_ADEMAMIX) {
         state->s = c->beta3 * state->s + c->rest3 * g;
         moments.direction = moments.direction + c->alpha * state->s;
+        if (quantized)
+            state->v = raise_square(state->v, c->s_weight_now, state->s);
     }
+    moments.square = state->v * c->correction2;
     return moments;
 }
 
 /* Advances the state and returns the update u, for p = p * decay - (lr * clip) * u. `g` is the
  * gradient times gnorm_scale. `rule` is c->rule, apart so that it can be a constant. */
-KB_FN float step_update(const step_constants *c, int rule, step_state *state, float p, float g) {
+KB_FN float step_update(const step_constants *c, int rule, bool quantized, step_state *state,
+                        float p, float g) {
     if (rule_has_v(rule)) {
-        const step_moments moments = step_advance_moments(c, rule, state, g);
+        const step_moments moments = step_advance_moments(c, rule, quantized, state, g);
         return moments.direction / (f32_sqrt(moments.square) + c->eps);
     }
     if (rule == RULE_LION) {
@@ -119,11 +140,6 @@ KB_FN float step_clip(float max_unorm, float p_squares, float u_squares) {
     const float limit = max_unorm * f32_sqrt(p_squares);
     const float norm = f32_sqrt(u_squares);
     return norm > limit ? limit / norm : 1.0F;
-}
-
-/* A negative state1 never takes a code that loses its sign. */
-KB_FN uint32_t keep_negative(uint32_t code, float state, uint32_t last_negative) {
-    return state < 0.0F && code > last_negative ? last_negative : code;
 }
 
 KB_FN uint32_t scramble(uint32_t x) {

@@ -264,6 +264,47 @@ static void an_infinite_gradient_spoils_no_parameter(void **state) {
         assert_near(got[i], i == BAD ? 0.925586 : 0.8, 1e-5);
 }
 
+/* In learning rates. */
+static double largest_move(optimizer *o, const double *gradient) {
+    const double *before = parameters(o);
+    o->tensor.grad = upload_as(ELEMENT_F32, gradient, o->tensor.count);
+    step(o);
+    const double *after = parameters(o);
+    double largest = 0.0;
+    for (int64_t i = 0; i < o->tensor.count; i++)
+        largest = fmax(largest, fabs(after[i] - before[i]));
+    return largest / o->args.lr;
+}
+
+static void a_faint_gradient_beside_a_large_one_moves_little(void **state) {
+    (void)state;
+    enum { COUNT = 4096 + 100, SPACING = 64 };
+    const kbit_rule rules[] = {KBIT_ADAM, KBIT_ADEMAMIX};
+    double *gradient = on_host(COUNT, sizeof *gradient);
+    for (int r = 0; r < COUNT_OF(rules); r++) {
+        optimizer *o = optimizer_for(rules[r], KBIT_F32, 8, COUNT);
+        for (int t = 0; t < 4; t++) {
+            for (int i = 0; i < COUNT; i++)
+                gradient[i] = i % SPACING == 0 ? 1.0 : i % SPACING == 1 && t == 0 ? 1e-4 : 0.0;
+            assert_near(largest_move(o, gradient), 1.0, 0.01);
+        }
+    }
+}
+
+/* bitsandbytes, and kbit 0.1, store such states. */
+static void a_lost_second_moment_gives_a_bounded_step(void **state) {
+    (void)state;
+    enum { COUNT = 4096 + 100 };
+    const kbit_rule rules[] = {KBIT_ADAM, KBIT_ADEMAMIX};
+    for (int r = 0; r < COUNT_OF(rules); r++) {
+        optimizer *o = optimizer_for(rules[r], KBIT_F32, 8, COUNT);
+        o->args.step = 10000;
+        step(o);
+        o->tensor.state2 = on_device(COUNT, 1);
+        assert_near(largest_move(o, on_host(COUNT, sizeof(double))), 7.3, 0.1);
+    }
+}
+
 static void simple_rules_step_bf16_with_32_bit_state(void **state) {
     (void)state;
     const kbit_rule rules[] = {KBIT_MOMENTUM, KBIT_RMSPROP, KBIT_ADAGRAD, KBIT_LARS};
@@ -354,6 +395,8 @@ int main(void) {
         cmocka_unit_test(int8_takes_bf16_beyond_the_range_of_f16),
         cmocka_unit_test(adamw_decays_before_the_update),
         cmocka_unit_test(an_infinite_gradient_spoils_no_parameter),
+        cmocka_unit_test(a_faint_gradient_beside_a_large_one_moves_little),
+        cmocka_unit_test(a_lost_second_moment_gives_a_bounded_step),
         cmocka_unit_test(simple_rules_step_bf16_with_32_bit_state),
         cmocka_unit_test(ademamix_with_8_bits_tracks_32_bits),
         cmocka_unit_test(ademamix_refuses_half_its_state),

@@ -5,10 +5,7 @@
 #include "backends/cpu/kernels/weight4.h"
 #include "common/numerics/code_table.h"
 
-enum {
-    FP4_SIGN = 8,
-    ANY_CODE = CODE_TABLE_SIZE - 1, /* as last_negative: no limit */
-};
+enum { FP4_SIGN = 8 };
 
 typedef struct {
     void (*quantize4)(uint8_t *codes, float *absmax, const void *src, kbit_dtype dtype,
@@ -18,9 +15,9 @@ typedef struct {
     /* For tiles of WORD_BF16: the same to bf16, but it may flush subnormals, as those tiles do. */
     void (*decode4_for_tiles)(void *dst, int64_t dst_stride, const cpu_weight4 *weight,
                               const cpu_region *region);
-    /* Codes one block and returns its absmax. No negative value gets a code above last_negative. */
+    /* Codes one block and returns its absmax. */
     float (*quantize8)(uint8_t *codes, const void *src, kbit_dtype dtype, int64_t count,
-                       const code_table *table, uint32_t last_negative);
+                       const code_table *table, code_limits limits);
     void (*decode8)(void *dst, kbit_dtype dtype, const uint8_t *codes, int64_t count,
                     const float *values, float scale);
     /* weight4_scale of `count` blocks, for a weight with nested scales. */

@@ -55,7 +55,8 @@ CPU_INLINE int32_t larger_magnitude(int32_t largest, float value) {
     return magnitude > largest ? magnitude : largest;
 }
 
-CPU_INLINE void step_values(step_constants c, int rule, bool skip_zeros, cpu_step_span span) {
+CPU_INLINE void step_values(step_constants c, int rule, bool skip_zeros, bool bounded,
+                            cpu_step_span span) {
     const int32_t largest_kept = (int32_t)(span.quantized ? F32_INFINITY - 1 : F32_MAGNITUDE);
 #pragma GCC ivdep
     for (int64_t i = 0; i < span.count; i++) {
@@ -64,7 +65,7 @@ CPU_INLINE void step_values(step_constants c, int rule, bool skip_zeros, cpu_ste
         const float p = span.p[i];
         const float g = span.grad[i] * c.gnorm_scale;
         step_state state = old;
-        const float u = step_update(&c, rule, &state, p, g);
+        const float u = step_update(&c, rule, bounded, &state, p, g);
         const uint32_t skipped = mask_if(skip_zeros && g == 0.0F);
         state.m = choose(skipped, old.m, state.m);
         state.v = choose(skipped, old.v, state.v);
@@ -82,13 +83,21 @@ CPU_INLINE void step_values(step_constants c, int rule, bool skip_zeros, cpu_ste
     }
 }
 
+/* Where the rule itself depends on `quantized`, a loop is vectorized only if that is a constant. */
+CPU_INLINE void step_span(step_constants c, int rule, bool skip_zeros, cpu_step_span span) {
+    if (rule_has_v(rule) && span.quantized)
+        step_values(c, rule, skip_zeros, true, span);
+    else
+        step_values(c, rule, skip_zeros, false, span);
+}
+
 static void step(const step_constants *constants, const cpu_step_span *span) {
 #define STEP_CASE(rule)                                                                            \
     case rule:                                                                                     \
         if (constants->skip_zeros)                                                                 \
-            step_values(*constants, rule, true, *span);                                            \
+            step_span(*constants, rule, true, *span);                                              \
         else                                                                                       \
-            step_values(*constants, rule, false, *span);                                           \
+            step_span(*constants, rule, false, *span);                                             \
         break;
     switch (constants->rule) {
         STEP_CASE(RULE_ADAM)

@@ -13,7 +13,7 @@ typedef struct {
     const float *grad;
     float *u;       /* receives the update, or 0 where the parameter is left alone */
     float rate;     /* lr * clip */
-    bool quantized; /* the state must stay finite */
+    bool quantized; /* the state will be coded in 8 bits */
 } cpu_step_span;
 
 typedef struct {

@@ -121,7 +121,7 @@ static void decode4(void *dst, kbit_dtype dtype, int64_t dst_stride, const cpu_w
 }
 
 void portable_encode8(uint8_t *codes, const void *src, kbit_dtype dtype, int64_t count,
-                      const code_table *table, uint32_t last_negative, float absmax) {
+                      const code_table *table, code_limits limits, float absmax) {
     const code_search search = table->search;
     if (!f32_is_finite(absmax)) {
         memset(codes, (int)search.zero_code, (size_t)count);
@@ -133,14 +133,15 @@ void portable_encode8(uint8_t *codes, const void *src, kbit_dtype dtype, int64_t
         const float normal = block_normalize(scaling, value);
         const uint32_t code = search.bucket_count ? code_by_bucket(search, table->buckets, normal)
                                                   : code_by_bisection(table->thresholds, normal);
-        codes[i] = (uint8_t)keep_negative(code, value, last_negative);
+        const uint32_t lowered = keep_negative(code, value, limits.last_negative);
+        codes[i] = (uint8_t)keep_positive(lowered, value, limits.first_positive);
     }
 }
 
 static float quantize8(uint8_t *codes, const void *src, kbit_dtype dtype, int64_t count,
-                       const code_table *table, uint32_t last_negative) {
+                       const code_table *table, code_limits limits) {
     const float absmax = absmax_from_bits(portable_largest(src, dtype, count));
-    portable_encode8(codes, src, dtype, count, table, last_negative, absmax);
+    portable_encode8(codes, src, dtype, count, table, limits, absmax);
     return absmax;
 }
 

@@ -16,7 +16,7 @@ void portable_quantize4(uint8_t *codes, float *absmax, const void *src, kbit_dty
 void portable_decode4_run(void *dst, kbit_dtype dtype, const cpu_weight4 *weight, int64_t first,
                           int64_t count);
 void portable_encode8(uint8_t *codes, const void *src, kbit_dtype dtype, int64_t count,
-                      const code_table *table, uint32_t last_negative, float absmax);
+                      const code_table *table, code_limits limits, float absmax);
 void portable_decode8(void *dst, kbit_dtype dtype, const uint8_t *codes, int64_t count,
                       const float *values, float scale);
 

@@ -54,7 +54,7 @@ static void nest_scales(const void *context, int64_t first, int64_t end, int thr
         for (int64_t i = 0; i < count; i++)
             centred[i] = f32_is_finite(absmax[i]) ? absmax[i] - job->offset : 0.0F;
         job->args->nested_absmax[group] = job->run->kernels->codec.quantize8(
-            codes, centred, KBIT_F32, count, &job->run->device->nested_table, ANY_CODE);
+            codes, centred, KBIT_F32, count, &job->run->device->nested_table, no_code_limits());
         for (int64_t i = 0; i < count; i++)
             codes[i] = f32_is_finite(absmax[i]) ? codes[i] : NESTED_NONFINITE_CODE;
     }
@@ -136,7 +136,7 @@ static void quantize8_blocks(const void *context, int64_t first, int64_t end, in
         const int64_t start = block * args->block_size;
         args->absmax[block] = job->kernels->codec.quantize8(
             args->codes + start, input_at(args->input, args->dtype, start), args->dtype,
-            min64(args->block_size, args->count - start), args->codebook->state, ANY_CODE);
+            min64(args->block_size, args->count - start), args->codebook->state, no_code_limits());
     }
 }
 

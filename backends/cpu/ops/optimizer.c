@@ -25,7 +25,7 @@ typedef struct {
     void *values; /* NULL if the rule has no such state */
     float *absmax;
     const code_table *table; /* NULL for 32-bit state */
-    uint32_t last_negative;
+    code_limits limits;
 } state_part;
 
 typedef struct {
@@ -35,6 +35,19 @@ typedef struct {
     uint32_t rounding_key;
 } tensor_view;
 
+static state_part part_of(void *values, float *absmax, const kbit_codebook *codebook,
+                          bool quantized, bool is_square) {
+    if (!quantized)
+        return (state_part){.values = values};
+    const code_table *table = codebook->state;
+    state_part part = {values, absmax, table, no_code_limits()};
+    if (is_square)
+        part.limits.first_positive = table->search.first_positive;
+    else
+        part.limits.last_negative = table->search.last_negative;
+    return part;
+}
+
 static tensor_view view_tensor(const step_job *job, int64_t position) {
     const kbit_optimizer_step_args *args = job->args;
     const kbit_optimizer_tensor *tensor = step_tensor(args, position);
@@ -43,18 +56,16 @@ static tensor_view view_tensor(const step_job *job, int64_t position) {
     tensor_view view = {.tensor = tensor,
                         .rate = job->constants.lr * (clipped ? job->clips[position] : 1.0F),
                         .rounding_key = rounding_key(args->seed, job->step, position)};
-    const code_table *table1 = quantized ? args->codebook1->state : NULL;
+    const int rule = job->constants.rule;
     state_part *m = &view.parts[0];
-    *m = (state_part){tensor->state1, tensor->absmax1, table1,
-                      quantized ? table1->search.last_negative : 0};
-    if (rule_has_v(job->constants.rule))
-        view.parts[1] = (state_part){tensor->state2, tensor->absmax2,
-                                     quantized ? args->codebook2->state : NULL, ANY_CODE};
-    if (job->constants.rule == RULE_ADEMAMIX)
+    *m = part_of(tensor->state1, tensor->absmax1, args->codebook1, quantized, rule_squares_m(rule));
+    if (rule_has_v(rule))
+        view.parts[1] = part_of(tensor->state2, tensor->absmax2, args->codebook2, quantized, true);
+    if (rule == RULE_ADEMAMIX)
         view.parts[2] =
             (state_part){(char *)m->values + tensor->count * (args->state_bits / 8),
                          quantized ? m->absmax + ceil_div(tensor->count, KBIT_STATE_BLOCK) : NULL,
-                         table1, m->last_negative};
+                         m->table, m->limits};
     return view;
 }
 
@@ -123,7 +134,7 @@ static void step_block(const step_job *job, const tensor_view *view, int64_t fir
         if (part->table)
             part->absmax[first / KBIT_STATE_BLOCK] =
                 kernels->codec.quantize8((uint8_t *)part->values + first, state[i], KBIT_F32, count,
-                                         part->table, part->last_negative);
+                                         part->table, part->limits);
     }
 }
 

@@ -44,7 +44,7 @@ CPU_INLINE void find_buckets(uint32_t *buckets, uint32_t *addends, const void *s
 
 /* In two passes: in one, the chain from value to code is too long to overlap with the next. */
 CPU_INLINE void encode8(uint8_t *codes, const void *src, kbit_dtype dtype, int64_t count,
-                        const code_table *table, uint32_t last_negative, float factor) {
+                        const code_table *table, code_limits limits, float factor) {
     const code_search search = table->search;
     const vu shift = v_splat(search.shift);
     for (int64_t first = 0; first < count; first += SEARCH_VALUES) {
@@ -62,11 +62,17 @@ CPU_INLINE void encode8(uint8_t *codes, const void *src, kbit_dtype dtype, int64
                     (vu)v_gather((const float *)table->buckets, buckets + at + i * LANES);
                 group[i] = (entry + v_load_words(addends + at + i * LANES)) >> shift;
             }
-            if (last_negative != ANY_CODE) {
+            if (limits.last_negative != no_code_limits().last_negative) {
                 UNROLLED_FOR (int64_t i = 0; i < GROUP_VECTORS; i++) {
                     const vi is_negative = v_load(values, dtype, at + i * LANES) < 0.0F;
-                    group[i] = v_min_words(group[i],
-                                           v_choose(is_negative, v_splat(last_negative), group[i]));
+                    group[i] = v_min_words(
+                        group[i], v_choose(is_negative, v_splat(limits.last_negative), group[i]));
+                }
+            }
+            if (limits.first_positive != no_code_limits().first_positive) {
+                UNROLLED_FOR (int64_t i = 0; i < GROUP_VECTORS; i++) {
+                    const vi is_positive = v_load(values, dtype, at + i * LANES) > 0.0F;
+                    group[i] = v_max_words(group[i], (vu)is_positive & limits.first_positive);
                 }
             }
             v_store_codes8(codes + first + at, group);
@@ -75,7 +81,7 @@ CPU_INLINE void encode8(uint8_t *codes, const void *src, kbit_dtype dtype, int64
 }
 
 static float quantize8(uint8_t *codes, const void *src, kbit_dtype dtype, int64_t count,
-                       const code_table *table, uint32_t last_negative) {
+                       const code_table *table, code_limits limits) {
     const int64_t whole = count - count % CODE_GROUP;
     int64_t largest = 0;
     WITH_DTYPE(dtype, largest = largest_magnitude(src, DTYPE, whole));
@@ -86,10 +92,10 @@ static float quantize8(uint8_t *codes, const void *src, kbit_dtype dtype, int64_
     const block_scaling scaling = block_scaling_for(absmax, 1.0F);
     const bool is_usual = f32_is_finite(absmax) && (scaling.boost == 1.0F || absmax == 0.0F);
     const int64_t done = is_usual && table->search.bucket_count ? whole : 0;
-    WITH_DTYPE(dtype, encode8(codes, src, DTYPE, done, table, last_negative, scaling.factor));
+    WITH_DTYPE(dtype, encode8(codes, src, DTYPE, done, table, limits, scaling.factor));
     if (done < count)
         portable_encode8(codes + done, input_at(src, dtype, done), dtype, count - done, table,
-                         last_negative, absmax);
+                         limits, absmax);
     return absmax;
 }
 

@@ -22,11 +22,6 @@ CPU_INLINE vu shift_right(vu words, uint32_t count) {
     return (vu)X86(srlv_epi32)((vx)words, (vx)v_splat(count));
 }
 
-/* The highest normalized value that gets a negative code. */
-CPU_INLINE float negative_limit(const code_table *table) {
-    return table->thresholds[table->search.last_negative];
-}
-
 /* An absmax is NaN if a value is not finite, or if one of v has its sign set. */
 CPU_INLINE void advance(const step_constants *c, const cpu_adam8_block *block, moment *m,
                         moment *v) {
@@ -45,7 +40,8 @@ CPU_INLINE void advance(const step_constants *c, const cpu_adam8_block *block, m
         const vf old_m = v_gather8(block->m.table->values, block->m.codes + at) * m_scale;
         const vf new_m = c->beta1 * old_m + c->rest1 * g;
         const vf old_v = v_look_up8(block->v.table->values, block->v.codes + at) * v_scale;
-        const vf new_v = c->beta2 * old_v + c->rest2 * (g * g);
+        const vf new_v = (vf)v_max_words((vu)(c->beta2 * old_v + c->rest2 * (g * g)),
+                                         (vu)((c->m_weight * new_m) * new_m));
         v_store(m->values, KBIT_F32, at, new_m);
         v_store(v->values, KBIT_F32, at, new_v);
         m_largest = v_max_words(m_largest, (vu)new_m & F32_MAGNITUDE);
@@ -55,9 +51,7 @@ CPU_INLINE void advance(const step_constants *c, const cpu_adam8_block *block, m
     v->absmax = absmax_from_bits(v_largest_word(v_largest));
 }
 
-CPU_INLINE void note_buckets(moment *state, int64_t at, code_search search, vu magnitude,
-                             vu negative) {
-    const vu above = v_max_words(magnitude, v_splat(search.smallest)) - search.smallest;
+CPU_INLINE void note_buckets(moment *state, int64_t at, code_search search, vu above, vu negative) {
     v_store_words(state->buckets + at,
                   shift_right(above, search.shift) + (negative & search.negative_start));
     v_store_words(state->addends + at, above ^ negative);
@@ -68,16 +62,20 @@ CPU_INLINE void find_buckets(const cpu_adam8_block *block, moment *m, moment *v)
     const code_search v_search = block->v.table->search;
     const block_scaling m_scaling = block_scaling_for(m->absmax, 1.0F);
     const block_scaling v_scaling = block_scaling_for(v->absmax, 1.0F);
-    const vi limit = (vi)v_splat(f32_bits(negative_limit(block->m.table)));
+    const vi limit = (vi)v_splat(f32_bits(code_table_negative_limit(block->m.table)));
+    const vu least_square = v_splat(f32_bits(code_table_positive_limit(block->v.table)) + 1);
     for (int64_t at = 0; at < KBIT_STATE_BLOCK; at += LANES) {
         /* keep_negative: adding 0 clears the sign of -0, and the maximum as integers then moves
          * only negative values, away from zero. */
         const vf boosted =
             v_fma(v_load(m->values, KBIT_F32, at), X86(set1_ps)(m_scaling.boost), (vf){0});
         const vi bits = v_max((vi)(boosted * m_scaling.factor), limit);
-        note_buckets(m, at, m_search, (vu)bits & F32_MAGNITUDE, (vu)(bits >> 31));
-        const vf normal = (v_load(v->values, KBIT_F32, at) * v_scaling.boost) * v_scaling.factor;
-        note_buckets(v, at, v_search, (vu)normal, v_splat(0));
+        const vu magnitude = v_max_words((vu)bits & F32_MAGNITUDE, v_splat(m_search.smallest));
+        note_buckets(m, at, m_search, magnitude - m_search.smallest, (vu)(bits >> 31));
+        const vf square = v_load(v->values, KBIT_F32, at);
+        const vu above =
+            v_max_words((vu)(square * v_scaling.factor), least_square) - v_search.smallest;
+        note_buckets(v, at, v_search, above & (vu)((vi)square > 0), v_splat(0));
     }
 }
 
@@ -107,14 +105,16 @@ static bool adam8(const step_constants *constants, const cpu_adam8_block *given)
     /* Copies, which no store can change, stay in registers. */
     const step_constants c = *constants;
     const cpu_adam8_block block = *given;
-    const float limit = negative_limit(block.m.table);
+    const float limit = code_table_negative_limit(block.m.table);
+    const float square_limit = code_table_positive_limit(block.v.table);
     if (!block.m.table->search.bucket_count || !block.v.table->search.bucket_count ||
-        limit >= 0.0F || limit < -1.0F)
+        limit == 0.0F || square_limit == 0.0F)
         return false;
     moment m;
     moment v;
     advance(&c, &block, &m, &v);
-    if (!f32_is_finite(m.absmax) || !f32_is_finite(v.absmax))
+    if (!f32_is_finite(m.absmax) || !f32_is_finite(v.absmax) ||
+        (v.absmax > 0.0F && block_scaling_for(v.absmax, 1.0F).boost != 1.0F))
         return false;
     *block.m.absmax = m.absmax;
     *block.v.absmax = v.absmax;

@@ -13,9 +13,10 @@
 #define ORDINARY_LEAST_SQUARE 0x1p-100F
 
 KB_FN bool may_be_ordinary(const step_params *p, const step_tensor_params *tensor) {
-    return !p->round_randomly && p->constants.eps >= ORDINARY_LEAST &&
-           is_aligned(tensor->param, 16) && is_aligned(tensor->grad, 16) &&
-           is_aligned(tensor->state1, 16) && is_aligned(tensor->state2, 16);
+    return !p->round_randomly && p->constants.eps >= ORDINARY_LEAST && p->codebook1.negative_key &&
+           p->codebook2.positive_key && is_aligned(tensor->param, 16) &&
+           is_aligned(tensor->grad, 16) && is_aligned(tensor->state1, 16) &&
+           is_aligned(tensor->state2, 16);
 }
 
 /* Rises with the magnitude, except that zero comes last. */
@@ -46,6 +47,32 @@ KB_FN void store_halves(const state_run *run, u32x4 codes) {
     *(KB_GLOBAL uint64_t *)(run->codes + HALF_BLOCK) = codes.z | (uint64_t)codes.w << 32;
 }
 
+/* encode_state_run, with its limits on the keys instead of the codes, where they cost less. */
+KB_FN u32x4 encode_ordinary_run(const state_run *run, const codebook_params *codebook, int search,
+                                KB_LOCAL const uint32_t *table, const float *values,
+                                KB_LOCAL uint32_t *scratch) {
+    const float absmax = store_absmax(run, GPU_RUN, values, scratch);
+    const key_scaling keys = key_scaling_for(codebook, block_scaling_for(absmax, 1.0F));
+    uint32_t codes[GPU_RUN];
+    KB_UNROLL
+    for (int i = 0; i < GPU_RUN; i++) {
+        /* Adding 0 clears the sign of -0. */
+        float shifted = f32_fma(values[i], keys.first, 0.0F) * keys.second;
+        if (search == SEARCH_SIGNED) {
+            /* As integers, negative values rise away from zero and stay below the others. */
+            const int32_t bits = (int32_t)f32_bits(shifted);
+            const int32_t limit = (int32_t)codebook->negative_key;
+            shifted = f32_from_bits(bits > limit ? bits : limit);
+        } else {
+            /* An ordinary square exceeds the limit unless it is 0. */
+            const float limit = f32_from_bits(codebook->positive_key);
+            shifted = __builtin_fmaxf(shifted, __builtin_fminf(values[i], limit));
+        }
+        codes[i] = code_by_key(codebook, search, table, shifted);
+    }
+    return pack_run(codes);
+}
+
 /* False, in a whole wave, if its part of the tile is left for the general step. */
 KB_FN bool step_ordinary_tile(const step_params *p, const step_constants *c, int dtype,
                               const step_tensor_params *tensor, int64_t tile,
@@ -70,13 +97,13 @@ KB_FN bool step_ordinary_tile(const step_params *p, const step_constants *c, int
         step_state state = {state_value(&run_m, tables->values1, i),
                             state_value(&run_v, tables->values2, i), 0.0F};
         const step_moments moments =
-            step_advance_moments(c, RULE_ADAM, &state, grads[i] * c->gnorm_scale);
+            step_advance_moments(c, RULE_ADAM, true, &state, grads[i] * c->gnorm_scale);
         const float bottom = ordinary_sqrt(moments.square) + c->eps;
         params[i] = params[i] * c->decay - c->lr * ordinary_divide(moments.direction, bottom);
         m[i] = state.m;
         v[i] = state.v;
         least_direction = lesser(least_direction, nonzero_rank(moments.direction));
-        least_square = lesser(least_square, nonzero_rank(moments.square));
+        least_square = lesser(least_square, nonzero_rank(state.v));
         total += __builtin_fabsf(moments.direction) + bottom;
     }
     if (!KB_WHOLE_WAVE(least_direction >= nonzero_rank(ORDINARY_LEAST) &&
@@ -85,10 +112,10 @@ KB_FN bool step_ordinary_tile(const step_params *p, const step_constants *c, int
         return false;
     store8(dtype, param, 0, 8, params);
     store8(dtype, param, HALF_BLOCK, 8, params + 8);
-    store_halves(&run_m, encode_state_run(&run_m, &p->codebook1, SEARCH_SIGNED, tables->search1,
-                                          true, GPU_RUN, m, scratch));
-    store_halves(&run_v, encode_state_run(&run_v, &p->codebook2, SEARCH_POSITIVE, tables->search2,
-                                          false, GPU_RUN, v, scratch));
+    store_halves(&run_m, encode_ordinary_run(&run_m, &p->codebook1, SEARCH_SIGNED, tables->search1,
+                                             m, scratch));
+    store_halves(&run_v, encode_ordinary_run(&run_v, &p->codebook2, SEARCH_POSITIVE,
+                                             tables->search2, v, scratch));
     return true;
 }
 

@@ -26,24 +26,41 @@ KB_FN void share_search_table(const codebook_params *codebook, KB_LOCAL uint32_t
 #define SEARCH_SIGNED 1   /* the codebook has buckets for both signs */
 #define SEARCH_POSITIVE 2 /* it has buckets, and no value is negative */
 
+/* `shifted` is the normalized value times to_key. */
 KB_FN uint32_t code_by_key(const codebook_params *codebook, int search,
-                           KB_LOCAL const uint32_t *table, float value) {
-    const float kept = search == SEARCH_POSITIVE ? __builtin_fabsf(value) : value;
-    int32_t key = (int32_t)f32_bits(kept * codebook->to_key);
+                           KB_LOCAL const uint32_t *table, float shifted) {
+    int32_t key = (int32_t)f32_bits(shifted);
     if (search != SEARCH_POSITIVE)
         key ^= key >> 31 & (int32_t)F32_MAGNITUDE;
     if (search == SEARCH_ANY) {
-        const int32_t lowest = -(int32_t)(codebook->negatives << codebook->search.shift);
+        const int32_t lowest = -(codebook->negative_bytes << (codebook->search.shift - 2));
         key = key < lowest ? lowest : key;
     }
-    const uint32_t entry = (table + codebook->negatives)[key >> codebook->search.shift];
+    /* In bytes, the address takes one instruction. */
+    const int32_t offset = codebook->negative_bytes + 4 * (key >> codebook->search.shift);
+    const uint32_t entry = *(KB_LOCAL const uint32_t *)((KB_LOCAL const uint8_t *)table + offset);
     return (entry + (uint32_t)key) >> codebook->search.shift;
 }
 
 KB_FN uint32_t find_code(const codebook_params *codebook, KB_LOCAL const uint32_t *table,
                          float value) {
-    return codebook->search.bucket_count ? code_by_key(codebook, SEARCH_ANY, table, value)
-                                         : code_by_bisection((KB_LOCAL const float *)table, value);
+    return codebook->search.bucket_count
+               ? code_by_key(codebook, SEARCH_ANY, table, value * codebook->to_key)
+               : code_by_bisection((KB_LOCAL const float *)table, value);
+}
+
+/* Boost, factor and to_key in two products: a boosted factor is so large that to_key leaves it
+ * exact. */
+typedef struct {
+    float first, second;
+} key_scaling;
+
+KB_FN key_scaling key_scaling_for(const codebook_params *codebook, block_scaling scaling) {
+    const bool boosted = scaling.boost != 1.0F;
+    key_scaling keys;
+    keys.first = boosted ? scaling.boost : scaling.factor;
+    keys.second = boosted ? scaling.factor * codebook->to_key : codebook->to_key;
+    return keys;
 }
 
 /* The codes of one run, whose block has that absmax. The values must be finite. */
@@ -52,9 +69,12 @@ KB_FN void find_run_codes(const codebook_params *codebook, int search,
                           uint32_t *codes) {
     const block_scaling scaling = block_scaling_for(absmax, 1.0F);
     if (search != SEARCH_ANY || codebook->search.bucket_count) {
+        const key_scaling keys = key_scaling_for(codebook, scaling);
         KB_UNROLL
-        for (int i = 0; i < GPU_RUN; i++)
-            codes[i] = code_by_key(codebook, search, table, block_normalize(scaling, run[i]));
+        for (int i = 0; i < GPU_RUN; i++) {
+            const float value = search == SEARCH_POSITIVE ? __builtin_fabsf(run[i]) : run[i];
+            codes[i] = code_by_key(codebook, search, table, (value * keys.first) * keys.second);
+        }
     } else {
         KB_UNROLL
         for (int i = 0; i < GPU_RUN; i++)

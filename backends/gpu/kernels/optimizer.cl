@@ -27,7 +27,7 @@ typedef struct {
 KB_FN bool step_value(stepper *s, bool quantized, step_state *state, float *p, float gradient) {
     const float g = gradient * s->constants.gnorm_scale;
     step_state next = *state;
-    const float u = step_update(&s->constants, s->rule, &next, *p, g);
+    const float u = step_update(&s->constants, s->rule, quantized, &next, *p, g);
     const bool skipped = s->constants.skip_zeros && g == 0.0F;
     if (!skipped)
         *state = next;
@@ -132,16 +132,16 @@ KB_FN void step_tile8(const step_params *p, stepper *s, const step_tensor_params
         return;
     const int search1 = s->plain ? SEARCH_SIGNED : SEARCH_ANY;
     const int search2 = s->plain ? SEARCH_POSITIVE : SEARCH_ANY;
-    store_chunk(
-        run_m.codes, valid,
-        encode_state_run(&run_m, &p->codebook1, search1, tables->search1, true, valid, m, scratch));
+    store_chunk(run_m.codes, valid,
+                encode_state_run(&run_m, &p->codebook1, search1, tables->search1,
+                                 rule_squares_m(s->rule), valid, m, scratch));
     if (has_v)
         store_chunk(run_v.codes, valid,
-                    encode_state_run(&run_v, &p->codebook2, search2, tables->search2, false, valid,
+                    encode_state_run(&run_v, &p->codebook2, search2, tables->search2, true, valid,
                                      v, scratch));
     if (has_slow)
         store_chunk(run_slow.codes, valid,
-                    encode_state_run(&run_slow, &p->codebook1, search1, tables->search1, true,
+                    encode_state_run(&run_slow, &p->codebook1, search1, tables->search1, false,
                                      valid, slow, scratch));
 }
 

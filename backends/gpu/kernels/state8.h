@@ -37,10 +37,8 @@ KB_FN float state_value(const state_run *run, KB_LOCAL const float *values, int 
     return *(KB_LOCAL const float *)(middle + offset) * run->old_absmax;
 }
 
-/* Stores the new absmax of the block, and gives the codes. */
-KB_FN u32x4 encode_state_run(const state_run *run, const codebook_params *codebook, int search,
-                             KB_LOCAL const uint32_t *table, bool keeps_sign, int valid,
-                             const float *values, KB_LOCAL uint32_t *scratch) {
+KB_FN float store_absmax(const state_run *run, int valid, const float *values,
+                         KB_LOCAL uint32_t *scratch) {
     float largest = 0.0F;
     KB_UNROLL
     for (int i = 0; i < GPU_RUN; i++)
@@ -48,13 +46,20 @@ KB_FN u32x4 encode_state_run(const state_run *run, const codebook_params *codebo
     const float absmax = f32_from_bits(reduce(REDUCE_MAX, f32_bits(largest), GPU_TEAM, scratch));
     if (valid && thread_id() % GPU_TEAM == 0)
         *run->absmax = absmax;
+    return absmax;
+}
+
+/* Stores the new absmax of the block, and gives the codes. */
+KB_FN u32x4 encode_state_run(const state_run *run, const codebook_params *codebook, int search,
+                             KB_LOCAL const uint32_t *table, bool squares, int valid,
+                             const float *values, KB_LOCAL uint32_t *scratch) {
     uint32_t codes[GPU_RUN];
-    find_run_codes(codebook, search, table, values, absmax, codes);
-    if (keeps_sign) {
-        KB_UNROLL
-        for (int i = 0; i < GPU_RUN; i++)
-            codes[i] = keep_negative(codes[i], values[i], codebook->search.last_negative);
-    }
+    find_run_codes(codebook, search, table, values, store_absmax(run, valid, values, scratch),
+                   codes);
+    KB_UNROLL
+    for (int i = 0; i < GPU_RUN; i++)
+        codes[i] = squares ? keep_positive(codes[i], values[i], codebook->search.first_positive)
+                           : keep_negative(codes[i], values[i], codebook->search.last_negative);
     return pack_run(codes);
 }
 
