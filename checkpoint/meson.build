@@ -1,6 +1,5 @@
 jansson = dependency('jansson', version: '>= 2.13')
-# Windows has no <regex.h>; TRE brings one.
-regex = windows ? dependency('tre') : []
+pcre2 = dependency('libpcre2-8', version: '>= 10.32')
 
 checkpoint_sources = files(
   'convert/compare.c',
@@ -43,7 +42,7 @@ libkbit_checkpoint = shared_library(
   checkpoint_sources,
   c_args: ['-DKBIT_BUILDING_CHECKPOINT', '-D_FILE_OFFSET_BITS=64'],
   include_directories: includes,
-  dependencies: [kbit_dep, jansson, libm, regex, utf8_dep],
+  dependencies: [kbit_dep, jansson, libm, pcre2, utf8_dep],
   link_args: version_script,
   install_rpath: '$ORIGIN',
   kwargs: versioned_library,

@@ -82,7 +82,7 @@ def licences(libraries: Path, folder: str) -> Contents:
         "mingw-w64.txt": DEBIAN_NOTICES / "mingw-w64-common/copyright",
         "zlib.txt": DEBIAN_NOTICES / "libz-mingw-w64/copyright",
     }
-    for name in ("jansson.txt", "ltdl.txt", "tre.txt"):
+    for name in ("jansson.txt", "ltdl.txt", "pcre2-8.txt"):
         notices[name] = libraries / "licenses" / name
     return {folder + name: path for name, path in notices.items()}
 

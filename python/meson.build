@@ -47,7 +47,12 @@ if not get_option('python_bundle')
 endif
 
 # These keep their names: a process holds one library of each name, so PyTorch's OpenMP is shared.
-bundled = {'libgomp.so.1': 'libgomp1', 'libjansson.so.4': 'libjansson4', 'libltdl.so.7': 'libltdl7'}
+bundled = {
+  'libgomp.so.1': 'libgomp1',
+  'libjansson.so.4': 'libjansson4',
+  'libltdl.so.7': 'libltdl7',
+  'libpcre2-8.so.0': 'libpcre2-8-0',
+}
 # Debian's notices refer to these, and do not hold them.
 notices = {
   'GPL-3': '/usr/share/common-licenses/GPL-3',

@@ -2,7 +2,7 @@
 # Shared by the scripts in this folder, which source it.
 
 # What a build of the library, the CPU plugin and the command needs, by Debian's names.
-BUILD_PACKAGES="gcc libc6-dev meson ninja-build pkgconf libltdl-dev libjansson-dev"
+BUILD_PACKAGES="gcc libc6-dev meson ninja-build pkgconf libltdl-dev libjansson-dev libpcre2-dev"
 
 say() {
     printf '%s\n' "$*" >&2

@@ -198,8 +198,9 @@ static kbit_status apply_setting(lora_adapter *adapter, const lora_setting *sett
         if (!json_is_number(value))
             return MALFORMED("%s: '%s' in %s is not a number", path, key, setting->patterns_key);
         module_pattern pattern;
-        TRY(pattern_compile(&pattern, key, path));
-        const kbit_status status = assign(adapter, setting, &pattern, json_number_value(value));
+        kbit_status status = pattern_compile(&pattern, key, path);
+        if (status == KBIT_OK)
+            status = assign(adapter, setting, &pattern, json_number_value(value));
         pattern_free(&pattern);
         TRY(status);
     }

@@ -3,17 +3,22 @@
 #ifndef KBIT_CHECKPOINT_PATTERN_H
 #define KBIT_CHECKPOINT_PATTERN_H
 
-#include <regex.h>
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <pcre2.h>
 
 #include "checkpoint/support.h"
 
 typedef struct {
-    const char *plain; /* borrowed; NULL if `compiled` is in use */
-    regex_t compiled;
+    const char *key, *label; /* borrowed */
+    pcre2_code *code;
+    pcre2_match_context *limits;
+    pcre2_match_data *scratch;
 } module_pattern;
 
-/* Refuses what POSIX expressions would read differently. `label` names the file. */
+/* `label` names the file. Call pattern_free whatever the result. */
 kbit_status pattern_compile(module_pattern *pattern, const char *key, const char *label);
+
+/* Fails if the match passes the limits on steps or memory. */
 kbit_status pattern_match(const module_pattern *pattern, const char *path, bool *matches);
 void pattern_free(module_pattern *pattern);
 

@@ -103,6 +103,7 @@ def merge(kbit, tmp_path, settings, factors=None, status=0):
         ({"alpha_pattern": {"roj": 1, "layers.3": 1, "^proj": 1}}, 2),
         ({"alpha_pattern": {r"layers\.[0-4]\..*?": 2, "proj": 40}}, 0.5),
         ({"alpha_pattern": {r"^model.\w+.\d{1,2}.(?:proj|fc)$": 12}}, 3),
+        ({"alpha_pattern": {r"(?<=layers\.)\d{,2}\.(?!fc)(?i:PROJ)": 12}}, 3),
     ],
 )
 def test_merge_scale(kbit, tmp_path, settings, scale):
@@ -119,11 +120,9 @@ def test_merge_scale(kbit, tmp_path, settings, scale):
         ({"bias": "all"}, None, "trained biases"),
         ({"r": 8}, None, "rank 8, but its tensors have rank 4"),
         ({"lora_alpha": math.nan}, None, "lora_alpha is not a number"),
-        ({"alpha_pattern": {"(?!a)b": 1}}, None, "pattern '(?!a)b'"),
-        ({"alpha_pattern": {"((a{99}){99}){99}": 1}}, None, "cannot read the pattern"),
-        ({"alpha_pattern": {"(a*)*" * 100: 1}}, None, "cannot read the pattern"),
-        ({"alpha_pattern": {"([)]?|b){2}": 1}}, None, "cannot read the pattern"),
-        ({"alpha_pattern": {"(^|$)" * 100: 1}}, None, "cannot read the pattern"),
+        ({"alpha_pattern": {"[a": 1}}, None, "pattern '[a'"),
+        ({"alpha_pattern": {"((a{99}){99}){99}": 1}}, None, "too large"),
+        ({"alpha_pattern": {r"(.*)*(.*)*\d": 1}}, None, "match limit"),
         ({}, {LORA + "B.weight": None}, "has lora_A but no lora_B"),
         ({}, {LORA + "B.weight": noise(3, 4)}, "lora_B 3 x 4"),
         ({}, {LORA + "B.weight": f32([2, 4], [math.inf] * 8)}, "NaN or an infinity"),

@@ -1,7 +1,5 @@
 /* The allocator, in front of AddressSanitizer's where there is one, and else of glibc's. */
-#include <dlfcn.h>
 #include <errno.h>
-#include <regex.h>
 #include <stdlib.h>
 
 #include "tests/faults/faults.h"
@@ -15,8 +13,6 @@ DECLARE_NEXT(void *, realloc, void *, size_t);
 DECLARE_NEXT(void *, memalign, size_t, size_t);
 DECLARE_NEXT(void, free, void *);
 #define NEXT(name) (__interceptor_##name ? __interceptor_##name : __libc_##name)
-
-__attribute__((weak)) void __lsan_ignore_object(const void *block);
 
 enum { MOST_BLOCKS = 1 << 14 };
 
@@ -81,16 +77,4 @@ int posix_memalign(void **block, size_t alignment, size_t size) {
 void free(void *block) {
     forget(block);
     NEXT(free)(block);
-}
-
-/* glibc's regcomp leaks when memory runs out, and its caller can do nothing about that. */
-int regcomp(regex_t *compiled, const char *pattern, int flags) {
-    int (*next)(regex_t *, const char *, int);
-    *(void **)&next = dlsym(RTLD_NEXT, "regcomp");
-    const long before = block_count;
-    const int result = next(compiled, pattern, flags);
-    for (; result == REG_ESPACE && block_count > before; block_count--)
-        if (__lsan_ignore_object)
-            __lsan_ignore_object(blocks[block_count - 1]);
-    return result;
 }
