@@ -15,7 +15,6 @@ checkpoint_sources = files(
   'destination/output.c',
   'destination/replaceable.c',
   'foreign.c',
-  'json/json_load.c',
   'json/json_text.c',
   'json/text_buffer.c',
   'model/architecture.c',

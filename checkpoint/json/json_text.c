@@ -1,7 +1,8 @@
 #include "checkpoint/json/json_text.h"
 
+#include <errno.h>
+
 #include "checkpoint/foreign.h"
-#include "checkpoint/json/json_load.h"
 #include "checkpoint/os/files.h"
 
 #define UTF8_MARK "\xEF\xBB\xBF"
@@ -55,83 +56,61 @@ static kbit_status invalid_at(const json_text *text, const char *where, const ch
                      (size_t)(where - line_start) + 1);
 }
 
-static bool is_space(char c) {
-    return c == ' ' || c == '\n' || c == '\r' || c == '\t';
+static text_span trimmed(const char *start, const char *end) {
+    static const char space[] = {' ', '\n', '\r', '\t'};
+    while (start < end && memchr(space, *start, sizeof space))
+        start++;
+    while (start < end && memchr(space, end[-1], sizeof space))
+        end--;
+    return (text_span){start, end};
 }
 
-static const char *skip_space(const char *at, const char *end) {
-    while (at < end && is_space(*at))
-        at++;
-    return at;
+/* Past one byte, or past a whole string. */
+static const char *step(const char *at, const char *end) {
+    if (*at++ != '"')
+        return at;
+    while (at < end && *at != '"')
+        at += *at == '\\' && at + 1 < end ? 2 : 1;
+    return at + (at < end);
 }
 
-/* From an opening quote to just past the closing one. */
-static const char *skip_string(const char *at, const char *end) {
-    for (at++; at < end; at++) {
-        if (*at == '"')
-            return at + 1;
-        if (*at == '\\' && at + 1 < end)
-            at++;
-    }
-    return end;
-}
-
-/* Moves span->end back to the end of the first value, and estimates how many values that holds. */
-static kbit_status measure_value(const json_text *text, text_span *span, size_t *values) {
+/* The one scan that enforces the limits. It moves span->end back to the first comma, colon or
+ * closing bracket outside the value, and estimates how many values that holds. */
+static kbit_status measure(const json_text *text, text_span *span, size_t *values) {
     const char *at = span->start;
-    int depth = 0;
     *values = 1;
-    while (at < span->end) {
-        const char c = *at;
-        if (depth == 0 && (c == ',' || c == '}' || c == ']' || is_space(c)))
+    for (int depth = 0; at < span->end; at = step(at, span->end)) {
+        const bool opens = *at == '{' || *at == '[';
+        const bool closes = *at == '}' || *at == ']';
+        if (depth == 0 && (closes || *at == ',' || *at == ':'))
             break;
-        at = c == '"' ? skip_string(at, span->end) : at + 1;
-        const bool opens = c == '{' || c == '[';
-        depth += opens - (c == '}' || c == ']');
-        *values += opens || c == ',';
+        depth += opens - closes;
+        *values += opens || *at == ',';
         if (depth > MAX_JSON_DEPTH)
             return MALFORMED("%s is nested more than %d levels deep", text->label, MAX_JSON_DEPTH);
         if (*values > MAX_SCANNED_VALUES)
             return MALFORMED("%s has more than %d entries", text->label, MAX_TENSORS);
-        if (depth == 0 && (c == '"' || c == '}' || c == ']'))
-            break;
     }
     span->end = at;
     return KBIT_OK;
 }
 
-/* The most bytes that a lexer holds at once: a string, or a word and the byte that ends it. */
-static size_t longest_token(text_span span) {
-    size_t longest = 0;
-    for (const char *at = span.start, *start = at; at < span.end; start = at) {
-        const bool is_string = *at == '"';
-        at = is_string ? skip_string(at, span.end) : at + 1;
-        while (!is_string && at < span.end && !is_space(*at) && !strchr("\",:[]{}", *at))
-            at++;
-        const size_t length = (size_t)(at - start) + !is_string;
-        longest = length > longest ? length : longest;
-    }
-    return longest;
-}
-
 static kbit_status decode(const json_text *text, text_span span, size_t flags, json_t **value) {
-    text_span first = {skip_space(span.start, span.end), span.end};
+    const size_t size = span.end - span.start;
     size_t values;
-    TRY(measure_value(text, &first, &values));
-    if (values > MAX_JSON_VALUES || span.end - span.start > MAX_CONFIG_BYTES)
+    TRY(measure(text, &(text_span){span.start, span.end}, &values));
+    if (values > MAX_JSON_VALUES || size > MAX_CONFIG_BYTES)
         return MALFORMED("%s holds a value of more than %d items or %d MiB", text->label,
                          MAX_JSON_VALUES, MAX_CONFIG_BYTES >> 20);
     json_error_t error;
-    const kbit_status status = json_load_span(first, longest_token(first), flags, value, &error);
-    if (status == KBIT_ERROR_FORMAT)
-        return invalid_at(text, first.start + (error.position > 0 ? error.position - 1 : 0),
-                          error.text);
-    const char *rest = skip_space(first.end, span.end);
-    if (status != KBIT_OK || rest == span.end)
-        return status;
-    json_decref(*value);
-    *value = NULL;
-    return invalid_at(text, rest, "text after the end");
+    errno = 0;
+    *value = json_loadb(span.start, size, flags | JSON_DECODE_ANY, &error);
+    if (*value)
+        return KBIT_OK;
+    /* jansson blames the text when memory runs out. */
+    if (errno == ENOMEM)
+        return OUT_OF_MEMORY();
+    return invalid_at(text, span.start + (error.position > 0 ? error.position - 1 : 0), error.text);
 }
 
 kbit_status json_text_decode(const json_text *text, text_span span, json_t **value) {
@@ -140,14 +119,13 @@ kbit_status json_text_decode(const json_text *text, text_span span, json_t **val
 
 static void blank_nonfinite(char *at, const char *end) {
     static const char *const words[] = {"NaN", "Infinity", "-Infinity"};
-    while (at < end) {
+    for (; at < end; at += step(at, end) - at) {
         for (size_t i = 0; i < COUNT_OF(words); i++)
             if (starts_with(at, words[i])) {
                 memset(at, ' ', strlen(words[i]));
                 at[0] = '[';
                 at[1] = ']';
             }
-        at += *at == '"' ? skip_string(at, end) - at : 1;
     }
 }
 
@@ -166,69 +144,53 @@ kbit_status json_text_decode_settings(const json_text *text, json_t **object) {
     return json_is_object(*object) ? KBIT_OK : MALFORMED("%s is not a JSON object", text->label);
 }
 
-/* Steps over `wanted`, and the space around it, if it comes next. */
-static bool take(text_span *rest, char wanted) {
-    rest->start = skip_space(rest->start, rest->end);
-    if (rest->start == rest->end || *rest->start != wanted)
-        return false;
-    rest->start = skip_space(rest->start + 1, rest->end);
-    return true;
-}
-
-static kbit_status take_member(const json_text *text, text_span *rest, json_member_fn visit,
-                               void *user) {
-    if (rest->start == rest->end || *rest->start != '"')
-        return invalid_at(text, rest->start, "a key expected");
-    const text_span quoted = {rest->start, skip_string(rest->start, rest->end)};
-    rest->start = quoted.end;
-    if (!take(rest, ':'))
-        return invalid_at(text, rest->start, "':' expected");
-    text_span value = *rest;
-    size_t values;
-    TRY(measure_value(text, &value, &values));
-    rest->start = value.end;
-    return visit ? visit(user, &(json_member){NULL, {quoted.start, value.end}, value}) : KBIT_OK;
-}
-
-kbit_status json_text_scan_members(const json_text *text, text_span object, size_t limit,
-                                   json_member_fn visit, void *user) {
-    text_span rest = object;
-    if (!take(&rest, '{'))
-        return invalid_at(text, rest.start, "an object expected");
-    for (size_t count = 0; !take(&rest, '}'); count++) {
-        if (count && !take(&rest, ','))
-            return invalid_at(text, rest.start, "',' or '}' expected");
+kbit_status json_text_each_member(const json_text *text, text_span object, size_t limit,
+                                  json_member_fn visit, void *user) {
+    object = trimmed(object.start, object.end);
+    if (object.start == object.end || *object.start != '{')
+        return invalid_at(text, object.start, "an object expected");
+    const char *at = trimmed(object.start + 1, object.end).start;
+    for (size_t count = 0, values; at == object.end || *at != '}'; count++) {
         if (count == limit)
             return MALFORMED("%s has more than %zu entries", text->label, limit);
-        TRY(take_member(text, &rest, visit, user));
+        if (count && (at == object.end || *at++ != ','))
+            return invalid_at(text, at, "',' or '}' expected");
+        text_span key = {at, object.end};
+        TRY(measure(text, &key, &values));
+        if (key.end == object.end || *key.end != ':')
+            return invalid_at(text, key.end, "a key and ':' expected");
+        text_span value = {key.end + 1, object.end};
+        TRY(measure(text, &value, &values));
+        at = value.end;
+        if (visit)
+            TRY(visit(user, &(json_member){trimmed(key.start, key.end), trimmed(value.start, at)}));
     }
-    return rest.start == rest.end ? KBIT_OK : invalid_at(text, rest.start, "text after the end");
+    return at + 1 == object.end ? KBIT_OK : invalid_at(text, at + 1, "text after the end");
 }
 
 typedef struct {
     const json_text *text;
-    json_member_fn visit;
+    json_keyed_fn visit;
     void *user;
 } key_decoder;
 
 static kbit_status visit_with_key(void *user, const json_member *member) {
     const key_decoder *decoder = user;
-    const text_span whole = member->whole;
     json_t *key;
-    TRY(decode(decoder->text, (text_span){whole.start, skip_string(whole.start, whole.end)}, 0,
-               &key));
+    TRY(decode(decoder->text, member->key, 0, &key));
     const kbit_status status =
-        decoder->visit(decoder->user, &(json_member){json_string_value(key), whole, member->value});
+        json_is_string(key) ? decoder->visit(decoder->user, json_string_value(key), member)
+                            : invalid_at(decoder->text, member->key.start, "a key expected");
     json_decref(key);
     return status;
 }
 
-kbit_status json_text_each_member(const json_text *text, text_span object, size_t limit,
-                                  json_member_fn visit, void *user) {
+kbit_status json_text_each_key(const json_text *text, text_span object, size_t limit,
+                               json_keyed_fn visit, void *user) {
     /* The first pass decodes nothing, so a file past the limits is refused at once. */
-    TRY(json_text_scan_members(text, object, limit, NULL, NULL));
-    return json_text_scan_members(text, object, limit, visit_with_key,
-                                  &(key_decoder){text, visit, user});
+    TRY(json_text_each_member(text, object, limit, NULL, NULL));
+    return json_text_each_member(text, object, limit, visit_with_key,
+                                 &(key_decoder){text, visit, user});
 }
 
 const char *json_text_of(const json_t *object, const char *key) {

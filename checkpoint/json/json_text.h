@@ -1,6 +1,6 @@
-/* JSON from files. jansson's trees are up to 70 times the size of their text, so large objects are
- * split into members here and decoded one at a time. The spans also let config.json be rewritten
- * with the spelling of every other value intact. */
+/* JSON from files. jansson decodes every key and value; this adds the limits, and Python's NaN and
+ * Infinity. A header at the limits would take jansson twice a conversion's bound on memory, so
+ * objects can be cut at their commas and decoded one member at a time. */
 #ifndef KBIT_CHECKPOINT_JSON_TEXT_H
 #define KBIT_CHECKPOINT_JSON_TEXT_H
 
@@ -28,21 +28,21 @@ kbit_status json_text_decode(const json_text *text, text_span span, json_t **val
  * NaN and Infinity become empty arrays, so that they pass for no number. */
 kbit_status json_text_decode_settings(const json_text *text, json_t **object);
 
+/* Neither is checked until it is decoded. */
 typedef struct {
-    const char *key;
-    text_span whole; /* from the key to the end of the value */
-    text_span value; /* not checked until it is decoded */
+    text_span key, value;
 } json_member;
 
 typedef kbit_status (*json_member_fn)(void *user, const json_member *member);
+typedef kbit_status (*json_keyed_fn)(void *user, const char *key, const json_member *member);
 
-/* Visits the members of an object, if there are at most `limit`. */
+/* Visits the members of an object, if there are at most `limit`. `visit` may be NULL. */
 kbit_status json_text_each_member(const json_text *text, text_span object, size_t limit,
                                   json_member_fn visit, void *user);
 
-/* The same in one pass that decodes nothing, so every `key` is NULL. `visit` may be NULL. */
-kbit_status json_text_scan_members(const json_text *text, text_span object, size_t limit,
-                                   json_member_fn visit, void *user);
+/* The same, with each key decoded. */
+kbit_status json_text_each_key(const json_text *text, text_span object, size_t limit,
+                               json_keyed_fn visit, void *user);
 
 /* The string under that key, or "". */
 const char *json_text_of(const json_t *object, const char *key);

@@ -17,9 +17,9 @@ static kbit_status add_shard_named(kbit_checkpoint *model, const char *name) {
     return safetensors_add_shard(model, path);
 }
 
-static kbit_status find_weight_map(void *user, const json_member *member) {
+static kbit_status find_weight_map(void *user, const char *key, const json_member *member) {
     index_reader *reader = user;
-    if (same_text(member->key, "weight_map"))
+    if (same_text(key, "weight_map"))
         reader->weight_map = member->value;
     return KBIT_OK;
 }
@@ -30,7 +30,7 @@ static bool is_plain_name(const char *name) {
            !same_text(name, ".") && !same_text(name, "..");
 }
 
-static kbit_status note_shard(void *user, const json_member *member) {
+static kbit_status note_shard(void *user, const char *key, const json_member *member) {
     index_reader *reader = user;
     json_t *value;
     TRY(json_text_decode(&reader->text, member->value, &value));
@@ -38,7 +38,7 @@ static kbit_status note_shard(void *user, const json_member *member) {
     kbit_status status = KBIT_OK;
     if (!is_plain_name(name))
         status = MALFORMED("%s puts tensor '%s' in '%s', which is no file name inside the folder",
-                           reader->text.label, member->key, name ? name : "");
+                           reader->text.label, key, name ? name : "");
     else if (json_object_set_new(reader->shard_names, name, json_true()) != 0)
         status = OUT_OF_MEMORY();
     else if (json_object_size(reader->shard_names) > MAX_SHARDS)
@@ -47,24 +47,25 @@ static kbit_status note_shard(void *user, const json_member *member) {
     return status;
 }
 
-static kbit_status check_present(void *user, const json_member *member) {
+static kbit_status check_present(void *user, const char *key, const json_member *member) {
+    (void)member;
     const index_reader *reader = user;
-    if (model_tensor(reader->model, member->key))
+    if (model_tensor(reader->model, key))
         return KBIT_OK;
     return MALFORMED("%s lists tensor '%s', which is in none of its shards", reader->text.label,
-                     member->key);
+                     key);
 }
 
 /* The index is read anew each time, so that it is not held while the headers are. */
-static kbit_status each_listed_tensor(index_reader *reader, json_member_fn visit) {
+static kbit_status each_listed_tensor(index_reader *reader, json_keyed_fn visit) {
     json_text *text = &reader->text;
     TRY(json_text_read(reader->model->index_path, MAX_JSON_BYTES, text));
     reader->weight_map = (text_span){0};
     kbit_status status =
-        json_text_each_member(text, text->all, MAX_JSON_VALUES, find_weight_map, reader);
+        json_text_each_key(text, text->all, MAX_JSON_VALUES, find_weight_map, reader);
     if (status == KBIT_OK)
         status = reader->weight_map.start
-                     ? json_text_each_member(text, reader->weight_map, MAX_TENSORS, visit, reader)
+                     ? json_text_each_key(text, reader->weight_map, MAX_TENSORS, visit, reader)
                      : MALFORMED("%s has no weight_map", text->label);
     json_text_free(text);
     return status;

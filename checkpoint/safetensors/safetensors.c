@@ -127,13 +127,13 @@ static kbit_status read_tensor(header_reader *reader, const char *name, const js
     return keep_tensor(reader, tensor);
 }
 
-static kbit_status read_entry(void *user, const json_member *member) {
+static kbit_status read_entry(void *user, const char *key, const json_member *member) {
     header_reader *reader = user;
     json_t *entry;
     TRY(json_text_decode(&reader->header, member->value, &entry));
-    const kbit_status status = same_text(member->key, METADATA_KEY)
+    const kbit_status status = same_text(key, METADATA_KEY)
                                    ? keep_metadata(reader, entry)
-                                   : read_tensor(reader, member->key, entry);
+                                   : read_tensor(reader, key, entry);
     json_decref(entry);
     return status;
 }
@@ -206,7 +206,7 @@ static kbit_status use_header(const open_file *file, uint64_t length,
 static kbit_status read_entries(const json_text *header, void *user) {
     header_reader *reader = user;
     reader->header = *header;
-    return json_text_each_member(header, header->all, MAX_TENSORS, read_entry, reader);
+    return json_text_each_key(header, header->all, MAX_TENSORS, read_entry, reader);
 }
 
 static kbit_status read_header(kbit_checkpoint *model, const open_file *file) {
@@ -221,15 +221,15 @@ static kbit_status read_header(kbit_checkpoint *model, const open_file *file) {
 static kbit_status count_entry(void *user, const json_member *member) {
     shard_totals *totals = user;
     static const char metadata[] = "\"" METADATA_KEY "\"";
-    const size_t size = member->whole.end - member->whole.start;
-    totals->tensors += size < sizeof metadata || !starts_with(member->whole.start, metadata);
+    const size_t size = member->key.end - member->key.start;
+    totals->tensors += size != strlen(metadata) || memcmp(member->key.start, metadata, size) != 0;
     if (totals->tensors > MAX_TENSORS)
         return MALFORMED("%s has more than %d tensors", totals->label, MAX_TENSORS);
     return KBIT_OK;
 }
 
 static kbit_status count_entries(const json_text *header, void *totals) {
-    return json_text_scan_members(header, header->all, MAX_TENSORS, count_entry, totals);
+    return json_text_each_member(header, header->all, MAX_TENSORS, count_entry, totals);
 }
 
 static kbit_status survey_header(const open_file *file, shard_totals *totals) {

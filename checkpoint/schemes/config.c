@@ -23,11 +23,11 @@ static void add_lines(text_buffer *text, const char *at, const char *end, const 
     }
 }
 
-static kbit_status keep_member(void *user, const json_member *member) {
+static kbit_status keep_member(void *user, const char *key, const json_member *member) {
     config_writer *writer = user;
-    if (!json_object_get(writer->changes, member->key)) {
+    if (!json_object_get(writer->changes, key)) {
         start_member(writer);
-        add_lines(writer->text, member->whole.start, member->whole.end, "\n");
+        add_lines(writer->text, member->key.start, member->value.end, "\n");
     }
     return KBIT_OK;
 }
@@ -48,7 +48,7 @@ static kbit_status add_member(config_writer *writer, const char *key, const json
 kbit_status config_rewrite(const kbit_checkpoint *model, json_t *changes, text_buffer *text) {
     config_writer writer = {.changes = changes, .text = text};
     text_add(text, "{");
-    TRY(json_text_each_member(&model->config_text, model->config_text.all, MAX_JSON_VALUES,
+    TRY(json_text_each_key(&model->config_text, model->config_text.all, MAX_JSON_VALUES,
                               keep_member, &writer));
     const char *key;
     json_t *value;

@@ -83,7 +83,7 @@ BAD_JSON = {
     "is empty": b"",
     "Git LFS pointer": LFS_POINTER,
     "UTF-16": "{}".encode("utf-16"),
-    "text after the end": b'{"weight_map": {}, "a key of some length": 1} x',
+    "not valid JSON": b'{"weight_map": {}, "a key of some length": 1} x',
     "line 3": b'{\n"a": 1,\n}',
     "nested more than 64": b'{"a":' * 100 + b"1" + b"}" * 100,
 }

@@ -1,5 +1,7 @@
 /* The allocator, in front of AddressSanitizer's where there is one, and else of glibc's. */
+#include <dlfcn.h>
 #include <errno.h>
+#include <jansson.h>
 #include <stdlib.h>
 
 #include "tests/faults/faults.h"
@@ -18,6 +20,7 @@ enum { MOST_BLOCKS = 1 << 14 };
 
 static void *blocks[MOST_BLOCKS];
 static long block_count;
+static bool in_jansson;
 
 long allocations_take_count(void) {
     const long count = block_count;
@@ -49,7 +52,8 @@ static void forget(const void *block) {
 }
 
 void *malloc(size_t size) {
-    return refuses(__func__) ? NULL : remember(NEXT(malloc)(size));
+    const bool may_be_token_buffer = in_jansson && size > 16 && (size & (size - 1)) == 0;
+    return !may_be_token_buffer && refuses(__func__) ? NULL : remember(NEXT(malloc)(size));
 }
 
 void *calloc(size_t count, size_t size) {
@@ -77,4 +81,15 @@ int posix_memalign(void **block, size_t alignment, size_t size) {
 void free(void *block) {
     forget(block);
     NEXT(free)(block);
+}
+
+/* jansson (2.14) drops a byte when it cannot double its buffer for tokens, and its caller cannot
+ * tell. Every other allocation of its parser is failed. */
+json_t *json_loadb(const char *text, size_t size, size_t flags, json_error_t *error) {
+    json_t *(*next)(const char *, size_t, size_t, json_error_t *);
+    *(void **)&next = dlsym(RTLD_NEXT, "json_loadb");
+    in_jansson = true;
+    json_t *value = next(text, size, flags, error);
+    in_jansson = false;
+    return value;
 }

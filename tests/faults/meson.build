@@ -10,7 +10,7 @@ faults = static_library(
   'file_calls.c',
   c_args: ['-U_FILE_OFFSET_BITS', '-fno-builtin', '-fno-sanitize=all'],
   include_directories: includes,
-  dependencies: dependency('dl'),
+  dependencies: [dependency('dl'), jansson],
 )
 
 foreach name : ['conversions', 'ops']

@@ -29,7 +29,6 @@ static void write_text(const char *name, const char *text) {
     scratch_write(name, text, strlen(text));
 }
 
-/* jansson grows a buffer for a token of more than 15 bytes, so these files have long ones. */
 static void write_sources(void) {
     static float values[SIDE * SIDE];
     uint64_t seed = 1;
