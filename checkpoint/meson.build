@@ -2,6 +2,7 @@ jansson = dependency('jansson', version: '>= 2.13')
 pcre2 = dependency('libpcre2-8', version: '>= 10.32')
 
 checkpoint_sources = files(
+  '../common/struct_size.c',
   'convert/compare.c',
   'convert/conversion.c',
   'convert/dequantize.c',

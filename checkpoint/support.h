@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/struct_size.h"
 #include "kbit/checkpoint.h"
 
 /* The comma shows the compiler and the analyzer that the result is not KBIT_OK. */
@@ -87,9 +88,5 @@ static inline bool is_block4_size(int64_t size) {
 }
 
 #define BLOCK4_SIZES "32, 64, 128, 256, 512, 1024, 2048 or 4096"
-
-/* Copy from and to a caller's struct by the rules of struct_size. */
-kbit_status take_struct(void *ours, size_t size, const void *theirs, const char *type);
-kbit_status give_struct(void *theirs, const void *ours, size_t size, const char *type);
 
 #endif

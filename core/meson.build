@@ -25,7 +25,7 @@ core_sources = files(
   'runtime/settings.c',
   'ops/staging.c',
   'runtime/stream.c',
-  'structs.c',
+  '../common/struct_size.c',
   'text.c',
   windows ? 'os/pe_check.c' : 'os/elf_check.c',
 )

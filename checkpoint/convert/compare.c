@@ -81,6 +81,6 @@ kbit_status kbit_checkpoint_compare(const kbit_checkpoint *checkpoint, int64_t t
         status = compare_rows(readers, &sums);
     row_reader_close(&readers[0]);
     row_reader_close(&readers[1]);
-    return status == KBIT_OK ? give_struct(comparison, &sums, sizeof sums, "kbit_comparison")
+    return status == KBIT_OK ? struct_write(comparison, &sums, sizeof sums, "kbit_comparison")
                              : status;
 }

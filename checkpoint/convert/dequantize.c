@@ -227,7 +227,7 @@ kbit_status kbit_checkpoint_dequantize(const kbit_checkpoint *source, kbit_devic
     REQUIRE(device);
     dequantizer settings = {0};
     if (options)
-        TRY(take_struct(&settings.options, sizeof settings.options, options,
+        TRY(struct_read(&settings.options, sizeof settings.options, options,
                         "kbit_dequantize_options"));
     conversion job = {.source = source,
                       .device = device,

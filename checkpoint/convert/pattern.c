@@ -27,8 +27,9 @@ kbit_status pattern_compile(module_pattern *pattern, const char *key, const char
     int error = PCRE2_ERROR_NOMEMORY;
     PCRE2_SIZE offset;
     if (!text.failed)
-        pattern->code = pcre2_compile((PCRE2_SPTR)text.bytes, text.size,
-                                      PCRE2_ANCHORED | PCRE2_UTF | PCRE2_UCP, &error, &offset, NULL);
+        pattern->code =
+            pcre2_compile((PCRE2_SPTR)text.bytes, text.size, PCRE2_ANCHORED | PCRE2_UTF | PCRE2_UCP,
+                          &error, &offset, NULL);
     free(text.bytes);
     if (!pattern->code)
         return refuse(pattern, error);

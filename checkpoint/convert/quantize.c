@@ -263,7 +263,7 @@ static json_t *make_config_changes(const kbit_checkpoint *source, const quantize
 static kbit_status take_options(quantizer *settings, const kbit_quantize_options *given) {
     kbit_quantize_options *options = &settings->options;
     if (given)
-        TRY(take_struct(options, sizeof *options, given, "kbit_quantize_options"));
+        TRY(struct_read(options, sizeof *options, given, "kbit_quantize_options"));
     if (!options->format)
         options->format = KBIT_FORMAT_NF4;
     if (!kbit_format_name(options->format) || options->flags & ~KBIT_QUANTIZE_PLAIN_SCALES)

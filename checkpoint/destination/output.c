@@ -128,7 +128,7 @@ static kbit_status restore_displaced(const staged_output *output) {
 kbit_status output_open(staged_output *output, const kbit_destination *destination,
                         const kbit_checkpoint *source, const kbit_checkpoint *adapter) {
     *output = (staged_output){.source = source, .adapter = adapter, .is_folder = source->is_folder};
-    TRY(take_struct(&output->destination, sizeof output->destination, destination,
+    TRY(struct_read(&output->destination, sizeof output->destination, destination,
                     "kbit_destination"));
     if (!output->destination.path ||
         output->destination.flags & ~(uint64_t)KBIT_DESTINATION_REPLACE)

@@ -178,9 +178,9 @@ static kbit_status visit_with_key(void *user, const json_member *member) {
     const key_decoder *decoder = user;
     json_t *key;
     TRY(decode(decoder->text, member->key, 0, &key));
-    const kbit_status status =
-        json_is_string(key) ? decoder->visit(decoder->user, json_string_value(key), member)
-                            : invalid_at(decoder->text, member->key.start, "a key expected");
+    const kbit_status status = json_is_string(key)
+                                   ? decoder->visit(decoder->user, json_string_value(key), member)
+                                   : invalid_at(decoder->text, member->key.start, "a key expected");
     json_decref(key);
     return status;
 }

@@ -94,7 +94,7 @@ kbit_status kbit_checkpoint_get_info(const kbit_checkpoint *checkpoint,
         .bytes = checkpoint->bytes,
         .known_architecture = checkpoint->architecture != NULL,
     };
-    return give_struct(info, &ours, sizeof ours, "kbit_checkpoint_info");
+    return struct_write(info, &ours, sizeof ours, "kbit_checkpoint_info");
 }
 
 kbit_status kbit_checkpoint_get_metadata(const kbit_checkpoint *checkpoint, int64_t index,
@@ -133,7 +133,7 @@ kbit_status kbit_checkpoint_get_tensor(const kbit_checkpoint *checkpoint, int64_
         .bytes = stored->bytes,
         .module = stored->module,
     };
-    return give_struct(info, &ours, sizeof ours, "kbit_tensor_info");
+    return struct_write(info, &ours, sizeof ours, "kbit_tensor_info");
 }
 
 kbit_status kbit_checkpoint_read_tensor(const kbit_checkpoint *checkpoint, int64_t tensor,

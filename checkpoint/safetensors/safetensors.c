@@ -131,9 +131,8 @@ static kbit_status read_entry(void *user, const char *key, const json_member *me
     header_reader *reader = user;
     json_t *entry;
     TRY(json_text_decode(&reader->header, member->value, &entry));
-    const kbit_status status = same_text(key, METADATA_KEY)
-                                   ? keep_metadata(reader, entry)
-                                   : read_tensor(reader, key, entry);
+    const kbit_status status = same_text(key, METADATA_KEY) ? keep_metadata(reader, entry)
+                                                            : read_tensor(reader, key, entry);
     json_decref(entry);
     return status;
 }

@@ -49,7 +49,7 @@ kbit_status config_rewrite(const kbit_checkpoint *model, json_t *changes, text_b
     config_writer writer = {.changes = changes, .text = text};
     text_add(text, "{");
     TRY(json_text_each_key(&model->config_text, model->config_text.all, MAX_JSON_VALUES,
-                              keep_member, &writer));
+                           keep_member, &writer));
     const char *key;
     json_t *value;
     json_object_foreach(changes, key, value) {

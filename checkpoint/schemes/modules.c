@@ -75,5 +75,5 @@ kbit_status kbit_checkpoint_get_module(const kbit_checkpoint *checkpoint, int64_
         .codes_tensor = stored->codes - checkpoint->tensors,
         .bias_tensor = stored->bias ? stored->bias - checkpoint->tensors : -1,
     };
-    return give_struct(info, &ours, sizeof ours, "kbit_module_info");
+    return struct_write(info, &ours, sizeof ours, "kbit_module_info");
 }

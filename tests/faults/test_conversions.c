@@ -126,7 +126,8 @@ static uint64_t inspect_outputs(void *user, const fault_plan *plan) {
     digest = 0;
     scratch_remove("outputs");
     write_text("outputs/folder/inner/old", "old");
-    write_text("outputs/file", "old");
+    write_text("outputs/folder/model.safetensors", "old");
+    write_framed("outputs/file", "{}", "", 0);
     return found;
 }
 

@@ -35,5 +35,7 @@ def test_the_licences_come_along():
     notices = {file.name for file in metadata.files("kbit") if file.parent.match("kbit/licenses")}
     assert "README" in notices
     if Path("/etc/debian_version").exists():
-        packages = {f"{name}.copyright" for name in ("libgomp1", "libjansson4", "libltdl7", "libpcre2-8-0")}
+        packages = {
+            f"{name}.copyright" for name in ("libgomp1", "libjansson4", "libltdl7", "libpcre2-8-0")
+        }
         assert notices >= packages | {"GPL-3", "LGPL-2.1"}

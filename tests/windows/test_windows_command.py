@@ -67,6 +67,7 @@ def test_force_replaces_a_folder_with_a_read_only_file(kbit, model, folder):
     old = folder / "out"
     (old / "deep").mkdir(parents=True)
     (old / "deep/kept").touch(0o444)
+    (old / "model.safetensors").touch()
     assert "--force replaces it" in kbit("quantize", model, old, status=1).stderr
     kbit("quantize", model, old, "--force")
     assert (names_in(folder), names_in(old)) == (["out", "модель"], names_in(model))

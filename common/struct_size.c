@@ -1,8 +1,8 @@
-#include "core/structs.h"
+#include "common/struct_size.h"
 
 #include <string.h>
 
-#include "core/error.h"
+#define REFUSE(...) (kbit_set_error(KBIT_ERROR_ARGUMENT, __VA_ARGS__), KBIT_ERROR_ARGUMENT)
 
 static size_t size_of(const void *given) {
     size_t size;
@@ -33,18 +33,20 @@ kbit_status struct_check_size(const void *given, const char *name) {
 }
 
 kbit_status struct_read(void *zeroed, size_t known, const void *given, const char *name) {
-    TRY(struct_check_size(given, name));
+    if (struct_check_size(given, name) != KBIT_OK)
+        return KBIT_ERROR_ARGUMENT;
     const size_t size = size_of(given);
     if (!is_zero(given, known, size))
         return REFUSE("%s.struct_size is %zu, and it sets a field past the %zu bytes that kbit %s "
                       "knows; leave the newer fields zero, or use a newer libkbit",
-                      name, size, known, KBIT_VERSION);
+                      name, size, known, kbit_version());
     table_read(zeroed, known, given);
     return KBIT_OK;
 }
 
 kbit_status struct_write(void *given, const void *source, size_t known, const char *name) {
-    TRY(struct_check_size(given, name));
+    if (struct_check_size(given, name) != KBIT_OK)
+        return KBIT_ERROR_ARGUMENT;
     const size_t size = size_of(given);
     copy_fields(given, source, size, known);
     if (size > known)
