@@ -10,6 +10,7 @@ common_dep = declare_dependency(
     'kbit-common',
     'numerics/code_table.c',
     'numerics/codebooks.c',
+    'numerics/formats.c',
     'numerics/optimizer_rule.c',
     windows ? ['platform/dxgi_windows.c'] : ['platform/amd_sysfs.c', 'platform/sysfs.c'],
     include_directories: includes,

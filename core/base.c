@@ -38,6 +38,10 @@ const char *kbit_last_error(void) {
     return last_error;
 }
 
+void error_clear(void) {
+    last_error[0] = '\0';
+}
+
 kbit_status kbit_set_error(kbit_status status, const char *format, ...) {
     char message[MESSAGE_CAPACITY]; /* apart, since an argument may be the old message */
     va_list arguments;

@@ -11,6 +11,9 @@ enum { MESSAGE_CAPACITY = 4096 };
 #define REFUSE(...) FAIL(KBIT_ERROR_ARGUMENT, __VA_ARGS__)
 #define OUT_OF_MEMORY() FAIL(KBIT_ERROR_MEMORY, "out of host memory")
 
+/* Empties the thread's message, so that an older one is not taken for a plugin's reason. */
+void error_clear(void);
+
 #define TRY(expression)                                                                            \
     do {                                                                                           \
         const kbit_status tried = (expression);                                                    \

@@ -79,26 +79,28 @@ static void codebook_destroy(void *handle, void *state) {
     free(state);
 }
 
-#define CPU_DEFINE_SLOT(constant, name)                                                            \
+#define CPU_DEFINE_SLOT(name)                                                                      \
     static kbit_status name(void *device, const kbit_##name##_args *args, kbit_call *call) {       \
         const fenv_t environment = enter_default_arithmetic();                                     \
         const kbit_status status = cpu_##name(device, args, call);                                 \
         fesetenv(&environment);                                                                    \
         return status;                                                                             \
     }
-KBIT_OPS(CPU_DEFINE_SLOT)
+CPU_OPS(CPU_DEFINE_SLOT)
 
 const kbit_plugin *kbit_plugin_entry(uint32_t abi_major, uint32_t abi_minor) {
     (void)abi_major;
     (void)abi_minor;
-#define CPU_OP_SLOT(constant, name) name,
-    static const kbit_op_table ops = {sizeof ops, KBIT_OPS(CPU_OP_SLOT)};
+#define CPU_OP_SLOT(name) .name = (name),
+    static const kbit_op_table ops = {.struct_size = sizeof ops, CPU_OPS(CPU_OP_SLOT)};
 #undef CPU_OP_SLOT
     static const char *const targets[] = {CPU_ARCH, NULL};
     static const kbit_plugin plugin = {
         .struct_size = sizeof plugin,
         .abi_major = KBIT_ABI_MAJOR,
         .abi_minor = KBIT_ABI_MINOR,
+        .understood_minor = 1,
+        .priority = KBIT_PRIORITY_BUILT_IN,
         .version = KBIT_VERSION,
         .targets = targets,
         .tiers = cpu_tier_names,

@@ -4,8 +4,6 @@
 #include "backends/gpu/plan.h"
 #include "common/numerics/codebooks.h"
 
-enum { CODES_4BIT = 16 };
-
 static void reverse(uint32_t *words, uint32_t count) {
     for (uint32_t i = 0; i < count / 2; i++) {
         const uint32_t word = words[i];
@@ -33,7 +31,7 @@ static void order_buckets(code_table *table, codebook_params *params) {
 kbit_status gpu_codebook_create(void *device, const kbit_codebook *codebook, void **state) {
     const gpu_device *gpu = device;
     *state = NULL;
-    if (codebook->size == CODES_4BIT)
+    if (codebook->size == CODES4)
         return KBIT_OK;
     codebook_params *params = malloc(sizeof *params);
     code_table *table = malloc(sizeof *table);
@@ -93,12 +91,14 @@ weight_params gpu_weight_params(const kbit_weight4 *weight) {
         .codes = weight->codes,
         .absmax = weight->absmax,
         .block_shift = gpu_log2(weight->block_size),
+        .traits = weight_traits(weight),
     };
     if (!weight->absmax && weight->scale_codes) {
         params.scale_codes = weight->scale_codes;
         params.nested_absmax = weight->nested_absmax;
         params.nested_values = gpu_codebook_params(weight->nested_codebook->state).table->values;
         params.device_offset = weight->device_nested_offset;
+        params.nested_offsets = weight->nested_offsets;
         params.offset = weight->nested_offset;
     }
     memcpy(params.values, weight->codebook->values, sizeof params.values);

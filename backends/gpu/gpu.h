@@ -26,6 +26,7 @@ typedef struct {
     kbit_status (*matmul4)(gpu_device *device, const matmul_params *params, kbit_call *call);
     kbit_status (*int8_product)(gpu_device *device, const int8_product_params *params,
                                 kbit_call *call);
+    uint32_t matmul4_traits; /* matmul4 is asked only about weights within these */
     /* For the codebooks' tables. */
     const kbit_runtime_table *runtime;
 } gpu_backend;

@@ -4,6 +4,7 @@
 
 #include "common/numerics/blockwise.h"
 #include "common/numerics/code_table.h"
+#include "common/numerics/formats.h"
 #include "common/numerics/optimizer_rule.h"
 
 #ifndef KB_DEVICE_CODE
@@ -23,20 +24,23 @@
 #define GPU_TILE 4096
 #define GPU_DECODE_TILE 8192
 
-/* A kbit_weight4. */
+/* A kbit_weight4. kernels/weight4.h decodes it. */
 typedef struct {
     KB_GLOBAL const uint8_t *codes;
-    KB_GLOBAL const float *absmax; /* NULL for nested scales */
+    KB_GLOBAL const float *absmax; /* NULL if the scales are bytes */
     KB_GLOBAL const uint8_t *scale_codes;
-    KB_GLOBAL const float *nested_absmax;
-    KB_GLOBAL const float *nested_values;
+    KB_GLOBAL const float *nested_absmax; /* NULL with TRAIT_BYTE_SCALES */
+    KB_GLOBAL const float *nested_values; /* what each byte of scale_codes stands for */
     KB_GLOBAL const float *device_offset;
+    KB_GLOBAL const float *nested_offsets; /* only with TRAIT_NESTED_OFFSETS */
     float offset;
     uint32_t block_shift;
-    float values[16];
+    uint32_t traits;
+    uint32_t reserved;
+    float values[CODES4];
 } weight_params;
 
-/* Bucket round(15 v) + 15 holds at most one threshold of NF4 or FP4. */
+/* Bucket round(15 v) + 15 holds at most one threshold of an encoder. */
 #define RANK_BUCKETS 32
 #define RANK_BUCKETS_PER_UNIT 15
 
@@ -46,9 +50,9 @@ typedef struct {
     KB_GLOBAL float *absmax;
     int64_t count;
     uint32_t block_shift;
-    uint32_t is_fp4;
-    float threshold[RANK_BUCKETS]; /* the first that is not below the bucket */
-    uint32_t rank[RANK_BUCKETS];   /* how many are */
+    uint32_t has_sign_bit, codes_by_rank, zero_code; /* as in encoder4 */
+    float threshold[RANK_BUCKETS];                   /* the first that is not below the bucket */
+    uint32_t rank[RANK_BUCKETS];                     /* how many are */
 } quantize4_params;
 
 /* Adds up `count` absmax values and `partial_count` earlier sums. With `partials_out` each group

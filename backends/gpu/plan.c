@@ -3,8 +3,8 @@
 _Static_assert(GPU_F32 == KBIT_F32 && GPU_F16 == KBIT_F16 && GPU_BF16 == KBIT_BF16,
                "kernels take a kbit_dtype as it is");
 
-#define GPU_OP_SLOT(constant, name) .name = gpu_##name,
-const kbit_op_table gpu_ops = {.struct_size = sizeof(kbit_op_table), KBIT_OPS(GPU_OP_SLOT)};
+#define GPU_OP_SLOT(name) .name = gpu_##name,
+const kbit_op_table gpu_ops = {.struct_size = sizeof(kbit_op_table), GPU_OPS(GPU_OP_SLOT)};
 
 kbit_status gpu_launch(gpu_device *device, const kbit_call *call, gpu_kernel kernel, int64_t items,
                        int resident, const void *params, size_t params_size) {

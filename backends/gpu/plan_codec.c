@@ -10,11 +10,12 @@ enum {
     WIDE_TEAM_BLOCK = 1024, /* odd block sizes from here on get a whole group each */
 };
 
-static void set_rank_buckets(quantize4_params *params) {
-    float nf4[15];
-    nf4_thresholds(nf4);
-    const float *thresholds = params->is_fp4 ? fp4_thresholds : nf4;
-    const uint32_t count = params->is_fp4 ? 7 : 15;
+static void set_encoder(quantize4_params *params, const encoder4 *encoder) {
+    const float *thresholds = encoder->thresholds;
+    const uint32_t count = encoder->threshold_count;
+    params->has_sign_bit = encoder->has_sign_bit;
+    params->codes_by_rank = encoder->codes_by_rank;
+    params->zero_code = encoder->zero_code;
     uint32_t rank = 0;
     for (int bucket = 0; bucket < RANK_BUCKETS; bucket++) {
         /* A little below the bucket's edge, for rounding. Thresholds are 1.17 buckets apart. */
@@ -34,9 +35,8 @@ static kbit_status launch_quantize4(gpu_device *device, const kbit_quantize4_arg
         .absmax = absmax,
         .count = args->count,
         .block_shift = gpu_log2(args->block_size),
-        .is_fp4 = args->type == KBIT_FP4,
     };
-    set_rank_buckets(&params);
+    set_encoder(&params, format_of(args->type)->encoder);
     GPU_LAUNCH(device, call, gpu_for_dtype(GPU_KERNEL_quantize4_f32, args->dtype),
                gpu_divide_up(args->count, GPU_TILE), SMALL_TABLE_RESIDENT, &params);
     return KBIT_OK;

@@ -4,9 +4,16 @@
 /* Above this many rows, decoding a tile once beats decoding it for every batch. */
 enum { GEMV_MOST_ROWS = 4 * GEMV_BATCH };
 
+static kbit_status multiply_tuned(gpu_device *device, const matmul_params *params,
+                                  kbit_call *call) {
+    if (params->weight.traits & ~device->backend->matmul4_traits)
+        return gpu_decline(device, "each tuned kernel", "none takes weights of this format");
+    return device->backend->matmul4(device, params, call);
+}
+
 kbit_status gpu_multiply(gpu_device *device, const matmul_params *params, kbit_call *call) {
     if (!params->is_dense && call->tier > 0 && device->backend->matmul4) {
-        const kbit_status status = device->backend->matmul4(device, params, call);
+        const kbit_status status = multiply_tuned(device, params, call);
         if (status != KBIT_ERROR_UNSUPPORTED)
             return status;
     }
@@ -43,7 +50,8 @@ kbit_status gpu_matmul(void *device, const kbit_matmul_args *args, kbit_call *ca
                                   .dense = args->w,
                                   .ld_w = args->ld_w,
                                   .transposed = args->layout == KBIT_LAYOUT_KN,
-                                  .groups = 1};
+                                  .groups = args->groups ? args->groups : 1,
+                                  .offsets = args->offsets};
     return gpu_multiply(device, &params, call);
 }
 

@@ -22,6 +22,7 @@ static const gpu_backend backend = {
     .launch = launch_portable,
     .matmul4 = tuned_matmul4,
     .int8_product = tuned_int8,
+    .matmul4_traits = TRAIT_LOW_NIBBLE_FIRST | TRAIT_BYTE_SCALES | TRAIT_NESTED_OFFSETS,
     .runtime = &hip_runtime,
 };
 
@@ -156,6 +157,8 @@ const kbit_plugin *kbit_plugin_entry(uint32_t abi_major, uint32_t abi_minor) {
         .struct_size = sizeof plugin,
         .abi_major = KBIT_ABI_MAJOR,
         .abi_minor = KBIT_ABI_MINOR,
+        .understood_minor = 1,
+        .priority = KBIT_PRIORITY_BUILT_IN,
         .version = KBIT_VERSION,
         .targets = hip_targets,
         .tiers = tiers,

@@ -69,8 +69,8 @@ KB_FN u32x4 decode_chunk(const matmul_params *p, int dtype, KB_LOCAL const float
     const int64_t at = p->transposed ? column + piece % ROW_CHUNKS * 8 : k + staged_chunk() * 8;
     const int valid = row < rows ? valid_part((p->transposed ? p->width : p->depth) - at, 8) : 0;
     float w[8];
-    decode8(&p->weight, values, weight_offset(&p->weight), (group * rows + row) * p->ld_w + at,
-            valid, w);
+    decode_run4(&p->weight, values, weight_offset(&p->weight), (group * rows + row) * p->ld_w + at,
+                valid, w);
     return make_chunk(narrow_pair(dtype, w[0], w[1]), narrow_pair(dtype, w[2], w[3]),
                       narrow_pair(dtype, w[4], w[5]), narrow_pair(dtype, w[6], w[7]));
 }

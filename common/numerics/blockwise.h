@@ -4,8 +4,6 @@
 
 #include "common/numerics/scalar.h"
 
-#define NF4_ZERO_CODE 7U
-#define FP4_ZERO_CODE 0U
 #define NESTED_NONFINITE_CODE 255U
 #define INT8_RANGE 127.0F
 #define INT8_INVERSE_RANGE (1.0F / 127.0F)

@@ -1,19 +1,9 @@
 #include "common/numerics/code_table.h"
 
-#include "common/numerics/codebooks.h"
-
 enum { COARSEST_SHIFT = 20, FINEST_SHIFT = 14 };
-
-const float fp4_thresholds[7] = {0.00260417F, 0.0859375F, 0.20833333F, 0.29166667F,
-                                 0.4166667F,  0.583333F,  0.8333333F};
 
 static float midpoint(const float *values, int i) {
     return (values[i] + values[i + 1]) * 0.5F;
-}
-
-void nf4_thresholds(float thresholds[15]) {
-    for (int i = 0; i < 15; i++)
-        thresholds[i] = midpoint(nf4_values, i);
 }
 
 static void build_thresholds(code_table *table) {

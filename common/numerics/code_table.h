@@ -85,15 +85,6 @@ static inline float code_table_positive_limit(const code_table *table) {
     const float limit = first ? table->thresholds[first - 1] : 0.0F;
     return limit > 0.0F && limit < 1.0F ? limit : 0.0F;
 }
-
-/* Fills 15 rising thresholds for NF4: the code is the number that a value exceeds. */
-void nf4_thresholds(float thresholds[15]);
-
-/* FP4: the number of these that |v| exceeds picks a nibble of FP4_CODES_BY_RANK, from the lowest;
- * add 8 if v < 0. */
-extern const float fp4_thresholds[7];
 #endif
-
-#define FP4_CODES_BY_RANK 0x32547610U
 
 #endif

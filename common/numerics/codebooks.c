@@ -124,3 +124,10 @@ const float dynamic_unsigned_values[256] = {
     0.9402344F,     0.9472656F,     0.9542968F,     0.96132815F,    0.96835935F,    0.9753907F,
     0.9824219F,     0.9894531F,     0.9964844F,     1.0F,
 };
+
+const standard_codebook standard_codebooks[STANDARD_CODEBOOKS + 1] = {
+    [KBIT_CODEBOOK_NF4] = {nf4_values, CODEBOOK4_SIZE, 0},
+    [KBIT_CODEBOOK_FP4] = {fp4_values, CODEBOOK4_SIZE, 0},
+    [KBIT_CODEBOOK_DYNAMIC_SIGNED] = {dynamic_signed_values, CODEBOOK8_SIZE, 0},
+    [KBIT_CODEBOOK_DYNAMIC_UNSIGNED] = {dynamic_unsigned_values, CODEBOOK8_SIZE, 0},
+};

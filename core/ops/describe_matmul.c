@@ -69,8 +69,21 @@ void describe_matmul(request *call, kbit_matmul_args *args) {
         request_refuse(call, "layout is %d; use KBIT_LAYOUT_NK or KBIT_LAYOUT_KN",
                        (int)args->layout);
     CHECK_SHAPE();
+    CHECK_SIZE(groups);
+    if (args->groups) {
+        request_needs(call, 1, "a dense product in groups");
+        VECTOR(offsets, OPERAND_IN, sizeof(int64_t), args->groups + 1);
+    } else if (args->offsets) {
+        request_refuse(call, "offsets is set, and groups is 0; set both, or neither");
+    }
+    const int64_t matrices = args->groups ? args->groups : 1;
     MATRIX(x, OPERAND_IN, size, args->m, args->k);
-    MATRIX(w, OPERAND_IN, size, by_rows ? args->n : args->k, by_rows ? args->k : args->n);
-    VECTOR(bias, OPERAND_IN | OPERAND_OPTIONAL, size, args->n);
-    MATRIX(y, OPERAND_OUT, size, args->m, args->n);
+    MATRIX(w, OPERAND_IN, size,
+           check_product(call, "groups * the rows of w", matrices, by_rows ? args->n : args->k),
+           by_rows ? args->k : args->n);
+    VECTOR(bias, OPERAND_IN | OPERAND_OPTIONAL, size,
+           check_product(call, "groups * n", matrices, args->n));
+    MATRIX(y, args->groups ? OPERAND_INOUT : OPERAND_OUT, size, args->m, args->n);
+    if (args->groups)
+        check_offsets(call, args->offsets, args->groups, args->m);
 }

@@ -16,6 +16,7 @@ KBIT_OPS(CHECK_CAPACITY)
 kbit_status request_read(request *call, const void *args) {
     call->status = KBIT_OK;
     call->writes = false;
+    call->needed_minor = 0;
     call->operand_count = call->codebook_count = 0;
     call->checks_reach =
         call->device->runtime.can_reach && !(call->exec.flags & KBIT_EXEC_TRUST_POINTERS);
@@ -35,6 +36,12 @@ kbit_status request_read(request *call, const void *args) {
 
 static kbit_status call_slot(const request *call, kbit_call *slot_call) {
     const kbit_device *device = call->device;
+    if (call->needed_minor > device->table->understood_minor)
+        return FAIL(KBIT_ERROR_UNSUPPORTED,
+                    "%s needs ABI %d.%" PRIu32 ", and the %s plugin was written for %d.%" PRIu32,
+                    call->needed_for, KBIT_ABI_MAJOR, call->needed_minor, device->info.backend,
+                    KBIT_ABI_MAJOR, device->table->understood_minor);
+    error_clear();
     switch (call->op) {
         KBIT_OPS(SLOT_CASE)
     default:
@@ -62,6 +69,10 @@ kbit_status serve_natively(const request *call, kbit_plan *plan) {
     slot_call->tier = call->device->info.tier_count - 1;
     slot_call->query = call->query;
     const kbit_status status = call_slot(call, slot_call);
+    if (status != KBIT_OK && !*kbit_last_error())
+        kbit_set_error(status, "the %s plugin %s the call, and gave no reason",
+                       call->device->info.backend,
+                       status == KBIT_ERROR_UNSUPPORTED ? "declined" : "failed");
     plan->kernel = slot_call->kernel ? slot_call->kernel : "unnamed";
     plan->workspace_bytes = slot_call->workspace_wanted;
     return status;

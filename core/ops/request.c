@@ -16,6 +16,13 @@ void request_refuse(request *call, const char *format, ...) {
     call->status = REFUSE("%s", message);
 }
 
+void request_needs(request *call, uint32_t minor, const char *feature) {
+    if (minor > call->needed_minor) {
+        call->needed_minor = minor;
+        call->needed_for = feature;
+    }
+}
+
 size_t check_dtype(request *call, kbit_dtype dtype) {
     const size_t size = kbit_dtype_size(dtype);
     if (size == 0)
@@ -52,10 +59,19 @@ void check_magnitude(request *call, const char *name, double value) {
         request_refuse(call, "%s is %g; use 0 or more, within the range of f32", name, value);
 }
 
+/* Only a new description can run out of room, and its first test then says so. */
+static bool has_room(request *call, const char *name, int count, int most) {
+    if (count == most)
+        request_refuse(call, "%s does not fit: a request holds %d of its kind", name, most);
+    return count < most;
+}
+
 void add_codebook(request *call, const char *name, const kbit_codebook **field,
                   kbit_codebook_id standard, bool must_rise) {
     const kbit_codebook *usual = call->device->standard[standard];
     const kbit_codebook *given = *field;
+    if (!has_room(call, name, call->codebook_count, MOST_CODEBOOKS))
+        return;
     call->codebooks[call->codebook_count++] = field;
     if (!given)
         *field = usual;
@@ -67,6 +83,7 @@ void add_codebook(request *call, const char *name, const kbit_codebook **field,
                        usual->size);
     else if (must_rise && !given->sorted)
         request_refuse(call, "%s is not in rising order; sort its values to encode with it", name);
+    request_needs(call, codebook_record_of(*field)->abi_minor, name);
 }
 
 /* Operands with gaps may lie in each other's, so of those only the first rows are compared. */
@@ -93,7 +110,8 @@ static void add_operand(request *call, operand added, size_t value_size) {
     if (call->checks_reach && call->status == KBIT_OK)
         call->status = device_check_reach(call->device, added.name, added.data);
     call->writes = call->writes || added.access & OPERAND_OUT;
-    call->operands[call->operand_count++] = added;
+    if (has_room(call, added.name, call->operand_count, MOST_OPERANDS))
+        call->operands[call->operand_count++] = added;
 }
 
 static void add_rows(request *call, const char *name, void *field, unsigned access,

@@ -46,6 +46,8 @@ typedef struct {
     bool checks_reach;
     bool writes; /* false if the call has nothing to do */
     kbit_status status;
+    uint32_t needed_minor; /* the oldest ABI minor version that has all that the call uses */
+    const char *needed_for;
     kbit_exec exec; /* its workspace is aligned */
     int operand_count, codebook_count;
     operand operands[MOST_OPERANDS]; /* those that hold values */
@@ -66,6 +68,9 @@ void describe_optimizer_tensor(request *call, kbit_optimizer_tensor *tensor);
 void describe_weight(request *call, const kbit_weight4 **field, int64_t count);
 
 void request_refuse(request *call, const char *format, ...) KBIT_PRINTF(2) __attribute__((cold));
+
+/* Records that the call uses `feature`, which that minor version added. */
+void request_needs(request *call, uint32_t minor, const char *feature);
 
 /* Returns the bytes of one value. */
 size_t check_dtype(request *call, kbit_dtype dtype);

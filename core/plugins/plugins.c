@@ -96,7 +96,7 @@ static kbit_status create_instance(plugin_file *plugin) {
                         .set_remedy = host_set_remedy,
                         .sysroot = options->sysroot,
                         .num_threads = options->num_threads};
-    kbit_set_error(KBIT_OK, "%s", ""); /* so that an older message is not taken for its reason */
+    error_clear();
     int32_t count = 0;
     kbit_status status = plugin->table.create(host, &plugin->instance, &count);
     if (status == KBIT_OK && (status = start_devices(plugin, count)) != KBIT_OK)

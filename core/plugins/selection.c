@@ -20,26 +20,26 @@ typedef struct {
 
 #define NOTE(search, ...) text_append((search)->reasons, sizeof(search)->reasons, __VA_ARGS__)
 
-static bool is_auto(const preference *wish) {
-    return strcmp(wish->backend, "auto") == 0;
+static bool is_auto(const preference *wanted) {
+    return strcmp(wanted->backend, "auto") == 0;
 }
 
-static bool parse_preference(const char *word, preference *wish) {
+static bool parse_preference(const char *word, preference *wanted) {
     const size_t length = strspn(word, "abcdefghijklmnopqrstuvwxyz0123456789_");
-    snprintf(wish->backend, sizeof wish->backend, "%.*s", (int)length, word);
-    if (strcmp(wish->backend, "rocm") == 0)
-        snprintf(wish->backend, sizeof wish->backend, "hip");
-    wish->index = BEST_DEVICE;
-    if (length > 0 && word[length] == ':' && !is_auto(wish))
-        return text_to_count(word + length + 1, INT32_MAX, &wish->index);
+    snprintf(wanted->backend, sizeof wanted->backend, "%.*s", (int)length, word);
+    if (strcmp(wanted->backend, "rocm") == 0)
+        snprintf(wanted->backend, sizeof wanted->backend, "hip");
+    wanted->index = BEST_DEVICE;
+    if (length > 0 && word[length] == ':' && !is_auto(wanted))
+        return text_to_count(word + length + 1, INT32_MAX, &wanted->index);
     return word[length] == '\0';
 }
 
 static kbit_status check_syntax(const char *source, const char *spec) {
     char word[WORD_CAPACITY];
-    preference wish;
+    preference wanted;
     while (text_next_word(&spec, word))
-        if (!parse_preference(word, &wish))
+        if (!parse_preference(word, &wanted))
             return REFUSE("%s holds '%s'; use auto, or names with commas between them, such as "
                           "hip,cpu or cuda:1",
                           source, word);
@@ -81,15 +81,21 @@ static plugin_file *start_backend(selection *search, const char *backend) {
     return NULL;
 }
 
-/* By kind, then by backend name, then by index. */
+/* By kind, then by the plugin's priority, then by its name. Of equals, the first stays. */
+static bool outranks(const kbit_device *device, const kbit_device *best) {
+    if (device->info.kind != best->info.kind)
+        return device->info.kind > best->info.kind;
+    if (device->table->priority != best->table->priority)
+        return device->table->priority > best->table->priority;
+    return strcmp(device->info.backend, best->info.backend) < 0;
+}
+
 static kbit_device *best_device(selection *search, plugin_file *plugin, kbit_device *best) {
     for (int32_t i = 0; plugin && i < plugin->device_count; i++) {
         kbit_device *device = &plugin->devices[i];
         if (device->info.unsupported)
             NOTE(search, " [%s: its plugin does not support %.64s]", device->id, device->info.arch);
-        else if (!best || device->info.kind > best->info.kind ||
-                 (device->info.kind == best->info.kind &&
-                  strcmp(plugin->name, best->info.backend) < 0))
+        else if (!best || outranks(device, best))
             best = device;
     }
     return best;
@@ -106,16 +112,16 @@ static kbit_device *choose_automatically(selection *search) {
     return best;
 }
 
-static kbit_device *choose(selection *search, const preference *wish) {
-    if (is_auto(wish))
+static kbit_device *choose(selection *search, const preference *wanted) {
+    if (is_auto(wanted))
         return choose_automatically(search);
-    plugin_file *plugin = start_backend(search, wish->backend);
-    if (!plugin || wish->index == BEST_DEVICE)
+    plugin_file *plugin = start_backend(search, wanted->backend);
+    if (!plugin || wanted->index == BEST_DEVICE)
         return best_device(search, plugin, NULL);
-    if (wish->index < plugin->device_count)
-        return &plugin->devices[wish->index];
-    NOTE(search, " [%s:%" PRId32 ": there is no such device; the last is %s]", wish->backend,
-         wish->index, plugin->devices[plugin->device_count - 1].id);
+    if (wanted->index < plugin->device_count)
+        return &plugin->devices[wanted->index];
+    NOTE(search, " [%s:%" PRId32 ": there is no such device; the last is %s]", wanted->backend,
+         wanted->index, plugin->devices[plugin->device_count - 1].id);
     return NULL;
 }
 
@@ -133,9 +139,9 @@ kbit_status kbit_device_open(kbit_context *context, const char *spec, kbit_devic
     TRY(check_syntax(source, spec));
 
     selection search = {.context = context};
-    preference wish;
-    for (rest = spec; !*device && text_next_word(&rest, word) && parse_preference(word, &wish);)
-        *device = choose(&search, &wish);
+    preference wanted;
+    for (rest = spec; !*device && text_next_word(&rest, word) && parse_preference(word, &wanted);)
+        *device = choose(&search, &wanted);
     if (!*device)
         return FAIL(KBIT_ERROR_NO_DEVICE, "no device works for %s='%.200s':%s", source, spec,
                     search.reasons);

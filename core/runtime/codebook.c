@@ -2,23 +2,18 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/numerics/codebooks.h"
 #include "core/runtime/device.h"
 
 const float *kbit_codebook_values(kbit_codebook_id id, int *size) {
-    static const struct {
-        const float *values;
-        int size;
-    } standard[STANDARD_CODEBOOKS + 1] = {
-        [KBIT_CODEBOOK_NF4] = {nf4_values, CODEBOOK4_SIZE},
-        [KBIT_CODEBOOK_FP4] = {fp4_values, CODEBOOK4_SIZE},
-        [KBIT_CODEBOOK_DYNAMIC_SIGNED] = {dynamic_signed_values, CODEBOOK8_SIZE},
-        [KBIT_CODEBOOK_DYNAMIC_UNSIGNED] = {dynamic_unsigned_values, CODEBOOK8_SIZE},
-    };
-    const size_t index = (size_t)id < COUNT_OF(standard) ? id : 0;
+    const standard_codebook *standard =
+        &standard_codebooks[(size_t)id <= STANDARD_CODEBOOKS ? id : 0];
     if (size)
-        *size = standard[index].size;
-    return standard[index].values;
+        *size = standard->size;
+    return standard->values;
+}
+
+static bool is_shown_to_plugin(const codebook_record *record) {
+    return record->abi_minor <= record->device->table->understood_minor;
 }
 
 static kbit_status create(kbit_device *device, const float *values, int size,
@@ -28,13 +23,14 @@ static kbit_status create(kbit_device *device, const float *values, int size,
         return OUT_OF_MEMORY();
     record->device = device;
     record->standard_id = standard_id;
+    record->abi_minor = standard_codebooks[standard_id].abi_minor;
     memcpy(record->values, values, (size_t)size * sizeof *values);
     kbit_codebook *shown = &record->shown.value;
     *shown = (kbit_codebook){sizeof *shown, record->values, size, .sorted = true};
     for (int i = 1; i < size; i++)
         shown->sorted = shown->sorted && values[i] >= values[i - 1];
     const kbit_plugin *table = device->table;
-    const kbit_status status = table->codebook_create
+    const kbit_status status = table->codebook_create && is_shown_to_plugin(record)
                                    ? table->codebook_create(device->state, shown, &shown->state)
                                    : KBIT_OK;
     if (status == KBIT_OK)
@@ -46,7 +42,7 @@ static kbit_status create(kbit_device *device, const float *values, int size,
 
 static void destroy(const kbit_codebook *codebook) {
     const kbit_device *device = codebook_record_of(codebook)->device;
-    if (device->table->codebook_destroy)
+    if (device->table->codebook_destroy && is_shown_to_plugin(codebook_record_of(codebook)))
         device->table->codebook_destroy(device->state, codebook->state);
     free((void *)codebook);
 }

@@ -3,13 +3,8 @@
 
 #include <stdatomic.h>
 
+#include "common/numerics/codebooks.h"
 #include "core/runtime/context.h"
-
-enum {
-    STANDARD_CODEBOOKS = KBIT_CODEBOOK_DYNAMIC_UNSIGNED,
-    CODEBOOK4_SIZE = 16,
-    CODEBOOK8_SIZE = 256
-};
 
 /* What kbit_alloc has given out. */
 typedef struct {
@@ -45,6 +40,7 @@ typedef struct {
     PADDED(kbit_codebook) shown;
     kbit_device *device;
     kbit_codebook_id standard_id; /* 0 for the caller's own */
+    uint32_t abi_minor;           /* the version that added it; an older plugin is never shown it */
     float values[CODEBOOK8_SIZE];
 } codebook_record;
 

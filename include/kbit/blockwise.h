@@ -52,6 +52,9 @@ typedef struct kbit_weight4 {
     const float *device_nested_offset;    /* optional: read instead of nested_offset */
     const kbit_codebook *codebook;        /* 16 values; NULL is the standard one of `type` */
     const kbit_codebook *nested_codebook; /* 256 values; NULL is the signed dynamic one */
+    /* Since 1.1. Optional, ceil(B / 256): an offset for each nested absmax, read instead of the two
+     * above. With it, experts that were quantized apart can be joined without loss. */
+    const float *nested_offsets;
 } kbit_weight4;
 
 /* Writes plain scales if `absmax` is set, or else nested ones. With plain scales a block that holds

@@ -88,6 +88,10 @@ typedef struct kbit_matmul_args {
     const void *bias; /* optional, n */
     void *y;
     int64_t ld_y;
+    /* Since 1.1. With groups, w holds that many matrices, whose rows are all ld_w apart, and the
+     * offsets and the bias are those of kbit_matmul4_grouped_args. */
+    int64_t groups;
+    const int64_t *offsets;
 } kbit_matmul_args;
 
 KBIT_END_DECLS

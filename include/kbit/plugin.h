@@ -146,7 +146,18 @@ typedef struct kbit_plugin {
     /* Optional. As kbit_device_adopt, before or after `prepare` but never during it. It is offered
      * to each device in turn; one that the handles do not name returns KBIT_ERROR_NO_DEVICE. */
     kbit_status (*adopt)(void *device, const kbit_native_device *native);
+
+    /* Since 1.1. The newest minor version whose formats, codebooks and fields the slots either
+     * serve or decline. A call that needs a later one never reaches the plugin: the core falls
+     * back. Write the number, not KBIT_ABI_MINOR, so that a rebuild against newer headers claims
+     * nothing new. */
+    uint32_t understood_minor;
+    /* Since 1.1. Among devices of one kind, "auto" takes that of the plugin with the highest. */
+    int32_t priority;
 } kbit_plugin;
+
+/* The priority of kbit's own plugins. */
+enum { KBIT_PRIORITY_BUILT_IN = 100 };
 
 /* Gets the core's ABI version and returns a static table, without touching a driver. The core reads
  * the table's own version before anything else, so a plugin may return it whatever it is given. */

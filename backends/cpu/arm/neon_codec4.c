@@ -4,6 +4,7 @@
 #include "backends/cpu/vector/decode4.h"
 
 enum {
+    MAGNITUDES = CODES4 / 2,
     PATH_BITS = 4,
     PATH_SHIFT = 2,    /* which makes a path the offset of a float */
     BATCH_BLOCKS = 16, /* whose scales are found before any is coded, to hide their latency */
@@ -17,34 +18,35 @@ typedef struct {
     uint8_t codes[CODES4]; /* by path */
 } code4_search;
 
-/* FP4 mirrors its thresholds, so that it is searched as NF4 is. -v exceeds t unless v exceeds the
- * float below -t. */
-static void mirror_fp4(float thresholds[CODES4 - 1], uint8_t codes[CODES4]) {
-    for (int rank = 0; rank < FP4_SIGN; rank++) {
-        const float below = rank ? fp4_thresholds[rank - 1] : 0.0F;
-        thresholds[FP4_SIGN - 1 + rank] = below;
-        thresholds[FP4_SIGN - 1 - rank] = f32_from_bits(f32_bits(-below) + 1);
-        codes[FP4_SIGN + rank] = FP4_CODES_BY_RANK >> 4 * rank & 0xfU;
-        codes[FP4_SIGN - 1 - rank] = codes[FP4_SIGN + rank] | FP4_SIGN;
+/* The thresholds of a magnitude are mirrored, so that one search serves both kinds. -v exceeds t
+ * unless v exceeds the float below -t. */
+static void mirror(const encoder4 *encoder, float thresholds[CODES4 - 1], uint8_t codes[CODES4]) {
+    for (int rank = 0; rank < MAGNITUDES; rank++) {
+        const float below = rank ? encoder->thresholds[rank - 1] : 0.0F;
+        thresholds[MAGNITUDES - 1 + rank] = below;
+        thresholds[MAGNITUDES - 1 - rank] = f32_from_bits(f32_bits(-below) + 1);
+        codes[MAGNITUDES + rank] = encoder->codes_by_rank >> 4 * rank & 0xfU;
+        codes[MAGNITUDES - 1 - rank] = codes[MAGNITUDES + rank] | CODE4_SIGN;
     }
 }
 
-static code4_search search_for(kbit_type4 type) {
+static code4_search search_for(const encoder4 *encoder) {
     static const uint8_t rank_by_path[CODES4] = {0, 8, 4, 12, 2, 10, 6, 14,
                                                  1, 9, 5, 13, 3, 11, 7, 15};
     float thresholds[CODES4 - 1];
-    uint8_t fp4_codes[CODES4];
-    if (type == KBIT_NF4)
-        nf4_thresholds(thresholds);
+    uint8_t signed_codes[CODES4];
+    if (encoder->has_sign_bit)
+        mirror(encoder, thresholds, signed_codes);
     else
-        mirror_fp4(thresholds, fp4_codes);
+        memcpy(thresholds, encoder->thresholds, sizeof thresholds);
     code4_search search = {0};
     for (int level = 0; level < PATH_BITS; level++)
         for (int path = 0; path < 1 << level; path++)
             search.thresholds[level][path] =
                 thresholds[rank_by_path[path] + (CODES4 / 2 >> level) - 1];
     for (int path = 0; path < CODES4; path++)
-        search.codes[path] = type == KBIT_NF4 ? rank_by_path[path] : fp4_codes[rank_by_path[path]];
+        search.codes[path] =
+            encoder->has_sign_bit ? signed_codes[rank_by_path[path]] : rank_by_path[path];
     return search;
 }
 
@@ -119,8 +121,8 @@ CPU_INLINE bool quantize_batch(uint8_t *codes, float *absmax, const void *src, k
 }
 
 static void quantize4(uint8_t *codes, float *absmax, const void *src, kbit_dtype dtype,
-                      int64_t count, int64_t block_size, kbit_type4 type) {
-    const code4_search search = search_for(type);
+                      int64_t count, int64_t block_size, const encoder4 *encoder) {
+    const code4_search search = search_for(encoder);
     for (int64_t at = 0, span = 0; at < count; at += span) {
         const int64_t blocks = min64(BATCH_BLOCKS, (count - at) / block_size);
         const void *values = input_at(src, dtype, at);
@@ -131,7 +133,7 @@ static void quantize4(uint8_t *codes, float *absmax, const void *src, kbit_dtype
             WITH_DTYPE(dtype, done = quantize_batch(codes + at / 2, scales, values, DTYPE, blocks,
                                                     block_size, &search));
         if (!done)
-            portable_quantize4(codes + at / 2, scales, values, dtype, span, block_size, type);
+            portable_quantize4(codes + at / 2, scales, values, dtype, span, block_size, encoder);
     }
 }
 

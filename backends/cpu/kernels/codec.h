@@ -5,11 +5,9 @@
 #include "backends/cpu/kernels/weight4.h"
 #include "common/numerics/code_table.h"
 
-enum { FP4_SIGN = 8 };
-
 typedef struct {
     void (*quantize4)(uint8_t *codes, float *absmax, const void *src, kbit_dtype dtype,
-                      int64_t count, int64_t block_size, kbit_type4 type);
+                      int64_t count, int64_t block_size, const encoder4 *encoder);
     void (*decode4)(void *dst, kbit_dtype dtype, int64_t dst_stride, const cpu_weight4 *weight,
                     const cpu_region *region);
     /* For tiles of WORD_BF16: the same to bf16, but it may flush subnormals, as those tiles do. */
@@ -20,7 +18,7 @@ typedef struct {
                        const code_table *table, code_limits limits);
     void (*decode8)(void *dst, kbit_dtype dtype, const uint8_t *codes, int64_t count,
                     const float *values, float scale);
-    /* weight4_scale of `count` blocks, for a weight with nested scales. */
+    /* weight4_scale of `count` blocks, for a weight whose scales are bytes. */
     void (*nested_scales)(float *scales, const cpu_weight4 *weight, int64_t first, int64_t count);
 } cpu_codec_kernels;
 

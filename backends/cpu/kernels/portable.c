@@ -47,17 +47,15 @@ CPU_INLINE uint32_t thresholds_exceeded(const float *thresholds, uint32_t first_
     return rank;
 }
 
-CPU_INLINE uint32_t code4_of(kbit_type4 type, const float *nf4, float value) {
-    if (type == KBIT_NF4)
-        return thresholds_exceeded(nf4, CODES4 / 2, value);
-    const uint32_t rank = thresholds_exceeded(fp4_thresholds, CODES4 / 4, fabsf(value));
-    return (FP4_CODES_BY_RANK >> 4 * rank & 0xfU) + (value < 0.0F ? FP4_SIGN : 0);
+CPU_INLINE uint32_t code4_of(const encoder4 *encoder, float value) {
+    if (!encoder->has_sign_bit)
+        return thresholds_exceeded(encoder->thresholds, CODES4 / 2, value);
+    const uint32_t rank = thresholds_exceeded(encoder->thresholds, CODES4 / 4, fabsf(value));
+    return (encoder->codes_by_rank >> 4 * rank & 0xfU) + (value < 0.0F ? CODE4_SIGN : 0);
 }
 
 void portable_quantize4(uint8_t *codes, float *absmax, const void *src, kbit_dtype dtype,
-                        int64_t count, int64_t block_size, kbit_type4 type) {
-    float nf4[CODES4 - 1];
-    nf4_thresholds(nf4);
+                        int64_t count, int64_t block_size, const encoder4 *encoder) {
     for (int64_t first = 0; first < count; first += block_size) {
         const int64_t end = min64(first + block_size, count);
         const float largest =
@@ -69,7 +67,7 @@ void portable_quantize4(uint8_t *codes, float *absmax, const void *src, kbit_dty
             uint32_t byte = 0;
             for (int64_t i = pair; i < pair + 2; i++) {
                 const float value = i < coded_end ? load_value(src, dtype, i) : 0.0F;
-                byte = byte << 4 | code4_of(type, nf4, block_normalize(scaling, value));
+                byte = byte << 4 | code4_of(encoder, block_normalize(scaling, value));
             }
             *codes++ = (uint8_t)byte;
         }
@@ -77,19 +75,22 @@ void portable_quantize4(uint8_t *codes, float *absmax, const void *src, kbit_dty
 }
 
 /* Copies table entries of `size` bytes for values [first, end) of the codes. */
-CPU_INLINE void look_up4(char *dst, const char *table, size_t size, const uint8_t *codes,
+CPU_INLINE void look_up4(char *dst, const char *table, size_t size, const cpu_weight4 *weight,
                          int64_t first, int64_t end) {
+    const uint8_t *codes = weight->codes;
+    const int even_shift = weight->traits & TRAIT_LOW_NIBBLE_FIRST ? 0 : 4;
+    const int odd_shift = 4 - even_shift;
     if (first & 1) {
-        memcpy(dst, table + size * (codes[first++ / 2] & 0xfU), size);
+        memcpy(dst, table + size * (codes[first++ / 2] >> odd_shift & 0xfU), size);
         dst += size;
     }
     for (int64_t byte = first / 2; byte < end / 2; byte++, dst += 2 * size) {
         const uint32_t pair = codes[byte];
-        memcpy(dst, table + size * (pair >> 4), size);
-        memcpy(dst + size, table + size * (pair & 0xfU), size);
+        memcpy(dst, table + size * (pair >> even_shift & 0xfU), size);
+        memcpy(dst + size, table + size * (pair >> odd_shift & 0xfU), size);
     }
     if (end & 1)
-        memcpy(dst, table + size * (codes[end / 2] >> 4), size);
+        memcpy(dst, table + size * (codes[end / 2] >> even_shift & 0xfU), size);
 }
 
 void portable_decode4_run(void *dst, kbit_dtype dtype, const cpu_weight4 *weight, int64_t first,
@@ -103,11 +104,11 @@ void portable_decode4_run(void *dst, kbit_dtype dtype, const cpu_weight4 *weight
             scaled[code] = weight->values[code] * scale;
         char *out = output_at(dst, dtype, at - first);
         if (dtype == KBIT_F32) {
-            look_up4(out, (const char *)scaled, sizeof *scaled, weight->codes, at, end);
+            look_up4(out, (const char *)scaled, sizeof *scaled, weight, at, end);
         } else {
             uint16_t rounded[CODES4];
             portable_narrow(rounded, dtype, scaled, CODES4);
-            look_up4(out, (const char *)rounded, sizeof *rounded, weight->codes, at, end);
+            look_up4(out, (const char *)rounded, sizeof *rounded, weight, at, end);
         }
         at = end;
     }

@@ -12,7 +12,7 @@ void portable_transpose(void *dst, int64_t dst_stride, const void *src, int64_t 
                         int64_t rows, int64_t columns);
 uint32_t portable_largest(const void *src, kbit_dtype dtype, int64_t count);
 void portable_quantize4(uint8_t *codes, float *absmax, const void *src, kbit_dtype dtype,
-                        int64_t count, int64_t block_size, kbit_type4 type);
+                        int64_t count, int64_t block_size, const encoder4 *encoder);
 void portable_decode4_run(void *dst, kbit_dtype dtype, const cpu_weight4 *weight, int64_t first,
                           int64_t count);
 void portable_encode8(uint8_t *codes, const void *src, kbit_dtype dtype, int64_t count,

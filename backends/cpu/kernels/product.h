@@ -93,7 +93,8 @@ typedef struct {
  * are transposed to [words][x_rows], and overwrites MAX_LANES sums for each. */
 typedef struct {
     cpu_dot4_kernel dots;
-    /* It takes cpu_dot4.nested for blocks of 2^this values, in MAX_LANES rows of whole steps. */
+    /* It takes cpu_dot4.nested for weights with no traits and blocks of 2^this values, in MAX_LANES
+     * rows of whole steps. */
     int nested_block_shift;
     /* A thread calls these round its calls of `multiply`. */
     void (*begin)(int x_rows);
@@ -107,8 +108,11 @@ typedef struct {
     int shift;
 } cpu_scale_rows;
 
-/* 4-bit products whose operands are rounded to int8, for K that are multiples of CODE_GROUP.
- * Both roundings fill rows of a panel up to a whole word_step, in an order of their own. */
+#define ROUNDED_TRAITS (TRAIT_BYTE_SCALES | TRAIT_NESTED_OFFSETS)
+
+/* 4-bit products whose operands are rounded to int8, for weights within ROUNDED_TRAITS whose K is a
+ * multiple of CODE_GROUP. Both roundings fill rows of a panel up to a whole word_step, in an order
+ * of their own. */
 typedef struct {
     cpu_dot4_kernel dots;
     cpu_tile_kernel tile; /* its name is NULL if there are no such kernels */

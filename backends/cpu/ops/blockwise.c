@@ -1,15 +1,22 @@
 /* The 4-bit and 8-bit codecs. */
 #include "backends/cpu/ops/ops.h"
 
+static nested_terms terms_of(const float *for_each, const float *for_all) {
+    return for_each ? (nested_terms){for_each, UINT64_MAX} : (nested_terms){for_all, 0};
+}
+
 cpu_weight4 cpu_weight4_from(const kbit_weight4 *weight) {
+    static const float one = 1.0F;
+    const float *offset =
+        weight->device_nested_offset ? weight->device_nested_offset : &weight->nested_offset;
     cpu_weight4 resolved = {
         .codes = weight->codes,
         .absmax = weight->absmax,
         .scale_codes = weight->scale_codes,
-        .nested_absmax = weight->nested_absmax,
-        .nested_values = weight->nested_codebook ? weight->nested_codebook->values : NULL,
-        .nested_offset =
-            weight->device_nested_offset ? *weight->device_nested_offset : weight->nested_offset,
+        .scale_values = weight->nested_codebook ? weight->nested_codebook->values : NULL,
+        .factors = terms_of(weight->nested_absmax, &one),
+        .offsets = terms_of(weight->nested_offsets, offset),
+        .traits = weight_traits(weight),
         .block_shift = __builtin_ctzll((unsigned long long)weight->block_size),
     };
     memcpy(resolved.values, weight->codebook->values, sizeof resolved.values);
@@ -36,7 +43,7 @@ static void quantize4_blocks(const void *context, int64_t first, int64_t end, in
     job->run->kernels->codec.quantize4(args->codes + start / 2, job->absmax + first,
                                        input_at(args->input, args->dtype, start), args->dtype,
                                        min64(end * args->block_size, args->count) - start,
-                                       args->block_size, args->type);
+                                       args->block_size, format_of(args->type)->encoder);
     if (!args->absmax || args->nonfinite_blocks)
         for (int64_t block = first; block < end; block++)
             absmax_sum_add(&job->sums[thread].sum, job->absmax[block]);

@@ -4,11 +4,19 @@
 
 #include "backends/cpu/threads/run.h"
 
-#define CPU_DECLARE_OP(constant, name)                                                             \
+/* The ops that have a kernel. */
+#define CPU_OPS(X)                                                                                 \
+    X(quantize4)                                                                                   \
+    X(dequantize4) X(quantize8) X(dequantize8) X(matmul) X(matmul4) X(matmul4_backward)            \
+        X(matmul4_grouped) X(matmul4_grouped_backward) X(int8_quantize) X(int8_outliers)           \
+            X(int8_dequantize) X(int8_matmul) X(int8_rescale) X(int8_linear) X(optimizer_step)
+
+#define CPU_DECLARE_OP(name)                                                                       \
     kbit_status cpu_##name(void *device, const kbit_##name##_args *args, kbit_call *call);
-KBIT_OPS(CPU_DECLARE_OP)
+CPU_OPS(CPU_DECLARE_OP)
 #undef CPU_DECLARE_OP
 
+/* The result points into `weight`, and reads none of its data. */
 cpu_weight4 cpu_weight4_from(const kbit_weight4 *weight);
 
 #endif

@@ -76,6 +76,13 @@ static void arrange_step(const dots_job *job, void *arranged, int64_t row, int64
     job->kernels->values.widen(values, input_at(x->data, x->dtype, x->first + row * x->stride + at),
                                x->dtype, count);
     memset(values + count, 0, (size_t)(job->kernel->step - count) * sizeof *values);
+    /* The kernels take the high nibble first, so the other order swaps its factors instead. */
+    const cpu_weight4 *weight = job->product->weights.data;
+    for (int64_t i = 0; weight->traits & TRAIT_LOW_NIBBLE_FIRST && i < count; i += 2) {
+        const float even = values[i];
+        values[i] = values[i + 1];
+        values[i + 1] = even;
+    }
     job->kernel->arrange(arranged, values);
 }
 
@@ -122,7 +129,7 @@ static void multiply_codes4_band(const dots_job *job, const cpu_sums *sums, floa
     const int64_t k = product->k;
     const int64_t first = product->weights.first + sums->column * k;
     const int64_t band_values = sums->columns * k;
-    const bool stay_nested = job->matrix && !weight->absmax &&
+    const bool stay_nested = job->matrix && !weight->absmax && !weight->traits &&
                              weight->block_shift == job->matrix->nested_block_shift &&
                              sums->columns == MAX_LANES && k % kernel->step == 0;
     if (!stay_nested) {

@@ -34,13 +34,13 @@ CPU_INLINE uint32_t largest_magnitude(const void *src, kbit_dtype dtype, int64_t
 CPU_INLINE void decode_nested_scales(vf (*look_up)(const float *values, const uint8_t *codes),
                                      float *scales, const cpu_weight4 *stored, int64_t first,
                                      int64_t count) {
-    const float *values = stored->nested_values;
+    const float *values = stored->scale_values;
     const uint8_t *codes = stored->scale_codes + first;
-    const float offset = stored->nested_offset;
     for (int64_t at = 0; at < count;) {
         const uint64_t nested = (uint64_t)(first + at) / KBIT_NESTED_BLOCK;
         const int64_t end = min64((int64_t)(nested + 1) * KBIT_NESTED_BLOCK - first, count);
-        const float absmax = stored->nested_absmax[nested];
+        const float absmax = nested_term(stored->factors, first + at);
+        const float offset = nested_term(stored->offsets, first + at);
         for (; at + LANES <= end; at += LANES)
             v_store(scales, KBIT_F32, at, look_up(values, codes + at) * absmax + offset);
         for (; at < end; at++)

@@ -16,14 +16,13 @@ CPU_INLINE vf normalize(block_scaling scaling, vf values) {
 /* A bisection: level l holds the 2^l thresholds that the comparisons before it can lead to. */
 typedef struct {
     vf levels[SEARCH_LEVELS];
+    uint32_t codes_by_rank, zero_code;
 } search_tree;
 
-static search_tree tree_for(kbit_type4 type) {
-    float nf4[CODES4 - 1];
-    nf4_thresholds(nf4);
-    const float *thresholds = type == KBIT_NF4 ? nf4 : fp4_thresholds;
-    search_tree tree = {0};
-    for (int level = 0, gap = type == KBIT_NF4 ? CODES4 : CODES4 / 2; gap > 1; level++, gap /= 2)
+static search_tree tree_for(const encoder4 *encoder) {
+    const float *thresholds = encoder->thresholds;
+    search_tree tree = {.codes_by_rank = encoder->codes_by_rank, .zero_code = encoder->zero_code};
+    for (int level = 0, gap = (int)encoder->threshold_count + 1; gap > 1; level++, gap /= 2)
         for (int lane = 0; lane < LANES; lane++)
             tree.levels[level][lane] = thresholds[lane % (1 << level) * gap + gap / 2 - 1];
     return tree;
@@ -39,18 +38,17 @@ CPU_INLINE vu rank_of(const search_tree *tree, int levels, vf values) {
     return rank;
 }
 
-CPU_INLINE vu codes4_of(const search_tree *tree, kbit_type4 type, vf values) {
-    if (type == KBIT_NF4)
+CPU_INLINE vu codes4_of(const search_tree *tree, bool has_sign_bit, vf values) {
+    if (!has_sign_bit)
         return rank_of(tree, SEARCH_LEVELS, values);
     const vu rank = rank_of(tree, SEARCH_LEVELS - 1, (vf)((vu)values & F32_MAGNITUDE));
-    return (v_splat(FP4_CODES_BY_RANK) >> 4 * rank & 0xfU) | ((vu)(values < 0.0F) & FP4_SIGN);
+    return (v_splat(tree->codes_by_rank) >> 4 * rank & 0xfU) | ((vu)(values < 0.0F) & CODE4_SIGN);
 }
 
 CPU_INLINE void encode4(uint8_t *codes, const void *src, kbit_dtype dtype, int64_t count,
-                        const search_tree *tree, kbit_type4 type, float absmax) {
+                        const search_tree *tree, bool has_sign_bit, float absmax) {
     if (!f32_is_finite(absmax)) {
-        memset(codes, (int)(type == KBIT_NF4 ? NF4_ZERO_CODE : FP4_ZERO_CODE) * 0x11,
-               (size_t)count / 2);
+        memset(codes, (int)tree->zero_code * 0x11, (size_t)count / 2);
         return;
     }
     const block_scaling scaling = block_scaling_for(absmax, 1.0F);
@@ -59,15 +57,16 @@ CPU_INLINE void encode4(uint8_t *codes, const void *src, kbit_dtype dtype, int64
         for (int64_t line = 0; line < CODE_GROUP * dtype_bytes(dtype); line += CACHE_LINE)
             prefetch_at(input_at(src, dtype, at), PREFETCH_BYTES + line);
         UNROLLED_FOR (int64_t i = 0; i < GROUP_VECTORS; i++)
-            group[i] =
-                codes4_of(tree, type, normalize(scaling, v_load(src, dtype, at + i * LANES)));
+            group[i] = codes4_of(tree, has_sign_bit,
+                                 normalize(scaling, v_load(src, dtype, at + i * LANES)));
         v_store_codes4(codes, group);
     }
 }
 
 CPU_INLINE void quantize4_blocks(uint8_t *codes, float *absmax, const void *src, kbit_dtype dtype,
-                                 int64_t blocks, int64_t size, kbit_type4 type) {
-    const search_tree tree = tree_for(type);
+                                 int64_t blocks, int64_t size, const encoder4 *encoder,
+                                 bool has_sign_bit) {
+    const search_tree tree = tree_for(encoder);
     const int64_t batch = ceil_div(BATCH_VALUES, size);
     for (int64_t first = 0; first < blocks; first += batch) {
         const int64_t end = min64(first + batch, blocks);
@@ -76,22 +75,22 @@ CPU_INLINE void quantize4_blocks(uint8_t *codes, float *absmax, const void *src,
                 absmax_from_bits(largest_magnitude(input_at(src, dtype, i * size), dtype, size));
         for (int64_t i = first; i < end; i++)
             encode4(codes + i * (size / 2), input_at(src, dtype, i * size), dtype, size, &tree,
-                    type, absmax[i]);
+                    has_sign_bit, absmax[i]);
     }
 }
 
 static void quantize4(uint8_t *codes, float *absmax, const void *src, kbit_dtype dtype,
-                      int64_t count, int64_t block_size, kbit_type4 type) {
+                      int64_t count, int64_t block_size, const encoder4 *encoder) {
     const int64_t blocks = count / block_size;
-    if (type == KBIT_NF4)
+    if (!encoder->has_sign_bit)
         WITH_DTYPE(dtype,
-                   quantize4_blocks(codes, absmax, src, DTYPE, blocks, block_size, KBIT_NF4));
+                   quantize4_blocks(codes, absmax, src, DTYPE, blocks, block_size, encoder, false));
     else
         WITH_DTYPE(dtype,
-                   quantize4_blocks(codes, absmax, src, DTYPE, blocks, block_size, KBIT_FP4));
+                   quantize4_blocks(codes, absmax, src, DTYPE, blocks, block_size, encoder, true));
     const int64_t done = blocks * block_size;
     portable_quantize4(codes + done / 2, absmax + blocks, input_at(src, dtype, done), dtype,
-                       count - done, block_size, type);
+                       count - done, block_size, encoder);
 }
 
 CPU_INLINE void decode_group(void *dst, kbit_dtype dtype, const code4_table *table,

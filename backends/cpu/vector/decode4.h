@@ -14,17 +14,31 @@ typedef struct {
     group_decoder decode;
     kbit_dtype dtype;
     int64_t span; /* values that share a scale: one or two groups */
-    bool nested;
+    enum { SCALES_F32, SCALES_BYTES, SCALES_EITHER } scales;
+    bool low_nibble_first;
 } decode_style;
+
+/* The group decoders take the high nibble first. */
+CPU_INLINE void decode_in_order(decode_style style, void *dst, const code4_table *table,
+                                const uint8_t *codes, float scale) {
+    typedef uint32_t group_words __attribute__((vector_size(CODE_GROUP / 2)));
+    group_words swapped;
+    if (style.low_nibble_first) {
+        memcpy(&swapped, codes, sizeof swapped);
+        swapped = (swapped >> 4 & 0x0f0f0f0fU) | (swapped << 4 & 0xf0f0f0f0U);
+        codes = (const uint8_t *)&swapped;
+    }
+    style.decode(dst, style.dtype, table, codes, scale);
+}
 
 /* Each row of the region starts and ends on a multiple of the span. */
 CPU_INLINE void decode_spans(decode_style style, void *dst, int64_t dst_stride,
                              const cpu_weight4 *stored, cpu_region region) {
     const code4_table table = v_table(stored->values);
     cpu_weight4 weight = *stored;
-    if (style.nested)
+    if (style.scales == SCALES_BYTES)
         weight.absmax = NULL;
-    else if (!weight.absmax)
+    else if (style.scales == SCALES_F32 && !weight.absmax)
         __builtin_unreachable();
     for (int64_t row = 0; row < region.rows; row++) {
         const int64_t first = region.first + row * region.stride;
@@ -36,7 +50,7 @@ CPU_INLINE void decode_spans(decode_style style, void *dst, int64_t dst_stride,
             const float scale = weight4_scale(&weight, at >> weight.block_shift);
             prefetch_at(codes, (upcoming - first) >> 1);
             UNROLLED_FOR (int64_t i = 0; i < style.span; i += CODE_GROUP) {
-                style.decode(out, style.dtype, &table, codes, scale);
+                decode_in_order(style, out, &table, codes, scale);
                 codes += CODE_GROUP / 2;
                 out = output_at(out, style.dtype, CODE_GROUP);
             }
@@ -46,10 +60,15 @@ CPU_INLINE void decode_spans(decode_style style, void *dst, int64_t dst_stride,
 
 CPU_INLINE void decode_aligned(group_decoder decode, kbit_dtype dtype, int64_t span, void *dst,
                                int64_t dst_stride, const cpu_weight4 *weight, cpu_region region) {
-    if (weight->absmax)
-        decode_spans((decode_style){decode, dtype, span, false}, dst, dst_stride, weight, region);
+    if (weight->traits & TRAIT_LOW_NIBBLE_FIRST)
+        decode_spans((decode_style){decode, dtype, CODE_GROUP, SCALES_EITHER, true}, dst,
+                     dst_stride, weight, region);
+    else if (weight->absmax)
+        decode_spans((decode_style){decode, dtype, span, SCALES_F32, false}, dst, dst_stride,
+                     weight, region);
     else
-        decode_spans((decode_style){decode, dtype, span, true}, dst, dst_stride, weight, region);
+        decode_spans((decode_style){decode, dtype, span, SCALES_BYTES, false}, dst, dst_stride,
+                     weight, region);
 }
 
 CPU_INLINE bool is_in_pairs(const cpu_weight4 *weight, const cpu_region *region) {

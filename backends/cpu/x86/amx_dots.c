@@ -99,7 +99,8 @@ CPU_INLINE void multiply_one(const cpu_dot4 *dot, step_buffer *ring, uint64_t st
 typedef struct {
     int64_t rows, groups;
     int scale_shift;
-    const cpu_weight4 *nested;
+    const cpu_weight4 *nested; /* a weight with no traits, whose scales are decoded here */
+    float offset;
 } step_form;
 
 /* The codebook times the scale of a group. `first` is the step's first scale or block. */
@@ -108,10 +109,10 @@ CPU_INLINE vf group_table(const cpu_dot4 *dot, const decoder *d, step_form form,
     const int64_t within = group * CODE_GROUP >> form.scale_shift;
     if (!form.nested)
         return d->values * (dot->scales + first)[within];
-    const float code = form.nested->nested_values[(form.nested->scale_codes + first)[within]];
+    const float code = form.nested->scale_values[(form.nested->scale_codes + first)[within]];
     return v_fma(X86(set1_ps)(code),
-                 d->values * form.nested->nested_absmax[first / KBIT_NESTED_BLOCK],
-                 d->values * form.nested->nested_offset);
+                 d->values * form.nested->factors.values[first / KBIT_NESTED_BLOCK],
+                 d->values * form.offset);
 }
 
 CPU_INLINE void advance(const cpu_dot4 *dot, step_buffer *ring, const decoder *d, int64_t step,
@@ -146,19 +147,21 @@ CPU_INLINE void advance_all(const cpu_dot4 *dot, step_buffer *ring) {
     const int64_t whole_steps = dot->rows == SIDE ? dot->k / STEP : 0;
     if (dot->nested) {
         const cpu_weight4 nested = *dot->nested;
+        const float offset = nested_term(nested.offsets, 0);
         for (int64_t step = 0; step < whole_steps; step++)
-            advance(dot, ring, &d, step, (step_form){SIDE, STEP_TILES, USUAL_SCALE_SHIFT, &nested});
+            advance(dot, ring, &d, step,
+                    (step_form){SIDE, STEP_TILES, USUAL_SCALE_SHIFT, &nested, offset});
         return;
     }
     for (int64_t step = 0; step * STEP < dot->k; step++) {
         if (step >= whole_steps)
             advance(dot, ring, &d, step,
                     (step_form){dot->rows, (dot->k - step * STEP) / CODE_GROUP, dot->scale_shift,
-                                NULL});
+                                NULL, 0});
         else if (dot->scale_shift == USUAL_SCALE_SHIFT)
-            advance(dot, ring, &d, step, (step_form){SIDE, STEP_TILES, USUAL_SCALE_SHIFT, NULL});
+            advance(dot, ring, &d, step, (step_form){SIDE, STEP_TILES, USUAL_SCALE_SHIFT, NULL, 0});
         else
-            advance(dot, ring, &d, step, (step_form){SIDE, STEP_TILES, dot->scale_shift, NULL});
+            advance(dot, ring, &d, step, (step_form){SIDE, STEP_TILES, dot->scale_shift, NULL, 0});
     }
 }
 

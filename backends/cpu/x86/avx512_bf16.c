@@ -33,7 +33,6 @@ static void decode_nested_pairs(uint16_t *dst, int64_t dst_stride, const cpu_wei
                                 cpu_region region) {
     const cpu_weight4 weight = *stored;
     const vf values = v_table(stored->values).values;
-    const vf offsets = values * weight.nested_offset;
     for (int64_t row = 0; row < region.rows; row++) {
         const int64_t first = region.first + row * region.stride;
         const int64_t upcoming = region.first + region.ahead + row * region.ahead_stride;
@@ -44,10 +43,11 @@ static void decode_nested_pairs(uint16_t *dst, int64_t dst_stride, const cpu_wei
         for (const uint64_t last = block + (uint64_t)region.columns / GROUP_PAIR; block < last;) {
             const uint64_t nested = block / KBIT_NESTED_BLOCK;
             const uint64_t end = min64((int64_t)(nested + 1) * KBIT_NESTED_BLOCK, (int64_t)last);
-            const vf factors = values * weight.nested_absmax[nested];
+            const vf factors = values * nested_term(weight.factors, (int64_t)block);
+            const vf offsets = values * nested_term(weight.offsets, (int64_t)block);
             for (; block < end; block++, codes += GROUP_PAIR / 2, out += 2) {
                 const vf code =
-                    (vf)v_splat(f32_bits(weight.nested_values[weight.scale_codes[block]]));
+                    (vf)v_splat(f32_bits(weight.scale_values[weight.scale_codes[block]]));
                 const vu table = bf16_table(v_fma(code, factors, offsets));
                 prefetch_at(codes, (upcoming - first) >> 1);
                 store_group(out, table, codes);
@@ -59,7 +59,8 @@ static void decode_nested_pairs(uint16_t *dst, int64_t dst_stride, const cpu_wei
 
 static void decode4_for_tiles(void *dst, int64_t dst_stride, const cpu_weight4 *weight,
                               const cpu_region *region) {
-    if (!weight->absmax && 1 << weight->block_shift == GROUP_PAIR && is_in_pairs(weight, region))
+    if (weight4_fits(weight, TRAIT_NESTED_OFFSETS) && !weight->absmax &&
+        1 << weight->block_shift == GROUP_PAIR && is_in_pairs(weight, region))
         decode_nested_pairs(dst, dst_stride, weight, *region);
     else
         decode_region(decode_group, dst, KBIT_BF16, dst_stride, weight, region);

@@ -22,17 +22,17 @@ KB_FN uint32_t thresholds_exceeded(KB_LOCAL const quantize4_shared *shared, floa
     return shared->rank[bucket] + (value > shared->threshold[bucket] ? 1U : 0U);
 }
 
-KB_FN uint32_t encode_nibbles(KB_LOCAL const quantize4_shared *shared, bool is_fp4,
-                              block_scaling scaling, const float *values) {
+KB_FN uint32_t encode_nibbles(const quantize4_params *p, KB_LOCAL const quantize4_shared *shared,
+                              bool has_sign_bit, block_scaling scaling, const float *values) {
     uint32_t word = 0;
     KB_UNROLL
     for (int i = 0; i < 8; i++) {
         const float value = block_normalize(scaling, values[i]);
         uint32_t code;
-        if (is_fp4) {
+        if (has_sign_bit) {
             const float magnitude = f32_from_bits(f32_magnitude_bits(value));
-            code = FP4_CODES_BY_RANK >> (4 * thresholds_exceeded(shared, magnitude)) & 7U;
-            code += value < 0.0F ? 8U : 0U;
+            code = p->codes_by_rank >> (4 * thresholds_exceeded(shared, magnitude)) & 7U;
+            code += value < 0.0F ? CODE4_SIGN : 0U;
         } else {
             code = thresholds_exceeded(shared, value);
         }
@@ -41,13 +41,13 @@ KB_FN uint32_t encode_nibbles(KB_LOCAL const quantize4_shared *shared, bool is_f
     return word;
 }
 
-KB_FN uint64_t encode_run4(KB_LOCAL const quantize4_shared *shared, bool is_fp4, float absmax,
-                           const float *run) {
+KB_FN uint64_t encode_run4(const quantize4_params *p, KB_LOCAL const quantize4_shared *shared,
+                           bool has_sign_bit, float absmax, const float *run) {
     if (!f32_is_finite(absmax))
-        return (is_fp4 ? FP4_ZERO_CODE : NF4_ZERO_CODE) * 0x1111111111111111UL;
+        return p->zero_code * (uint64_t)0x1111111111111111UL;
     const block_scaling scaling = block_scaling_for(absmax, 1.0F);
-    return encode_nibbles(shared, is_fp4, scaling, run) |
-           (uint64_t)encode_nibbles(shared, is_fp4, scaling, run + 8) << 32;
+    return encode_nibbles(p, shared, has_sign_bit, scaling, run) |
+           (uint64_t)encode_nibbles(p, shared, has_sign_bit, scaling, run + 8) << 32;
 }
 
 KB_FN void quantize4(const quantize4_params *p, int dtype, KB_LOCAL quantize4_shared *shared) {
@@ -68,8 +68,8 @@ KB_FN void quantize4(const quantize4_params *p, int dtype, KB_LOCAL quantize4_sh
         if (p->absmax && valid && (thread_id() & (width - 1)) == 0)
             p->absmax[index >> p->block_shift] = absmax;
         if (p->codes) {
-            const uint64_t word = p->is_fp4 ? encode_run4(shared, true, absmax, run)
-                                            : encode_run4(shared, false, absmax, run);
+            const uint64_t word = p->has_sign_bit ? encode_run4(p, shared, true, absmax, run)
+                                                  : encode_run4(p, shared, false, absmax, run);
             store_word(p->codes + (index >> 1), (valid + 1) / 2, word);
         }
     }
@@ -107,7 +107,7 @@ KB_FN void dequantize4(const dequantize4_params *p, int dtype, KB_LOCAL float *v
             }
             KB_UNROLL
             for (int i = 0; i < DECODE_STEPS; i++) {
-                scale_nibbles(values, words[i], scales[i], out);
+                scale_nibbles(weight, values, words[i], scales[i], out);
                 store8(dtype, p->output, start + i * DECODE_STEP, 8, out);
             }
         } else {
@@ -115,7 +115,7 @@ KB_FN void dequantize4(const dequantize4_params *p, int dtype, KB_LOCAL float *v
             for (int i = 0; i < DECODE_STEPS; i++) {
                 const int64_t at = start + i * DECODE_STEP;
                 const int valid = valid_part(p->count - at, 8);
-                decode8(weight, values, offset, p->first + at, valid, out);
+                decode_run4(weight, values, offset, p->first + at, valid, out);
                 store8(dtype, p->output, at, valid, out);
             }
         }

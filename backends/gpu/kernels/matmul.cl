@@ -24,7 +24,7 @@ KB_FN void gemv_accumulate(const matmul_params *p, int batch, KB_LOCAL const flo
         KB_UNROLL
         for (int c = 0; c < GEMV_THREAD_ROWS; c++) {
             const int64_t index = min_i64(column + c, p->width - 1) * p->depth + k;
-            decode8(&p->weight, values, offset, index, valid, w[c]);
+            decode_run4(&p->weight, values, offset, index, valid, w[c]);
         }
         KB_UNROLL
         for (int r = 0; r < batch; r++) {
@@ -106,7 +106,7 @@ KB_FN void load_tile_weights(const matmul_params *p, KB_LOCAL const float *value
     if (p->is_dense)
         load8(p->dtype, p->dense, index, valid, out);
     else
-        decode8(&p->weight, values, weight_offset(&p->weight), index, valid, out);
+        decode_run4(&p->weight, values, weight_offset(&p->weight), index, valid, out);
 }
 
 KB_FN void multiply_slice(KB_LOCAL const tile_shared *shared, float *sums) {

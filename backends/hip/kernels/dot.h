@@ -92,7 +92,8 @@ KB_FN void dot_chunks(const matmul_params *p, int dtype, int batch, const byte_t
         uint32_t pairs[DOT_WAVE_COLUMNS][4];
         KB_UNROLL
         for (int c = 0; c < DOT_WAVE_COLUMNS; c++)
-            decode_pairs(tables, chunk_word(codes[c], word), pairs[c]);
+            decode_pairs(tables, high_nibble_first(&p->weight, chunk_word(codes[c], word)),
+                         pairs[c]);
         KB_UNROLL
         for (int r = 0; r < batch; r++) {
             const u32x4 inputs = ((KB_GLOBAL const u32x4 *)(x[r] + k))[word];

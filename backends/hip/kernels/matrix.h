@@ -185,7 +185,7 @@ KB_FN void stage_weights(const matmul_params *p, const matrix_tile *tile,
     KB_UNROLL
     for (int word = 0; word < 4; word++) {
         float w[8];
-        scale_nibbles(values, chunk_word(chunk->codes, word), chunk->scale, w);
+        scale_nibbles(&p->weight, values, chunk_word(chunk->codes, word), chunk->scale, w);
         KB_UNROLL
         for (int i = 0; i < 4; i++)
             decoded[word][i] = narrow_pair(tile->type, w[2 * i], w[2 * i + 1]);

@@ -1,0 +1,47 @@
+#include "common/numerics/formats.h"
+
+/* The midpoints of neighbouring values of the codebook, in f32. */
+static const encoder4 nf4_encoder = {
+    .zero_code = 7,
+    .threshold_count = 15,
+    .thresholds = {-0.8480964F, -0.6106329F, -0.45999527F, -0.33967942F, -0.2346074F, -0.13791174F,
+                   -0.045525018F, 0.03979015F, 0.12025525F, 0.20352125F, 0.29201376F, 0.38931254F,
+                   0.50166345F, 0.6427869F, 0.86147845F},
+};
+
+static const encoder4 fp4_encoder = {
+    .has_sign_bit = true,
+    .codes_by_rank = 0x32547610U,
+    .threshold_count = 7,
+    .thresholds = {0.00260417F, 0.0859375F, 0.20833333F, 0.29166667F, 0.4166667F, 0.583333F,
+                   0.8333333F},
+};
+
+const weight_format weight_formats[] = {
+    {.type = KBIT_NF4,
+     .name = "NF4",
+     .codebook = KBIT_CODEBOOK_NF4,
+     .scale_codebook = KBIT_CODEBOOK_DYNAMIC_SIGNED,
+     .smallest_block = KBIT_BLOCK4_MIN,
+     .largest_block = KBIT_BLOCK4_MAX,
+     .encoder = &nf4_encoder},
+    {.type = KBIT_FP4,
+     .name = "FP4",
+     .codebook = KBIT_CODEBOOK_FP4,
+     .scale_codebook = KBIT_CODEBOOK_DYNAMIC_SIGNED,
+     .smallest_block = KBIT_BLOCK4_MIN,
+     .largest_block = KBIT_BLOCK4_MAX,
+     .encoder = &fp4_encoder},
+    {0},
+};
+
+const weight_format *format_of(kbit_type4 type) {
+    for (const weight_format *format = weight_formats; format->name; format++)
+        if (format->type == type)
+            return format;
+    return NULL;
+}
+
+uint32_t weight_traits(const kbit_weight4 *weight) {
+    return format_of(weight->type)->traits | (weight->nested_offsets ? TRAIT_NESTED_OFFSETS : 0);
+}
