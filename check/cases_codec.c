@@ -129,7 +129,7 @@ static void quantize4_case(check_case *c, int64_t count, int64_t block_size, boo
     case_run(c);
 }
 
-static void dequantize4_case(check_case *c, int64_t count, int64_t block_size, bool nested) {
+static void dequantize4_case(check_case *c, int64_t count, int64_t block_size, weight_kind kind) {
     kbit_dequantize4_args *args = &c->args.dequantize4;
     const int64_t firsts[] = {0, 0, 0, 1, 8, 31, block_size, 255 * block_size + 33};
     const bool aligned = c->place == PLACE_ALIGNED;
@@ -139,15 +139,15 @@ static void dequantize4_case(check_case *c, int64_t count, int64_t block_size, b
     if (c->tiles.values || (aligned && args->first % block_size))
         args->first = 0;
     args->weight = &c->weight;
-    c->family = (int)block_size + nested;
+    c->family = (int)block_size + (int)kind;
     case_describe(c, " count=%" PRId64 " first=%" PRId64, count, args->first);
-    weight4 w = weight4_declare(c, args->first + count, block_size, nested, case_pick(c, 2));
+    weight4 w = weight4_declare(c, args->first + count, block_size, kind, case_pick(c, 2));
     buffer *output = OUTPUT_VECTOR(c, args, output, c->type, count);
     if (!case_wanted(c))
         return;
 
     weight4_fill(c, &w);
-    buffer *scales = nested ? w.nested_absmax : w.absmax;
+    buffer *scales = w.absmax ? w.absmax : w.nested_absmax;
     for (int64_t i = 0; i < scales->columns; i++)
         if (case_pick(c, 4) == 0)
             buffer_set(scales, 0, i,
@@ -163,6 +163,17 @@ static void codec4_case(check_suite *suite, kbit_op op, kbit_dtype dtype, placem
         quantize4_case(c, count, block_size, variant & 2 ? BOOK_FP4 : BOOK_NF4, variant & 1);
     else
         dequantize4_case(c, count, block_size, variant & 1);
+}
+
+/* The kinds of weight that quantize4 does not write. */
+static void decode_only_cases(check_suite *suite, weight_kind kind, kbit_dtype dtype) {
+    static const int64_t counts[] = {8192 + 192, 2 * LONG_COUNT + 77, 0, 1, 3, 31, 32, 65,
+                                     2209,       LONG_COUNT};
+    for (int i = 0; i < COUNT_OF(counts); i++) {
+        const placement place = i < 2 ? PLACE_ALIGNED : (i + dtype) % PLACE_COUNT;
+        dequantize4_case(case_begin(suite, KBIT_OP_DEQUANTIZE4, dtype, place), counts[i],
+                         USUAL_BLOCK4, kind);
+    }
 }
 
 void cases_codec4(check_suite *suite, kbit_op op) {
@@ -189,6 +200,12 @@ void cases_codec4(check_suite *suite, kbit_op op) {
         if (dtype == KBIT_BF16)
             codec4_case(suite, op, dtype, PLACE_ALIGNED,
                         (int64_t)(KBIT_NESTED_BLOCK + 2) * KBIT_BLOCK4_MAX, KBIT_BLOCK4_MAX, 1);
+    }
+    for (weight_kind kind = WEIGHT_JOINED; op == KBIT_OP_DEQUANTIZE4 && kind < WEIGHT_KINDS;
+         kind++) {
+        FOR_EACH_DTYPE(dtype) {
+            decode_only_cases(suite, kind, dtype);
+        }
     }
 }
 

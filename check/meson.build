@@ -11,6 +11,7 @@ check_dep = declare_dependency(
     'numbers.c',
     'operands.c',
     'product.c',
+    'product_case.c',
     'report.c',
     'runner.c',
     'step_reference.c',

@@ -8,21 +8,22 @@
 #define SCALE_CENTRE 0.3
 #define SCALE_SPREAD 0.2
 
-weight4 weight4_declare(check_case *c, int64_t count, int64_t block_size, bool nested, bool usual) {
+weight4 weight4_declare(check_case *c, int64_t count, int64_t block_size, weight_kind kind,
+                        bool usual) {
+    static const char *const kind_names[] = {"plain", "nested", "joined"};
     kbit_weight4 *weight = &c->weight;
     const int64_t blocks = blocks_of(count, block_size);
-    weight4 w = {.count = count, .nested_book = BOOK_SIGNED};
+    weight4 w = {.count = count, .kind = kind, .nested_book = BOOK_SIGNED};
     weight->type = case_pick(c, 3) ? KBIT_NF4 : KBIT_FP4;
     weight->block_size = block_size;
     w.book = weight->type == KBIT_NF4 ? BOOK_NF4 : BOOK_FP4;
-    case_describe(c, " %s block=%" PRId64 " %s", book_name(w.book), block_size,
-                  nested ? "nested" : "plain");
+    case_describe(c, " %s block=%" PRId64 " %s", book_name(w.book), block_size, kind_names[kind]);
     if (!usual && case_pick(c, 2)) {
         w.book = case_pick(c, 3) ? BOOK_SHUFFLED4 : BOOK_NF4;
         case_use_codebook(c, &weight->codebook, w.book);
     }
     w.codes = INPUT_VECTOR(c, weight, codes, ELEMENT_U8, blocks_of(count, 2));
-    if (!nested) {
+    if (kind == WEIGHT_PLAIN) {
         w.absmax = INPUT_VECTOR(c, weight, absmax, ELEMENT_F32, blocks);
         return w;
     }
@@ -39,6 +40,8 @@ weight4 weight4_declare(check_case *c, int64_t count, int64_t block_size, bool n
         weight->nested_offset = -5.0F;
         case_describe(c, " device-offset");
     }
+    if (kind == WEIGHT_JOINED)
+        w.offsets = INPUT_VECTOR(c, weight, nested_offsets, ELEMENT_F32, w.nested_absmax->columns);
     return w;
 }
 
@@ -52,6 +55,8 @@ void weight4_fill(check_case *c, weight4 *w) {
     fill_between(c, w->nested_absmax, SCALE_SPREAD / 2, SCALE_SPREAD);
     if (w->device_offset)
         fill_between(c, w->device_offset, SCALE_CENTRE, SCALE_CENTRE + SCALE_SPREAD);
+    if (w->offsets)
+        fill_between(c, w->offsets, SCALE_CENTRE, SCALE_CENTRE + SCALE_SPREAD);
 }
 
 void weight4_spoil(check_case *c, weight4 *w) {
@@ -60,14 +65,18 @@ void weight4_spoil(check_case *c, weight4 *w) {
         buffer_set(scales, 0, random_below(&c->random, scales->columns), NAN);
 }
 
+static float offset_of(const check_case *c, const weight4 *w, int64_t block) {
+    if (w->offsets)
+        return (float)buffer_get(w->offsets, 0, block / KBIT_NESTED_BLOCK);
+    return w->device_offset ? (float)buffer_get(w->device_offset, 0, 0) : c->weight.nested_offset;
+}
+
 static float scale_of(const check_case *c, const weight4 *w, int64_t block) {
     if (w->absmax)
         return (float)buffer_get(w->absmax, 0, block);
-    const float offset =
-        w->device_offset ? (float)buffer_get(w->device_offset, 0, 0) : c->weight.nested_offset;
     const float spread = book_get(w->nested_book)->values[w->scale_codes->data[block]] *
                          (float)buffer_get(w->nested_absmax, 0, block / KBIT_NESTED_BLOCK);
-    return spread + offset;
+    return spread + offset_of(c, w, block);
 }
 
 float *weight4_decode(check_case *c, const weight4 *w) {

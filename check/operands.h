@@ -6,15 +6,25 @@
 
 enum { BLOCK4_SIZES = 8, USUAL_BLOCK4 = 64, INT8_LIMIT = 127 };
 
+/* How a weight stores its scales. Most cases alternate between the first two. */
+typedef enum {
+    WEIGHT_PLAIN,
+    WEIGHT_NESTED,
+    WEIGHT_JOINED, /* nested, with an offset for each nested absmax */
+    WEIGHT_KINDS,
+} weight_kind;
+
 /* A random 4-bit tensor in `c->weight`. */
 typedef struct {
     int64_t count;
+    weight_kind kind;
     book_id book, nested_book;
-    buffer *codes, *absmax, *scale_codes, *nested_absmax, *device_offset;
+    buffer *codes, *absmax, *scale_codes, *nested_absmax, *device_offset, *offsets;
 } weight4;
 
-/* A `usual` weight has the standard codebooks. Cases alternate between plain and nested scales. */
-weight4 weight4_declare(check_case *c, int64_t count, int64_t block_size, bool nested, bool usual);
+/* A `usual` weight has the standard codebooks. */
+weight4 weight4_declare(check_case *c, int64_t count, int64_t block_size, weight_kind kind,
+                        bool usual);
 void weight4_fill(check_case *c, weight4 *w);
 
 /* Gives one block, or one run of nested blocks, a scale of NaN. */

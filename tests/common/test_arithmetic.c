@@ -3,6 +3,7 @@
 #include "common/numerics/blockwise.h"
 #include "common/numerics/code_table.h"
 #include "common/numerics/codebooks.h"
+#include "common/numerics/formats.h"
 #include "common/numerics/optimizer_rule.h"
 
 static void f16_round_trips_and_ties_go_to_even(void **unused) {
@@ -82,11 +83,19 @@ static void random_rounding_has_no_bias(void **unused) {
     assert_true(fabs(subnormal / DRAWS - 0.75) < 0.005);
 }
 
+static void nf4_thresholds_are_the_midpoints(void **unused) {
+    (void)unused;
+    const encoder4 *encoder = format_of(KBIT_NF4)->encoder;
+    for (int i = 0; i + 1 < CODES4; i++)
+        assert_true(encoder->thresholds[i] == (nf4_values[i] + nf4_values[i + 1]) * 0.5F);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(f16_round_trips_and_ties_go_to_even),
         cmocka_unit_test(buckets_find_the_same_code_as_bisection),
         cmocka_unit_test(the_mean_of_absmax_is_correctly_rounded),
+        cmocka_unit_test(nf4_thresholds_are_the_midpoints),
         cmocka_unit_test(random_rounding_has_no_bias),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -126,7 +126,7 @@ fake_settings *add_fake(void) {
     assert_non_null(module);
     fake_settings *controls = dlsym(module, "fake_controls");
     assert_non_null(controls);
-    *controls = (fake_settings){0};
+    *controls = (fake_settings){.understood_minor = KBIT_ABI_MINOR};
     return controls;
 }
 

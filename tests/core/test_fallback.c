@@ -6,6 +6,10 @@
 #include "tests/core/fixture.h"
 
 #define PARTS4 (OP_BIT(DEQUANTIZE4) | OP_BIT(MATMUL))
+#define PRODUCTS4 "matmul4,matmul4_backward,matmul4_grouped,matmul4_grouped_backward"
+#define PRODUCT4_BITS                                                                              \
+    (OP_BIT(MATMUL4) | OP_BIT(MATMUL4_BACKWARD) | OP_BIT(MATMUL4_GROUPED) |                        \
+     OP_BIT(MATMUL4_GROUPED_BACKWARD))
 #define PARTS8 (OP_BIT(INT8_QUANTIZE) | OP_BIT(INT8_MATMUL) | OP_BIT(INT8_RESCALE))
 
 enum { BLOCK = 64, WORKSPACE_LIMIT = 64000000 };
@@ -47,9 +51,20 @@ static void composed_ops_match_the_reference(void **state) {
     (void)state;
     fake_settings *fake = add_fake();
     fake->ops = PARTS4 | PARTS8;
-    assert_int_equal(run_harness("matmul4,matmul4_backward,int8_linear", "+"),
-                     OP_BIT(MATMUL4) | OP_BIT(MATMUL4_BACKWARD) | OP_BIT(INT8_LINEAR));
+    assert_int_equal(run_harness(PRODUCTS4 ",int8_linear", "+"),
+                     PRODUCT4_BITS | OP_BIT(INT8_LINEAR));
     assert_false(fake->saw_dirty_padding);
+}
+
+/* A dense product of 1.0 takes no offsets, so the core must read them, or else stage the call. */
+static void groups_are_composed_from_an_older_plugin(void **state) {
+    (void)state;
+    fake_settings *fake = add_fake();
+    fake->ops = PARTS4;
+    fake->understood_minor = 0;
+    assert_int_equal(run_harness("matmul4_grouped", "+"), 0);
+    fake->host_memory = true;
+    assert_int_equal(run_harness("matmul4_grouped", "+"), OP_BIT(MATMUL4_GROUPED));
 }
 
 /* y = [1, 2, 3] · [1, -1, 1] + 10 */
@@ -117,6 +132,37 @@ static void staging_warns_once_and_can_be_forbidden(void **state) {
     product.exec.flags = KBIT_EXEC_NO_STAGING;
     expect_unsupported(&product, "lacks matmul4, and KBIT_EXEC_NO_STAGING forbids");
     assert_int_equal(fake->copies, copies);
+}
+
+static void an_older_plugin_never_sees_a_newer_field(void **state) {
+    (void)state;
+    fake_settings *fake = add_fake();
+    fake->ops = PARTS4 | OP_BIT(MATMUL4);
+    for (uint32_t minor = 0; minor <= 1; minor++) {
+        fake->understood_minor = minor;
+        small_product product;
+        start_product(&product, OPTIONS());
+        product.weight.absmax = NULL;
+        product.weight.scale_codes = on_device(product.device, NULL, 1);
+        product.weight.nested_absmax = on_device(product.device, NULL, sizeof(float));
+        product.weight.nested_offsets = on_device(product.device, &(float){1}, sizeof(float));
+        expect_route(&product, minor ? KBIT_ROUTE_NATIVE : KBIT_ROUTE_STAGED);
+        assert_int_equal(fake->runs, minor);
+        assert_int_equal(times_logged("weight.nested_offsets needs ABI 1.1, and the fake plugin"),
+                         !minor);
+    }
+}
+
+static void a_silent_refusal_is_not_given_an_old_reason(void **state) {
+    (void)state;
+    fake_settings *fake = add_fake();
+    fake->ops = OP_BIT(MATMUL4);
+    fake->declines_silently = true;
+    small_product product;
+    start_product(&product, OPTIONS());
+    kbit_set_error(KBIT_ERROR_DEVICE, "an old reason");
+    expect_route(&product, KBIT_ROUTE_STAGED);
+    assert_contains(logged(), "the fake plugin declined the call, and gave no reason");
 }
 
 static void staging_needs_the_cpu_plugin(void **state) {
@@ -276,6 +322,9 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         FIXTURE_TEST(every_op_can_be_staged),
         FIXTURE_TEST(composed_ops_match_the_reference),
+        FIXTURE_TEST(groups_are_composed_from_an_older_plugin),
+        FIXTURE_TEST(an_older_plugin_never_sees_a_newer_field),
+        FIXTURE_TEST(a_silent_refusal_is_not_given_an_old_reason),
         FIXTURE_TEST(staging_warns_once_and_can_be_forbidden),
         FIXTURE_TEST(staging_needs_the_cpu_plugin),
         FIXTURE_TEST(host_memory_is_staged_in_place),

@@ -48,6 +48,18 @@ static void any_gpu_comes_before_the_cpu(void **state) {
     assert_string_not_equal(default_id(new_context(OPTIONS())), "cpu:0");
 }
 
+static void priority_comes_before_the_name(void **state) {
+    (void)state;
+    fake_settings *fake = add_fake();
+    add_plugin("kbit-acme.so", "discrete");
+    add_plugin("kbit-zed.so", "discrete");
+    assert_string_equal(default_id(own_context()), "acme:0");
+    fake->priority = 1;
+    assert_string_equal(default_id(own_context()), "fake:0");
+    fake->priority = -1;
+    assert_string_equal(kbit_device_id(open_device(own_context(), "auto,fake")), "acme:0");
+}
+
 static void only_its_index_selects_an_unsupported_device(void **state) {
     (void)state;
     add_plugin("kbit-mixed.so", "one-unsupported");
@@ -211,6 +223,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         FIXTURE_TEST(forms_that_select),
         FIXTURE_TEST(any_gpu_comes_before_the_cpu),
+        FIXTURE_TEST(priority_comes_before_the_name),
         FIXTURE_TEST(failure_gives_each_reason),
         FIXTURE_TEST(malformed_lists_are_refused),
         FIXTURE_TEST(option_then_kbit_then_bnb),

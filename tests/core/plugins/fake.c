@@ -86,6 +86,8 @@ static any_struct translate(const void *padded) {
 
 /* Only ops that hold no other pointer to host memory than a weight can be lent. */
 static kbit_status begin(kbit_op op, const void *args, kbit_call *call, any_struct moved[3]) {
+    if (fake_controls.declines_silently)
+        return KBIT_ERROR_UNSUPPORTED;
     if (fake_controls.declines >> op & 1)
         return services->fail(KBIT_ERROR_UNSUPPORTED, "the fake dislikes this shape");
     fake_controls.last_call = *call;
@@ -190,6 +192,8 @@ const kbit_plugin *kbit_plugin_entry(uint32_t abi_major, uint32_t abi_minor) {
                                 .codebook_create = codebook_create,
                                 .codebook_destroy = codebook_destroy,
                                 .runtime = fake_controls.host_memory ? NULL : &runtime,
-                                .ops = &ops.known};
+                                .ops = &ops.known,
+                                .understood_minor = fake_controls.understood_minor,
+                                .priority = fake_controls.priority};
     return &table.known;
 }

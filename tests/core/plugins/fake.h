@@ -16,6 +16,9 @@ typedef struct {
     bool host_memory;  /* it has no runtime table */
     int extra_bytes;   /* in its op table's struct_size: a newer plugin, or an older if negative */
     size_t workspace_wanted;
+    uint32_t understood_minor;
+    int32_t priority;
+    bool declines_silently;
     bool capturing;
     int failing_prepares;
 
