@@ -148,7 +148,9 @@ static void dequantize4_case(check_case *c, int64_t count, int64_t block_size, w
 
     weight4_fill(c, &w);
     buffer *scales = w.absmax ? w.absmax : w.nested_absmax;
-    for (int64_t i = 0; i < scales->columns; i++)
+    if (kind == WEIGHT_MXFP4)
+        fill_bytes(c, w.scale_codes);
+    for (int64_t i = 0; scales && i < scales->columns; i++)
         if (case_pick(c, 4) == 0)
             buffer_set(scales, 0, i,
                        case_pick(c, 4) ? any_magnitude(c, c->type) : special_value(c, ELEMENT_F32));

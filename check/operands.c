@@ -8,9 +8,22 @@
 #define SCALE_CENTRE 0.3
 #define SCALE_SPREAD 0.2
 
+static weight4 declare_mxfp4(check_case *c, int64_t count) {
+    weight4 w = {.count = count, .kind = WEIGHT_MXFP4};
+    c->weight.type = KBIT_MXFP4;
+    c->weight.block_size = MX_BLOCK;
+    case_describe(c, " mxfp4");
+    w.codes = INPUT_VECTOR(c, &c->weight, codes, ELEMENT_U8, blocks_of(count, 2));
+    w.scale_codes =
+        INPUT_VECTOR(c, &c->weight, scale_codes, ELEMENT_U8, blocks_of(count, MX_BLOCK));
+    return w;
+}
+
 weight4 weight4_declare(check_case *c, int64_t count, int64_t block_size, weight_kind kind,
                         bool usual) {
     static const char *const kind_names[] = {"plain", "nested", "joined"};
+    if (kind == WEIGHT_MXFP4)
+        return declare_mxfp4(c, count);
     kbit_weight4 *weight = &c->weight;
     const int64_t blocks = blocks_of(count, block_size);
     weight4 w = {.count = count, .kind = kind, .nested_book = BOOK_SIGNED};
@@ -47,6 +60,10 @@ weight4 weight4_declare(check_case *c, int64_t count, int64_t block_size, weight
 
 void weight4_fill(check_case *c, weight4 *w) {
     fill_bytes(c, w->codes);
+    if (w->kind == WEIGHT_MXFP4) {
+        fill_between(c, w->scale_codes, MX_BIAS - 6, MX_BIAS - 2);
+        return;
+    }
     if (w->absmax) {
         fill_between(c, w->absmax, SCALE_CENTRE - SCALE_SPREAD, SCALE_CENTRE + SCALE_SPREAD);
         return;
@@ -60,9 +77,10 @@ void weight4_fill(check_case *c, weight4 *w) {
 }
 
 void weight4_spoil(check_case *c, weight4 *w) {
-    buffer *scales = w->absmax ? w->absmax : w->nested_absmax;
+    const bool bytes = w->kind == WEIGHT_MXFP4;
+    buffer *scales = bytes ? w->scale_codes : w->absmax ? w->absmax : w->nested_absmax;
     if (scales->columns)
-        buffer_set(scales, 0, random_below(&c->random, scales->columns), NAN);
+        buffer_set(scales, 0, random_below(&c->random, scales->columns), bytes ? MX_NAN : NAN);
 }
 
 static float offset_of(const check_case *c, const weight4 *w, int64_t block) {
@@ -79,7 +97,25 @@ static float scale_of(const check_case *c, const weight4 *w, int64_t block) {
     return spread + offset_of(c, w, block);
 }
 
+/* From the bit fields, so that the library's tables are checked too. */
+static float mxfp4_value(const weight4 *w, int64_t index) {
+    const int code = w->codes->data[index / 2] >> (index % 2 * 4) & 15;
+    const int exponent = code >> 1 & 3, fraction = code & 1;
+    const int scale = w->scale_codes->data[index / MX_BLOCK];
+    const double magnitude = exponent ? ldexp(2 + fraction, exponent - 2) : fraction / 2.0;
+    return scale == MX_NAN ? NAN : (float)ldexp(code & 8 ? -magnitude : magnitude, scale - MX_BIAS);
+}
+
+static float *decode_mxfp4(check_case *c, const weight4 *w) {
+    float *values = case_scratch(c, w->count, sizeof *values);
+    for (int64_t i = 0; i < w->count; i++)
+        values[i] = mxfp4_value(w, i);
+    return values;
+}
+
 float *weight4_decode(check_case *c, const weight4 *w) {
+    if (w->kind == WEIGHT_MXFP4)
+        return decode_mxfp4(c, w);
     const float *table = book_get(w->book)->values;
     const int64_t block_size = c->weight.block_size;
     float *values = case_scratch(c, w->count, sizeof *values);

@@ -4,13 +4,21 @@
 
 #include "check/case.h"
 
-enum { BLOCK4_SIZES = 8, USUAL_BLOCK4 = 64, INT8_LIMIT = 127 };
+enum {
+    BLOCK4_SIZES = 8,
+    USUAL_BLOCK4 = 64,
+    MX_BLOCK = 32,
+    MX_BIAS = 127,
+    MX_NAN = 255,
+    INT8_LIMIT = 127
+};
 
 /* How a weight stores its scales. Most cases alternate between the first two. */
 typedef enum {
     WEIGHT_PLAIN,
     WEIGHT_NESTED,
     WEIGHT_JOINED, /* nested, with an offset for each nested absmax */
+    WEIGHT_MXFP4,
     WEIGHT_KINDS,
 } weight_kind;
 

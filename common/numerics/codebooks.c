@@ -1,6 +1,8 @@
 /* The standard codebooks. Checkpoints depend on these exact bits. */
 #include "common/numerics/codebooks.h"
 
+#include <math.h>
+
 const float nf4_values[16] = {
     -1.0F,         -0.6961928F, -0.52507305F, -0.3949175F, -0.28444138F, -0.18477343F,
     -0.091050036F, 0.0F,        0.0795803F,   0.1609302F,  0.2461123F,   0.33791524F,
@@ -125,9 +127,34 @@ const float dynamic_unsigned_values[256] = {
     0.9824219F,     0.9894531F,     0.9964844F,     1.0F,
 };
 
+static const float e2m1_values[16] = {0.0F,  0.5F,  1.0F,  1.5F,  2.0F,  3.0F,  4.0F,  6.0F,
+                                      -0.0F, -0.5F, -1.0F, -1.5F, -2.0F, -3.0F, -4.0F, -6.0F};
+
+/* That many powers of two, rising from x. */
+#define POWERS_4(x) (x), (x)*2, (x)*4, (x)*8
+#define POWERS_16(x) POWERS_4(x), POWERS_4((x)*0x1p4F), POWERS_4((x)*0x1p8F), POWERS_4((x)*0x1p12F)
+#define POWERS_48(x) POWERS_16(x), POWERS_16((x)*0x1p16F), POWERS_16((x)*0x1p32F)
+
+static const float e8m0_values[256] = {
+    POWERS_48(0x1p-127F),
+    POWERS_48(0x1p-79F),
+    POWERS_48(0x1p-31F),
+    POWERS_48(0x1p17F),
+    POWERS_48(0x1p65F),
+    POWERS_4(0x1p113F),
+    POWERS_4(0x1p117F),
+    POWERS_4(0x1p121F),
+    0x1p125F,
+    0x1p126F,
+    0x1p127F,
+    NAN,
+};
+
 const standard_codebook standard_codebooks[STANDARD_CODEBOOKS + 1] = {
     [KBIT_CODEBOOK_NF4] = {nf4_values, CODEBOOK4_SIZE, 0},
     [KBIT_CODEBOOK_FP4] = {fp4_values, CODEBOOK4_SIZE, 0},
     [KBIT_CODEBOOK_DYNAMIC_SIGNED] = {dynamic_signed_values, CODEBOOK8_SIZE, 0},
     [KBIT_CODEBOOK_DYNAMIC_UNSIGNED] = {dynamic_unsigned_values, CODEBOOK8_SIZE, 0},
+    [KBIT_CODEBOOK_E2M1] = {e2m1_values, CODEBOOK4_SIZE, 1},
+    [KBIT_CODEBOOK_E8M0] = {e8m0_values, CODEBOOK8_SIZE, 1},
 };

@@ -32,6 +32,14 @@ const weight_format weight_formats[] = {
      .smallest_block = KBIT_BLOCK4_MIN,
      .largest_block = KBIT_BLOCK4_MAX,
      .encoder = &fp4_encoder},
+    {.type = KBIT_MXFP4,
+     .name = "MXFP4",
+     .abi_minor = 1,
+     .traits = TRAIT_LOW_NIBBLE_FIRST | TRAIT_BYTE_SCALES,
+     .codebook = KBIT_CODEBOOK_E2M1,
+     .scale_codebook = KBIT_CODEBOOK_E8M0,
+     .smallest_block = 32,
+     .largest_block = 32},
     {0},
 };
 

@@ -110,7 +110,8 @@ void describe_quantize4(request *call, kbit_quantize4_args *args) {
     const size_t size = check_dtype(call, args->dtype);
     const weight_format *format = check_format(call, "", args->type, args->block_size);
     if (format && !format->encoder)
-        request_refuse(call, "type is KBIT_%s, which kbit reads but does not write", format->name);
+        request_refuse(call, "type is KBIT_%s, which kbit reads but does not write; choose another",
+                       format->name);
     CHECK_SIZE(count);
     const int64_t blocks = blocks_of(args->count, args->block_size);
     VECTOR(input, OPERAND_IN, size, args->count);

@@ -21,6 +21,8 @@ typedef enum kbit_codebook_id {
     KBIT_CODEBOOK_FP4 = 2,
     KBIT_CODEBOOK_DYNAMIC_SIGNED = 3,
     KBIT_CODEBOOK_DYNAMIC_UNSIGNED = 4,
+    KBIT_CODEBOOK_E2M1 = 5, /* since 1.1: 0, 0.5, 1, 1.5, 2, 3, 4, 6, and then their negatives */
+    KBIT_CODEBOOK_E8M0 = 6, /* since 1.1: 2^(code - 127), and NaN for 255 */
 } kbit_codebook_id;
 
 /* The values of a standard codebook, in host memory; NULL for an unknown id. `size` may be NULL. */
@@ -36,22 +38,30 @@ KBIT_API kbit_status kbit_codebook_create(kbit_device *device, const float *valu
                                           const kbit_codebook **codebook);
 KBIT_API void kbit_codebook_destroy(const kbit_codebook *codebook);
 
-typedef enum kbit_type4 { KBIT_NF4 = 1, KBIT_FP4 = 2 } kbit_type4;
+typedef enum kbit_type4 {
+    KBIT_NF4 = 1,
+    KBIT_FP4 = 2,
+    /* Since 1.1. E2M1 codes with the first value in the low nibble, in blocks of 32. The scales are
+     * E8M0, in `scale_codes` alone. kbit reads this format and does not write it. */
+    KBIT_MXFP4 = 3,
+} kbit_type4;
 
-/* A 4-bit tensor in its stored layout. With n values it has B = ceil(n / block_size) blocks. Set
- * `absmax` for plain scales, or else `scale_codes`, `nested_absmax` and an offset. */
+/* A 4-bit tensor in its stored layout. With n values it has B = ceil(n / block_size) blocks. For
+ * NF4 and FP4, set `absmax` for plain scales, or else `scale_codes`, `nested_absmax` and an offset.
+ * Their first value is the high nibble, and their scale codes are in the signed dynamic codebook.
+ */
 typedef struct kbit_weight4 {
     size_t struct_size;
     kbit_type4 type;
     float nested_offset;
     int64_t block_size;
-    const uint8_t *codes;                 /* ceil(n / 2); the first value is the high nibble */
+    const uint8_t *codes;                 /* ceil(n / 2) */
     const float *absmax;                  /* B */
     const uint8_t *scale_codes;           /* B */
     const float *nested_absmax;           /* ceil(B / 256) */
     const float *device_nested_offset;    /* optional: read instead of nested_offset */
     const kbit_codebook *codebook;        /* 16 values; NULL is the standard one of `type` */
-    const kbit_codebook *nested_codebook; /* 256 values; NULL is the signed dynamic one */
+    const kbit_codebook *nested_codebook; /* 256 values for scale_codes; NULL as above */
     /* Since 1.1. Optional, ceil(B / 256): an offset for each nested absmax, read instead of the two
      * above. With it, experts that were quantized apart can be joined without loss. */
     const float *nested_offsets;

@@ -12,7 +12,7 @@ import pytest
 HERE = Path(__file__).parent
 FROZEN = HERE / "1.0"
 # A minor version may use up a reserved field, and add ops.
-MAY_CHANGE = re.compile(r".*\.reserved\d*|KBIT_OP_COUNT")
+MAY_CHANGE = re.compile(r".*\.reserved\d*|KBIT_OP_COUNT|KBIT_ABI_MINOR")
 
 
 def edited_headers(install, folder, edit):
@@ -101,6 +101,14 @@ def checked_kernels(install, variables):
 def test_a_plugin_of_1_0_passes_the_check(install, tmp_path):
     variables = plugin(install, tmp_path, FROZEN / "plugin.c", FROZEN)
     assert "frozen" in checked_kernels(install, variables)
+
+
+@pytest.mark.parametrize("rebuilt", [False, True])
+def test_a_plugin_of_1_0_is_passed_over_for_mxfp4(install, tmp_path, rebuilt):
+    current = install.prefix / "include"
+    program = install.program(tmp_path / "program", HERE / "mxfp4_program.c", f"-I{current}")
+    variables = plugin(install, tmp_path, HERE / "older_plugin.c", current if rebuilt else FROZEN)
+    assert install.run(program, env=variables) == "of 1.0, 18\n"
 
 
 def as_next_minor(text):

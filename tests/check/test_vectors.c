@@ -1,5 +1,4 @@
-/* Reproduces the results of bitsandbytes in the folder that the argument or $KBIT_TEST_DATA names.
- */
+/* Reproduces other libraries' results, from the folder in the argument or in $KBIT_TEST_DATA. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -141,6 +140,18 @@ static kbit_weight4 round_trip4(const vector_case *c, part input, part output) {
     return weight;
 }
 
+static void mxfp4_vector(void **state) {
+    const part output = part_of(*state, "output");
+    const kbit_weight4 *weight = KBIT_ARGS(kbit_weight4, .type = KBIT_MXFP4, .block_size = 32,
+                                           .codes = part_of(*state, "codes").memory,
+                                           .scale_codes = part_of(*state, "scales").memory);
+    const kbit_dequantize4_args *decode =
+        KBIT_ARGS(kbit_dequantize4_args, .dtype = KBIT_F32, .count = output.count, .weight = weight,
+                  .output = room_for(output));
+    assert_ok(kbit_dequantize4(device, decode, NULL));
+    assert_holds(decode->output, output);
+}
+
 static void quantize_vector(void **state) {
     const vector_case *c = *state;
     if (strncmp(c->name, "dynamic8", strlen("dynamic8")) == 0)
@@ -266,6 +277,7 @@ int main(int argc, char **argv) {
         return EXIT_FAILURE;
     int failed = run_file(folder, "codebooks", codebooks_vector, 1);
     failed |= run_file(folder, "quantize", quantize_vector, 42);
+    failed |= run_file(folder, "mxfp4", mxfp4_vector, 2);
     failed |= run_file(folder, "matmul4", matmul4_vector, 6);
     failed |= run_file(folder, "int8", int8_vector, 4);
     failed |= run_file(folder, "optimizers", optimizer_vector, 24);

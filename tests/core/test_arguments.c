@@ -171,6 +171,21 @@ static void dequantize4(void **state) {
     EXPECT(DEQUANTIZE4, weight.codebook, other, "weight.codebook was made for another device");
 }
 
+static void mxfp4(void **state) {
+    (void)state;
+    kbit_dequantize4_args a = {sizeof a, .weight = &weight};
+    weight = *KBIT_ARGS(kbit_weight4, .type = KBIT_MXFP4, .block_size = 32);
+    SPOIL_EACH(DEQUANTIZE4, TYPED, F(SIZE, count), F(VALUES, output),
+               {"weight.codes", (void *)&weight.codes, BYTES},
+               {"weight.scale_codes", (void *)&weight.scale_codes, BYTES});
+    EXPECT(DEQUANTIZE4, weight.block_size, 64, "weight.block_size is 64; use 32");
+    EXPECT(DEQUANTIZE4, weight.absmax, buffer(), "are weight.scale_codes alone");
+    EXPECT(DEQUANTIZE4, weight.nested_offset, 1, "are weight.scale_codes alone");
+    expect_refusal(KBIT_OP_QUANTIZE4,
+                   KBIT_ARGS(kbit_quantize4_args, KBIT_F32, KBIT_MXFP4, .block_size = 32),
+                   "does not write");
+}
+
 static void codec8(void **state) {
     (void)state;
     float values[256] = {1.0F};
@@ -344,11 +359,17 @@ static void exec_and_op(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        ARGUMENT_TEST(quantize4),        ARGUMENT_TEST(dequantize4),
-        ARGUMENT_TEST(codec8),           ARGUMENT_TEST(products),
-        ARGUMENT_TEST(grouped_products), ARGUMENT_TEST(offsets_on_a_cpu),
-        ARGUMENT_TEST(int8_codec),       ARGUMENT_TEST(int8_products),
-        ARGUMENT_TEST(optimizer),        ARGUMENT_TEST(exec_and_op),
+        ARGUMENT_TEST(quantize4),
+        ARGUMENT_TEST(dequantize4),
+        ARGUMENT_TEST(mxfp4),
+        ARGUMENT_TEST(codec8),
+        ARGUMENT_TEST(products),
+        ARGUMENT_TEST(grouped_products),
+        ARGUMENT_TEST(offsets_on_a_cpu),
+        ARGUMENT_TEST(int8_codec),
+        ARGUMENT_TEST(int8_products),
+        ARGUMENT_TEST(optimizer),
+        ARGUMENT_TEST(exec_and_op),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

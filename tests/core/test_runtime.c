@@ -105,7 +105,7 @@ static void codebooks(void **state) {
                 size == 256);
     assert_null(kbit_codebook_values(0, &size));
     const kbit_codebook *codebook;
-    assert_refused(kbit_codebook_standard(device, 5, &codebook), "id is 5");
+    assert_refused(kbit_codebook_standard(device, 99, &codebook), "id is 99");
     assert_ok(kbit_codebook_standard(device, KBIT_CODEBOOK_NF4, &codebook));
     kbit_codebook_destroy(codebook);
     assert_int_equal(fake->codebooks, 4);
