@@ -1,13 +1,18 @@
 """Devices, and the codebooks that live on them."""
 
+import collections
+import contextlib
 import functools
 from array import array
 from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 from kbit import _native
 from kbit._types import choose
 
 _STANDARD_CODEBOOKS = {"nf4": 1, "fp4": 2, "dynamic_signed": 3, "dynamic_unsigned": 4}
+# How many of the most recent other codebooks stay on their devices while nothing uses them.
+KEPT_CODEBOOKS = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,18 +50,49 @@ def codebook(name: str) -> tuple[float, ...]:
     return tuple(array("f", _native.codebook_values(choose("name", name, _STANDARD_CODEBOOKS))))
 
 
-# By handle, the values of each codebook that can only decode.
-unsorted_codebooks: dict[int, tuple[float, ...]] = {}
+class Codebook(int):
+    """The C API's kbit_codebook pointer. Whatever holds the pointer must also hold this object."""
+
+    values: tuple[float, ...]
+    is_standard: bool
+    is_sorted: bool
+    derived: Any = None
+    """What the adaptor has made from the values, to last as long as they do."""
+
+    def __del__(self) -> None:
+        # Freeing device memory now could break a graph capture.
+        if not self.is_standard:
+            self._retired.append(int(self))
+
+    _retired: ClassVar[collections.deque[int]] = collections.deque()
+
+    @classmethod
+    def destroy_retired(cls) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                _native.codebook_destroy(cls._retired.popleft())
 
 
 @functools.cache
-def codebook_handle(owner: Device, values: bytes) -> int:
-    """A codebook is never destroyed, since a captured graph may point to it."""
+def _standard_codebook(owner: Device, name: str) -> Codebook:
+    handle = Codebook(_native.codebook_standard(owner.handle, _STANDARD_CODEBOOKS[name]))
+    handle.values, handle.is_standard, handle.is_sorted = codebook(name), True, name != "fp4"
+    return handle
+
+
+@functools.lru_cache(KEPT_CODEBOOKS)
+def standard_name(values: bytes) -> str | None:
     numbers = tuple(array("f", values))
-    for name, number in _STANDARD_CODEBOOKS.items():
-        if numbers == codebook(name):
-            return _native.codebook_standard(owner.handle, number)
-    handle = _native.codebook_create(owner.handle, values)
-    if list(numbers) != sorted(numbers):
-        unsorted_codebooks[handle] = numbers
+    return next((name for name in _STANDARD_CODEBOOKS if numbers == codebook(name)), None)
+
+
+@functools.lru_cache(KEPT_CODEBOOKS)
+def codebook_handle(owner: Device, values: bytes) -> Codebook:
+    if name := standard_name(values):
+        return _standard_codebook(owner, name)
+    Codebook.destroy_retired()
+    numbers = array("f", values).tolist()
+    handle = Codebook(_native.codebook_create(owner.handle, values))
+    handle.is_standard, handle.is_sorted = False, numbers == sorted(numbers)
+    handle.values = tuple(numbers)
     return handle

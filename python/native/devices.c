@@ -87,6 +87,14 @@ static PyObject *codebook_create(PyObject *Py_UNUSED(module), PyObject *args) {
     return address_or_raise(status, codebook);
 }
 
+static PyObject *codebook_destroy(PyObject *Py_UNUSED(module), PyObject *args) {
+    const kbit_codebook *codebook;
+    if (!PyArg_ParseTuple(args, "O&", to_address, &codebook))
+        return NULL;
+    WITHOUT_GIL(kbit_codebook_destroy(codebook));
+    Py_RETURN_NONE;
+}
+
 static PyObject *allocate(PyObject *Py_UNUSED(module), PyObject *args) {
     kbit_device *device;
     Py_ssize_t bytes;
@@ -157,6 +165,7 @@ PyMethodDef device_methods[] = {
     METHOD(codebook_values),
     METHOD(codebook_standard),
     METHOD(codebook_create),
+    METHOD(codebook_destroy),
     METHOD(allocate),
     METHOD(synchronize),
     METHOD(release),

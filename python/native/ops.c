@@ -60,21 +60,53 @@ static PyObject *lend_workspace(PyObject *allocate, size_t bytes, kbit_exec *exe
     return lent;
 }
 
+static bool to_op(PyObject *name, int *op) {
+    for (*op = 0; *op < KBIT_OP_COUNT; ++*op)
+        if (op_layouts[*op].key == name)
+            return true;
+    PyErr_Format(PyExc_TypeError, "there is no op %R", name);
+    return false;
+}
+
+static PyObject *query(PyObject *Py_UNUSED(module), PyObject *const *values, Py_ssize_t count,
+                       PyObject *names) {
+    enum { OP, DEVICE, THREADS, POSITIONAL };
+    if (count != POSITIONAL)
+        return PyErr_Format(PyExc_TypeError, "query takes %d positional arguments", POSITIONAL);
+    int op;
+    any_args args;
+    kbit_device *device;
+    kbit_exec exec = {.struct_size = sizeof exec, .flags = KBIT_EXEC_TRUST_POINTERS};
+    if (!to_op(values[OP], &op) || !to_address(values[DEVICE], (void *)&device) ||
+        !store(&exec.num_threads, FIELD_INT32, values[THREADS]) ||
+        !fill(&args, &op_layouts[op], values + POSITIONAL, names))
+        return NULL;
+
+    kbit_plan plan = {.struct_size = sizeof plan};
+    kbit_status status;
+    WITHOUT_GIL(status = kbit_query(device, op, &args, &exec, &plan));
+    if (status == KBIT_OK && plan.workspace_bytes) {
+        /* The kernel depends on what is lent. A query touches no data, so any address does. */
+        exec.workspace = &args;
+        exec.workspace_bytes = plan.workspace_bytes;
+        WITHOUT_GIL(status = kbit_query(device, op, &args, &exec, &plan));
+    }
+    if (status != KBIT_OK)
+        return raise_status(status);
+    return Py_BuildValue("snN", plan.kernel ? plan.kernel : "", (Py_ssize_t)plan.workspace_bytes,
+                         PyBool_FromLong(plan.route == KBIT_ROUTE_NATIVE));
+}
+
 static PyObject *run(PyObject *Py_UNUSED(module), PyObject *const *values, Py_ssize_t count,
                      PyObject *names) {
     enum { OP, DEVICE, STREAM, THREADS, FLAGS, ALLOCATE, POSITIONAL };
     if (count != POSITIONAL)
         return PyErr_Format(PyExc_TypeError, "run takes %d positional arguments", POSITIONAL);
-    int op = 0;
-    while (op < KBIT_OP_COUNT && op_layouts[op].key != values[OP])
-        op++;
-    if (op == KBIT_OP_COUNT)
-        return PyErr_Format(PyExc_TypeError, "there is no op %R", values[OP]);
-
+    int op;
     any_args args;
     kbit_device *device;
     kbit_exec exec = {.struct_size = sizeof exec};
-    if (!to_address(values[DEVICE], (void *)&device) ||
+    if (!to_op(values[OP], &op) || !to_address(values[DEVICE], (void *)&device) ||
         !to_address(values[STREAM], (void *)&exec.stream) ||
         !store(&exec.num_threads, FIELD_INT32, values[THREADS]) ||
         !store(&exec.flags, FIELD_INT32, values[FLAGS]) ||
@@ -113,4 +145,4 @@ static PyObject *pack_weight4(PyObject *Py_UNUSED(module), PyObject *const *valu
 #define FAST_METHOD(name)                                                                          \
     { #name, (PyCFunction)(void (*)(void))(name), METH_FASTCALL | METH_KEYWORDS, NULL }
 
-PyMethodDef op_methods[] = {FAST_METHOD(run), FAST_METHOD(pack_weight4), {0}};
+PyMethodDef op_methods[] = {FAST_METHOD(query), FAST_METHOD(run), FAST_METHOD(pack_weight4), {0}};

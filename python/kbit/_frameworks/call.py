@@ -7,7 +7,7 @@ from math import prod
 from typing import NamedTuple
 
 from kbit import _native
-from kbit._devices import Device, codebook_handle
+from kbit._devices import Codebook, Device, codebook_handle
 from kbit._errors import ArgumentError
 from kbit._types import ITEM_SIZES, ArrayLike, Shape
 
@@ -66,6 +66,8 @@ class Call(ABC):
         self.first_name = first_name
         self.device = device
         self.copies: list[ArrayLike] = []
+        self.codebooks: list[Codebook] = []
+        self._written: list[ArrayLike] = []
         self._inputs: list[tuple[int, int]] = []
         self._write_backs: list[tuple[ArrayLike, ArrayLike]] = []
 
@@ -82,6 +84,9 @@ class Call(ABC):
     @abstractmethod
     def empty(self, shape: Shape, dtype: str) -> tuple[ArrayLike, int]:
         """A new array and its address."""
+
+    def mark_written(self, array: ArrayLike) -> None:  # noqa: B027
+        """Tells the array's library that an op has changed it."""
 
     def zeros(self, shape: Shape, dtype: str) -> tuple[ArrayLike, int]:
         array, address = self.empty(shape, dtype)
@@ -147,6 +152,7 @@ class Call(ABC):
         operand = self._checked(name, array, dtypes, size)
         if not operand.writable:
             raise ArgumentError(f"{name} is read-only")
+        self._written.append(array)
         return operand if operand.is_usable() else self._written_back(name, array)
 
     def _written_back(self, name: str, array: ArrayLike) -> Operand:
@@ -173,17 +179,23 @@ class Call(ABC):
         if isinstance(values, list | tuple):
             if len(values) != size:
                 raise ArgumentError(f"{name} has {len(values)} values; it needs {size}")
-            return codebook_handle(self.device, host_array("f", values).tobytes())
+            return self.codebook_of(host_array("f", values).tobytes())
         address = self.read(name, values, ("float32",), size).address
         return self.codebook_at(address, size)
 
     def codebook_at(self, address: int, size: int) -> int:
         size *= ITEM_SIZES["float32"]
         content = _native.download(self.device.handle, self.stream, address, size)
-        return codebook_handle(self.device, content)
+        return self.codebook_of(content)
+
+    def codebook_of(self, content: bytes) -> Codebook:
+        self.codebooks.append(codebook_handle(self.device, content))
+        return self.codebooks[-1]
 
     def run(self, op: str, **fields: float | bytes | None) -> None:
         lent = self.stream, self.threads, self.flags, self.workspace
         _native.run(op, self.device.handle, *lent, **fields)
         for target, source in self._write_backs:
             self.copy_back(target, source)
+        for array in self._written:
+            self.mark_written(array)

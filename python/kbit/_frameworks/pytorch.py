@@ -1,16 +1,18 @@
 """PyTorch tensors, on PyTorch's current stream, allocator and threads."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import weakref
+from array import array as host_array
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from kbit._devices import Device, device
+from kbit._devices import Codebook, Device, device
 from kbit._errors import ArgumentError, DeviceError, UnsupportedError
 from kbit._frameworks import sycl
 from kbit._frameworks.call import Call, Operand
@@ -19,6 +21,8 @@ from kbit._types import ITEM_SIZES, ArrayLike, Shape
 DTYPES = {name: getattr(torch, name) for name in ITEM_SIZES}
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+# Params4bit would send each read of an attribute through Python.
+plain_methods = getattr(torch._C, "DisableTorchFunctionSubclass", contextlib.nullcontext)
 
 # Blocks of paged memory. Their tensors claim to be on the CPU, and any GPU can use them.
 paged_addresses: set[int] = set()
@@ -35,6 +39,13 @@ def gpu_backend() -> str:
     libraries = loaded_libraries()
     is_rocm = "libamdhip64" in libraries and "libc10_cuda" not in libraries
     return "hip" if is_rocm or torch.version.hip else "cuda"
+
+
+def _raw_stream(kind: str, attribute: str, index: int) -> Callable[[], int]:
+    """What gives the current stream. The public way takes microseconds."""
+    if quick := getattr(torch._C, f"_{kind}_getCurrentRawStream", None):
+        return functools.partial(quick, index)
+    return lambda: int(getattr(getattr(torch, kind).current_stream(index), attribute))
 
 
 class Place:
@@ -54,7 +65,7 @@ class Place:
                 self.threads = torch.get_num_threads
         elif where.type == "cuda":
             self.device = device(f"{gpu_backend()}:{where.index}")
-            self.stream = functools.partial(torch._C._cuda_getCurrentRawStream, where.index)
+            self.stream = _raw_stream("cuda", "cuda_stream", where.index)
             self.is_capturing = torch.cuda.is_current_stream_capturing
         elif where.type == "xpu":
             self._share_xpu_context()
@@ -64,7 +75,7 @@ class Place:
     def _share_xpu_context(self) -> None:
         runtime = sycl.Runtime(loaded_libraries())
         sycl.check_adapter(torch.xpu.get_device_properties(self.where.index).platform_name)
-        queue = functools.partial(torch._C._xpu_getCurrentRawStream, self.where.index)
+        queue = _raw_stream("xpu", "sycl_queue", self.where.index)
         self.device = runtime.device(queue())
         self.stream_of = functools.partial(sycl.stream_for, runtime, self.device)
         self.is_capturing = getattr(torch.xpu, "is_current_stream_capturing", bool)
@@ -85,7 +96,17 @@ class Place:
 place_of = functools.cache(Place)
 
 
-def _address(name: str, tensor: torch.Tensor) -> int:
+def _bytes_spanned(tensor: torch.Tensor) -> int:
+    count = tensor.numel()
+    if not tensor.is_contiguous():
+        count = 1 + sum(
+            (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+    return count * tensor.itemsize
+
+
+def _address(name: str, tensor: torch.Tensor, storages: list[object]) -> int:
+    """`storages` then keeps the memory alive, should another thread give the tensor other data."""
     reason = "its storage has been freed"
     if type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH:
         reason = f"it is a {type(tensor).__name__}; pass the plain tensor that it wraps"
@@ -95,8 +116,14 @@ def _address(name: str, tensor: torch.Tensor) -> int:
         reason = f"its layout is {tensor.layout}"
     else:
         try:
-            if tensor.untyped_storage().nbytes() or not tensor.numel():
-                return tensor.data_ptr()
+            storages.append(storage := tensor.untyped_storage())
+            held, start = storage.nbytes(), int(tensor.storage_offset()) * tensor.itemsize
+            if not tensor.numel():
+                return 0
+            if held >= start + _bytes_spanned(tensor):
+                return storage.data_ptr() + start
+            if held:
+                reason = f"its storage has shrunk to {held} bytes"
         except RuntimeError as error:
             reason = str(error)
     raise ArgumentError(f"{name} has no storage that kbit can use: {reason}")
@@ -108,28 +135,63 @@ def forget_with(owner: object, table: dict[int, Any]) -> object:
     return weakref.ref(owner, lambda _: table.pop(key, None))
 
 
-# By id of the tensor: (a weak reference that drops the entry, what was read, the handle).
-_codebooks: dict[int, tuple[object, tuple[int, ...], int]] = {}
+# By id of a GPU tensor: (a weak reference that drops the entry, what was read, the content).
+_contents: dict[int, tuple[object, tuple[int, ...], bytes]] = {}
+# A graph may point to these for as long as the process lives.
+_captured_codebooks: set[Codebook] = set()
+
+
+def _content(values: torch.Tensor) -> bytes:
+    if values.is_cpu and values.dtype is torch.float32 and values.is_contiguous():
+        storages: list[object] = []
+        return ctypes.string_at(_address("codebook", values, storages), values.nbytes)
+    return host_array("f", values.flatten().tolist()).tobytes()
+
+
+def _stamp(values: torch.Tensor) -> tuple[int, ...]:
+    return values.data_ptr(), 0 if values.is_inference() else values._version, values.nbytes
+
+
+def codebook_content(values: torch.Tensor) -> bytes | None:
+    """Its values as f32. Reading a GPU tensor waits for its stream, so each is read only once.
+
+    A graph capture cannot wait, and gets None for a tensor that has not been read.
+    """
+    if values.is_cpu:
+        return _content(values)
+    stamp, entry = _stamp(values), _contents.get(id(values))
+    if not entry or entry[1] != stamp:
+        if place_of(values.device).is_capturing():
+            return None
+        entry = _contents[id(values)] = forget_with(values, _contents), stamp, _content(values)
+    return entry[2]
+
+
+def note_copy(original: torch.Tensor, copy: torch.Tensor) -> None:
+    """Spares codebook_content the reading of a fresh copy."""
+    entry = _contents.get(id(original))
+    if entry and entry[1] == _stamp(original):
+        _contents[id(copy)] = forget_with(copy, _contents), _stamp(copy), entry[2]
 
 
 class TorchCall(Call):
     def __init__(self, name: str, tensor: torch.Tensor) -> None:
         where = tensor.device
         if where.type == "meta":
-            _address(name, tensor)
+            _address(name, tensor, [])
         self.place = place_of(where)
         super().__init__(name, self.place.device)
         self.stream = self.place.stream()
         self.threads = self.place.threads()
+        self._storages: list[object] = []
 
     def describe(self, name: str, array: ArrayLike) -> Operand:
         if not isinstance(array, torch.Tensor):
             raise ArgumentError(
                 f"{name} is a {type(array).__name__}, but {self.first_name} is a PyTorch tensor"
             )
-        # Params4bit would send each of these reads through Python.
-        with torch._C.DisableTorchFunctionSubclass():
-            address = _address(name, array)
+        with plain_methods():
+            address = _address(name, array, self._storages)
             if array.device != self.place.where and (
                 array.untyped_storage().data_ptr() not in paged_addresses
             ):
@@ -148,18 +210,23 @@ class TorchCall(Call):
         tensor = torch.empty(shape, dtype=DTYPES[dtype], device=self.place.where)
         return tensor, tensor.data_ptr()
 
+    def mark_written(self, array: ArrayLike) -> None:
+        if not array.is_inference():
+            torch.autograd.graph.increment_version(array)
+
     def codebook(self, name: str, values: ArrayLike | None, size: int) -> int:
-        """Reading a GPU tensor waits for its stream, so each is read once."""
-        if self.device.backend == "cpu" or not isinstance(values, torch.Tensor):
+        if not isinstance(values, torch.Tensor):
             return super().codebook(name, values, size)
-        key = id(values)
-        version = 0 if values.is_inference() else values._version
-        seen = (self.describe(name, values).address, version, size)
-        if key not in _codebooks or _codebooks[key][1] != seen:
-            if self.place.is_capturing():
-                raise UnsupportedError(
-                    f"{name} cannot be read during a graph capture; run the call once before it"
-                )
-            forget = forget_with(values, _codebooks)
-            _codebooks[key] = forget, seen, super().codebook(name, values, size)
-        return _codebooks[key][2]
+        self._checked(name, values, ("float32",), size)
+        content = codebook_content(values)
+        if content is None:
+            raise UnsupportedError(
+                f"{name} cannot be read during a graph capture; run the call once before it"
+            )
+        return self.codebook_of(content)
+
+    def codebook_of(self, content: bytes) -> Codebook:
+        handle = super().codebook_of(content)
+        if not handle.is_standard and self.place.is_capturing():
+            _captured_codebooks.add(handle)
+        return handle

@@ -4,14 +4,12 @@ The kernels encode only with rising values, but bitsandbytes' own create_linear_
 rounding error of -1e-8 after its zeros. Codes are translated to and from a sorted copy.
 """
 
-import functools
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from kbit._blockwise import CODEBOOK8_SIZE
-from kbit._devices import unsorted_codebooks
 from kbit._frameworks.pytorch import TorchCall
 from kbit._optimizer import OptimizerState, StepOptions
 
@@ -30,10 +28,8 @@ class Sorted(NamedTuple):
         return self.rank[codes.int()]
 
 
-@functools.cache
-def _sort(handle: int, where: torch.device) -> Sorted:
-    values = torch.tensor(unsorted_codebooks[handle], dtype=torch.float32, device=where)
-    values, order = values.sort(stable=True)
+def _sort(unsorted: tuple[float, ...], where: torch.device) -> Sorted:
+    values, order = torch.tensor(unsorted, dtype=torch.float32, device=where).sort(stable=True)
     return Sorted(values, order.to(torch.uint8), order.argsort().to(torch.uint8))
 
 
@@ -41,8 +37,12 @@ def sorted_copy(name: str, codebook: Tensor | None) -> Sorted | None:
     """None for a codebook that rises already."""
     if codebook is None:
         return None
-    handle = TorchCall(name, codebook).codebook(name, codebook, CODEBOOK8_SIZE)
-    return _sort(handle, codebook.device) if handle in unsorted_codebooks else None
+    call = TorchCall(name, codebook)
+    call.codebook(name, codebook, CODEBOOK8_SIZE)
+    (handle,) = call.codebooks
+    if not (handle.is_sorted or handle.derived):
+        handle.derived = _sort(handle.values, codebook.device)
+    return cast(Sorted | None, handle.derived)
 
 
 class Translated(NamedTuple):
