@@ -134,26 +134,34 @@ def _fill(element: Any, pointer: Any, _unused: Any, value: Any, count: Any) -> N
         torch.frombuffer(memory, dtype=torch.float32).fill_(_value(value))
 
 
+class _Symbol(functools.partial[Any]):
+    """Has the attributes of a C function, which callers set, and test for as a sign of life."""
+
+    restype: Any = ctypes.c_int
+    argtypes: Any = None
+
+
 class Library:
     """Any other symbol is the original library's, or raises its error."""
 
     def __init__(self, original: Any) -> None:
         self._original = original
-        # Partials, unlike methods, accept the argtypes that callers set on C functions.
         symbols: dict[str, Any] = {}
         for suffix, dtype in _DTYPES.items():
             name = f"cdequantize_blockwise_{suffix}"
-            symbols[name] = functools.partial(_dequantize, dtype, None)
+            symbols[name] = _Symbol(_dequantize, dtype, None)
             for type4 in TYPES4:
-                symbols[f"{name}_{type4}"] = functools.partial(_dequantize, dtype, type4)
-            symbols[f"cgemm_4bit_inference_naive_{suffix}"] = functools.partial(_gemv, dtype)
+                symbols[f"{name}_{type4}"] = _Symbol(_dequantize, dtype, type4)
+            # The second is its name in the library for Intel GPUs.
+            for name in ("cgemm_4bit_inference_naive", "cgemv_4bit_inference"):
+                symbols[f"{name}_{suffix}"] = _Symbol(_gemv, dtype)
         if status.gpu == "cuda":
             symbols["compiled_with_cuda"] = True
         if status.gpu:
-            symbols["cget_managed_ptr"] = functools.partial(_allocate_paged)
-            symbols["cprefetch"] = functools.partial(_prefetch)
-            symbols["cfill_fp32"] = functools.partial(_fill, ctypes.c_float)
-            symbols["cfill_uint8"] = functools.partial(_fill, ctypes.c_uint8)
+            symbols["cget_managed_ptr"] = _Symbol(_allocate_paged)
+            symbols["cprefetch"] = _Symbol(_prefetch)
+            symbols["cfill_fp32"] = _Symbol(_fill, ctypes.c_float)
+            symbols["cfill_uint8"] = _Symbol(_fill, ctypes.c_uint8)
         vars(self).update(symbols)
 
     def __getattr__(self, name: str) -> Any:
