@@ -13,6 +13,7 @@ import torch
 from bitsandbytes import functional as F
 from helpers import ERRORS, Hollow, decoded, error, exact, linear4, linear8
 from kbit.bnb import patches, status
+from kbit.torch import _product4
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -131,18 +132,19 @@ def test_changes_to_a_weight_are_seen(device):
         assert error(layer(x), exact(layer, x)) <= ERRORS[x.dtype], name
 
 
-def test_only_a_repeat_of_a_call_without_workspace_is_lent_none(device, monkeypatch):
-    offered = []
+def test_a_call_is_lent_workspace_only_if_its_plan_wants_some(device, monkeypatch):
+    asked, offered = [], []
 
-    def wants_some_for_many_rows(op, device, stream, threads, flags, allocate, **fields):
-        offered.append(allocate is not None)
-        return fields["m"] > 1
+    def wants_some_for_many_rows(op, device, threads, **fields):
+        asked.append(fields["m"])
+        return "wgmma", 64 * (fields["m"] > 1), True
 
-    monkeypatch.setattr(kbit.bnb.linear4, "_run", wants_some_for_many_rows)
+    monkeypatch.setattr(kbit._native, "query", wants_some_for_many_rows)
+    monkeypatch.setattr(_product4, "_run", lambda *lent, **_: offered.append(bool(lent[-1])))
     layer = linear4(device)
     for rows in (1, 1, 30, 30, 1):
         layer(torch.ones(rows, 96, device=device))
-    assert offered == [True, False, True, True, False]
+    assert asked == [1, 30, 1] and offered == [False, False, True, True, False]
 
 
 def test_a_used_layer_can_be_freed(device):

@@ -27,7 +27,7 @@ def _names_in(code: CodeType) -> set[str]:
 
 def uses_only(function: Callable[..., Any], names: str) -> None:
     """For a function that a shortcut skips: a new global or attribute in it is new behaviour."""
-    if unknown := _names_in(function.__code__) - set(names.split()):
+    if unknown := _names_in(inspect.unwrap(function).__code__) - set(names.split()):
         raise TypeError(f"{function.__qualname__} now also uses {', '.join(sorted(unknown))}")
 
 

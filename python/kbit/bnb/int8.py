@@ -8,7 +8,8 @@ from torch import Tensor
 
 import kbit
 from kbit.bnb import status
-from kbit.torch._ops import needs_dispatcher
+from kbit.torch._ops import differentiable8, needs_dispatcher
+from kbit.torch._product8 import linear8
 
 
 def _get_columns(state: Any) -> Tensor | None:
@@ -39,10 +40,16 @@ def wrap_matmul(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
             or state.CB is None
             or state.SCB is None
             or A.device.type not in status.devices
+            or not A.is_floating_point()
         ):
             return original(A, B, out, state, threshold, bias)
         if threshold > 0.0:
             state.threshold = threshold
+        if A.dtype is torch.float64 or (bias is not None and bias.shape != state.CB.shape[:1]):
+            x = A.float() if A.dtype is torch.float64 else A
+            y = matmul(x, B, None, state).to(A.dtype)
+            y = y if bias is None else y + bias.to(A.dtype)
+            return y if out is None else out.copy_(y)
         if bias is not None and bias.dtype != A.dtype:
             bias = bias.to(A.dtype)
         weights, absmax, limit = state.CB, state.SCB.float(), float(state.threshold)
@@ -51,9 +58,9 @@ def wrap_matmul(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
             state.idx = kbit.int8_outliers(A, limit)
         learns = A.requires_grad or (bias is not None and bias.requires_grad)
         if watched or (learns and torch.is_grad_enabled()):
-            result = torch.ops.kbit.int8_linear(A, bias, weights, absmax, limit)
+            result = differentiable8(A, bias, weights, absmax, limit)
         else:
-            result = kbit.int8_linear(A, weights, absmax, bias, limit)
+            result = linear8(A, weights, absmax, bias, limit)
         return result if out is None else out.copy_(result)
 
     return matmul

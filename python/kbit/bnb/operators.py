@@ -9,9 +9,12 @@ import torch
 from torch import Tensor
 
 import kbit
+from kbit._frameworks.pytorch import place_of
 from kbit.bnb import status, warn
+from kbit.bnb.casts import with_casts
 from kbit.bnb.codebooks import sorted_copy, translate_state
-from kbit.torch._ops import product4, stored_weight
+from kbit.torch._product4 import look_up, product4, stored_weight
+from kbit.torch._product8 import add_outliers, int8_product
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 _REPACKED_ROWS = 32
@@ -76,7 +79,14 @@ def dequantize_blockwise(
     dtype: torch.dtype,
     out: Tensor | None = None,
 ) -> Tensor:
-    return kbit.dequantize8(A, absmax, blocksize, code, dtype, out=out)
+    try:
+        return kbit.dequantize8(A, absmax, blocksize, code, dtype, out=out)
+    except kbit.UnsupportedError:
+        # A codebook first seen during a capture cannot be read, but the graph can index it.
+        if not place_of(A.device).is_capturing():
+            raise
+    values = look_up(A, code, absmax, blocksize).view(A.shape)
+    return values.to(dtype) if out is None else out.copy_(values)
 
 
 def _undo_repacking(codes: Tensor, absmax: Tensor, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -101,9 +111,8 @@ def gemv_4bit(
 ) -> Tensor:
     if absmax.is_cpu and absmax.dim() == 2 and absmax.dtype == torch.bfloat16:
         B, absmax = _undo_repacking(B, absmax, shapeB)
-    weight = stored_weight(B, shapeB, absmax, blocksize, "nf4")
-    weight.codebook = code
-    return kbit.matmul4(A, weight, out=out)
+    weight = stored_weight(B, shapeB, absmax, blocksize, "nf4", codebook=code)
+    return product4(A, weight) if out is None else kbit.matmul4(A, weight, out=out)
 
 
 @kernel
@@ -125,7 +134,7 @@ def gemm_4bit(
 
 @with_out
 def int8_linear_matmul(A: Tensor, B: Tensor, out: Tensor | None = None) -> Tensor:
-    return kbit.int8_matmul(A, B, out=out)
+    return int8_product(A, B, out)
 
 
 @kernel
@@ -171,7 +180,7 @@ def int8_scaled_mm(
     bias: Tensor | None = None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    return int8_mm_dequant(kbit.int8_matmul(A, B), row_stats, col_stats, dtype, bias)
+    return int8_mm_dequant(int8_product(A, B), row_stats, col_stats, dtype, bias)
 
 
 @kernel
@@ -187,11 +196,7 @@ def int8_mixed_scaled_mm(
     result = int8_scaled_mm(CA, CB, SCA, SCB, bias, A.dtype)
     if outlier_cols is None or not outlier_cols.numel():
         return result, A.new_empty(0)
-    outliers = A[..., outlier_cols]
-    weights = kbit.int8_dequantize(CB[:, outlier_cols], SCB, A.dtype)
-    rows = result.view(-1, result.shape[-1])
-    rows.addmm_(outliers.reshape(-1, outliers.shape[-1]), weights.t())
-    return result, outliers
+    return result, add_outliers(result, A, CB, SCB, outlier_cols)
 
 
 def record_update_norm(
@@ -277,6 +282,17 @@ def _schema_arguments(name: str) -> list[str] | None:
     return None if operator is None else [argument.name for argument in operator._schema.arguments]
 
 
+def _replace(library: Any, name: str, function: Callable[..., Any], key: str) -> None:
+    # Every version of PyTorch warns of it.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if "allow_override" in inspect.signature(library.impl).parameters:
+            library.impl(name, function, key, allow_override=True)
+        else:
+            torch.library._impls.discard(f"bitsandbytes/{name}/{key}")
+            library.impl(name, function, key)
+
+
 def register() -> None:
     library = torch.library.Library("bitsandbytes", "IMPL")
     _libraries.append(library)
@@ -290,10 +306,12 @@ def register() -> None:
             if found is not None:
                 warn(f"bitsandbytes keeps its operator {name}, whose arguments have changed")
             continue
-        for key in map(str.upper, status.devices):
-            # Older PyTorch has no other way to replace a Python kernel, and every one warns of it.
-            torch.library._impls.discard(f"bitsandbytes/{name}/{key}")
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                library.impl(name, torch.compiler.disable(function), key)
+        if not name.startswith("optimizer"):
+            function = with_casts(function)
+        try:
+            for key in map(str.upper, status.devices):
+                _replace(library, name, torch.compiler.disable(function), key)
+        except (AttributeError, RuntimeError) as error:
+            warn(f"bitsandbytes keeps its operator {name}: {error}")
+            continue
         status.operators.append(name)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 import _kbit_startup
 import bitsandbytes as bnb
+import torch
 from bitsandbytes import functional
 
 from kbit.bnb import status, warn
@@ -35,6 +36,7 @@ def matmul_4bit() -> None:
     from kbit.bnb import linear4
 
     owners = bnb.autograd._functions, bnb
+    uses_only(owners[0].matmul_4bit, linear4.KNOWN_IN_MATMUL)
     wrap(linear4.wrap_matmul, "matmul_4bit", "A B quant_state out bias", *owners)
 
 
@@ -42,8 +44,54 @@ def linear_4bit() -> None:
     """A short way from the layer to the kernel."""
     from kbit.bnb import linear4
 
+    if "matmul_4bit" not in status.patches:
+        raise Needless("it builds on matmul_4bit")
+    require(torch._C, linear4.PRIVATE_NAMES)
     uses_only(find(bnb.nn.Linear4bit, "forward", "self x"), linear4.KNOWN_IN_FORWARD)
     wrap(linear4.wrap_forward, "forward", "self x", bnb.nn.Linear4bit)
+
+
+def quant_map() -> None:
+    """A state's own 16 values count, and its codebooks are read before any graph capture."""
+    from kbit.bnb import quant_state
+
+    state = functional.QuantState
+    parameters = "self absmax shape code blocksize quant_type dtype offset state2"
+    find(state, "__init__", parameters)
+    find(state, "to", "self device")
+    if vars(state).keys() & {"__deepcopy__", "__getstate__", "__setstate__", "__reduce__"}:
+        raise TypeError("QuantState has its own way to be copied")
+    decoding = "A quant_state absmax out blocksize quant_type"
+    wrap(quant_state.wrap_dequantize, "dequantize_4bit", decoding, functional)
+    wrap(quant_state.then_read, "__init__", parameters, state)
+    wrap(quant_state.then_read, "to", "self device", state)
+    state.__deepcopy__, state.__setstate__ = quant_state.deep_copy, quant_state.restore
+
+
+def moving() -> None:
+    """A move, a cast or an offload takes all of a layer's parts along, and damages none."""
+    from kbit.bnb import modules
+
+    layers = bnb.nn.Linear4bit, bnb.nn.Embedding4bit, bnb.nn.Linear8bitLt
+    for layer in layers:
+        find(layer, "_apply", "self fn recurse")
+    require(bnb.MatmulLtState, "CB SCB has_fp16_weights")
+    wrap(modules.wrap_state_to, "to", "self device", functional.QuantState)
+    for layer, wrapper in zip(layers, modules.APPLY_WRAPPERS, strict=True):
+        wrap(wrapper, "_apply", "self fn recurse", layer)
+
+
+def loading() -> None:
+    """load_state_dict takes the scales with the codes."""
+    from kbit.bnb import modules
+
+    name, parameters = "_load_from_state_dict", modules.LOAD_PARAMETERS
+    if name in vars(bnb.nn.Linear4bit):
+        raise Needless("Linear4bit has its own way to load")
+    find(bnb.nn.Linear8bitLt, name, parameters)
+    find(functional.QuantState, "from_dict", "qs_dict device")
+    wrap(modules.wrap_load4, name, parameters, bnb.nn.Linear4bit)
+    wrap(modules.wrap_load8, name, parameters, bnb.nn.Linear8bitLt)
 
 
 def int8_linear() -> None:
@@ -94,6 +142,9 @@ PATCHES = (
     no_repacking,
     matmul_4bit,
     linear_4bit,
+    quant_map,
+    moving,
+    loading,
     int8_linear,
     optimizer_step,
     native_symbols,

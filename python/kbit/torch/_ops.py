@@ -1,19 +1,28 @@
 """Differentiable PyTorch operators: the form that torch.compile and dispatch modes can see."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 import kbit
-from kbit._blockwise import NESTED_BLOCK
-from kbit._frameworks.pytorch import place_of
+from kbit.torch._product4 import product4, stored_weight
+from kbit.torch._product8 import linear8
 
+__all__ = ["differentiable4", "differentiable8", "needs_dispatcher", "product4", "stored_weight"]
+
+# Should PyTorch drop one of these names, every call counts as watched and goes the long way.
+WATCHERS = "_len_torch_dispatch_stack _get_tracing_state _are_functorch_transforms_active"
+_mode_count, _jit_trace, _has_transforms = (
+    getattr(torch._C, name, lambda: True) for name in WATCHERS.split()
+)
+_has_storage = getattr(torch._C, "_has_storage", lambda _: False)
 _is_compiling = torch.compiler.is_compiling
-_mode_count = torch._C._len_torch_dispatch_stack
-_jit_trace = torch._C._get_tracing_state
-_is_transforming = torch._C._are_functorch_transforms_active
+
+
+def _has_tangents() -> bool:
+    return getattr(forward_ad, "_current_level", 0) >= 0
 
 
 def needs_dispatcher(x: Tensor) -> bool:
@@ -23,57 +32,15 @@ def needs_dispatcher(x: Tensor) -> bool:
         or type(x) is not Tensor
         or _mode_count()
         or _jit_trace()
-        or _is_transforming()
+        or _has_transforms()
+        or _has_tangents()
+        or not _has_storage(x)
     )
 
 
-def stored_weight(
-    codes: Tensor,
-    shape: Sequence[int],
-    absmax: Tensor,
-    block_size: int,
-    type: str,
-    scale_codes: Tensor | None = None,
-    nested_codebook: Tensor | None = None,
-    nested_offset: Tensor | None = None,
-) -> kbit.Weight4:
-    """A weight from bitsandbytes' parts. With `scale_codes`, `absmax` is the nested one."""
-    weight = kbit.Weight4(codes=codes, shape=tuple(shape), type=type, block_size=block_size)
-    if scale_codes is None:
-        weight.absmax = absmax
-    elif nested_offset is None:
-        raise kbit.ArgumentError("nested scales need their offset")
-    else:
-        weight.scale_codes, weight.nested_absmax = scale_codes, absmax
-        weight.nested_codebook, weight.nested_offset = nested_codebook, nested_offset.float()
-    return weight
-
-
-def _with_plain_scales(weight: kbit.Weight4) -> kbit.Weight4:
-    parts: Any = weight
-    factors = parts.nested_absmax.repeat_interleave(NESTED_BLOCK)[: parts.scale_codes.numel()]
-    absmax = parts.nested_codebook[parts.scale_codes.int()] * factors + parts.nested_offset
-    return stored_weight(weight.codes, weight.shape, absmax, weight.block_size, weight.type)
-
-
-def product4(
-    x: Tensor,
-    weight: kbit.Weight4,
-    bias: Tensor | None = None,
-    offsets: Tensor | None = None,
-    backward: bool = False,
-) -> Tensor:
-    try:
-        if offsets is None:
-            return kbit.matmul4_backward(x, weight) if backward else kbit.matmul4(x, weight, bias)
-        if backward:
-            return kbit.matmul4_grouped_backward(x, weight, offsets)
-        return kbit.matmul4_grouped(x, weight, offsets, bias)
-    except kbit.UnsupportedError:
-        # A codebook first seen during a capture cannot be read, but the graph can index it.
-        if weight.nested_codebook is None or not place_of(x.device).is_capturing():
-            raise
-    return product4(x, _with_plain_scales(weight), bias, offsets, backward)
+def _is_transformed() -> bool:
+    """An operator has no forward derivative, and torch.func cannot use its backward one."""
+    return _has_tangents() or bool(_has_transforms())
 
 
 @torch.library.custom_op(
@@ -81,7 +48,7 @@ def product4(
     mutates_args=(),
     schema="(Tensor x, Tensor? bias, Tensor? offsets, bool backward, Tensor codes, int[] shape, "
     "Tensor absmax, int block_size, str type, Tensor? scale_codes, Tensor? nested_codebook, "
-    "Tensor? nested_offset) -> Tensor",
+    "Tensor? nested_offset, Tensor? codebook=None) -> Tensor",
 )
 def matmul4(
     x: Tensor, bias: Tensor | None, offsets: Tensor | None, backward: bool, *weight: Any
@@ -104,20 +71,69 @@ def bias_gradient(ctx: Any, dy: Tensor) -> Tensor | None:
 
 
 def _save_matmul4(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, _, offsets, ctx.is_backward, codes, ctx.shape, absmax, ctx.block, ctx.type, *nested = inputs
-    ctx.save_for_backward(offsets, codes, absmax, *nested)
+    """The weight is no saved tensor: hooks would copy that, and inference mode bars it."""
+    _, _, offsets, ctx.is_backward, *ctx.weight = inputs
+    ctx.save_for_backward(offsets)
 
 
 def _differentiate_matmul4(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    offsets, codes, absmax, *nested = ctx.saved_tensors
-    weight = (codes, ctx.shape, absmax, ctx.block, ctx.type, *nested)
     dx = None
     if ctx.needs_input_grad[0]:
-        dx = torch.ops.kbit.matmul4(dy, None, offsets, not ctx.is_backward, *weight)
-    return dx, bias_gradient(ctx, dy), None, None, *(None for _ in weight)
+        dx = differentiable4(dy, None, ctx.saved_tensors[0], not ctx.is_backward, *ctx.weight)
+    return dx, bias_gradient(ctx, dy), *(None for _ in ctx.needs_input_grad[2:])
 
 
 matmul4.register_autograd(_differentiate_matmul4, setup_context=_save_matmul4)
+
+
+class _Transformed4(torch.autograd.Function):
+    """The product without a bias, for forward-mode AD and torch.func."""
+
+    @staticmethod
+    def forward(x: Tensor, offsets: Tensor | None, backward: bool, *weight: Any) -> Tensor:
+        result: Tensor = torch.ops.kbit.matmul4(x, None, offsets, backward, *weight)
+        return result
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _, ctx.offsets, ctx.is_backward, *ctx.weight = inputs
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *_: Any) -> Tensor:
+        return _transformed4(tangent, ctx.offsets, ctx.is_backward, *ctx.weight)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        dx = _transformed4(dy, ctx.offsets, not ctx.is_backward, *ctx.weight)
+        return dx, None, None, *(None for _ in ctx.weight)
+
+    @staticmethod
+    def vmap(info: Any, dims: tuple[Any, ...], *inputs: Any) -> tuple[Tensor, int]:
+        batched = [dim if isinstance(dim, int) else None for dim in dims]
+        if inputs[1] is None and all(dim is None for dim in batched[1:]):
+            return _transformed4(inputs[0].movedim(dims[0], 0), *inputs[1:]), 0
+        pairs = list(zip(inputs, batched, strict=True))
+        results = [
+            _transformed4(*(it if dim is None else it.select(dim, index) for it, dim in pairs))
+            for index in range(info.batch_size)
+        ]
+        return torch.stack(results), 0
+
+
+def _transformed4(*inputs: Any) -> Tensor:
+    result: Tensor = _Transformed4.apply(*inputs)  # type: ignore[no-untyped-call]
+    return result
+
+
+def differentiable4(
+    x: Tensor, bias: Tensor | None, offsets: Tensor | None, backward: bool, *weight: Any
+) -> Tensor:
+    """torch.ops.kbit.matmul4, in every mode of differentiation."""
+    if not _is_transformed():
+        result: Tensor = torch.ops.kbit.matmul4(x, bias, offsets, backward, *weight)
+        return result
+    result = _transformed4(x, offsets, backward, *weight)
+    return result if bias is None else result + bias
 
 
 @torch.library.custom_op(
@@ -128,7 +144,7 @@ matmul4.register_autograd(_differentiate_matmul4, setup_context=_save_matmul4)
 def int8_linear(
     x: Tensor, bias: Tensor | None, w: Tensor, w_absmax: Tensor, threshold: float
 ) -> Tensor:
-    return kbit.int8_linear(x, w, w_absmax, bias, threshold)
+    return linear8(x, w, w_absmax, bias, threshold)
 
 
 @int8_linear.register_fake
@@ -152,15 +168,35 @@ def _int8_backward_shape(dy: Tensor, w: Tensor, w_absmax: Tensor) -> Tensor:
     return dy.new_empty((*dy.shape[:-1], w.shape[1]))
 
 
+def _decoded8(w: Tensor, w_absmax: Tensor, dtype: torch.dtype) -> Tensor:
+    return (w * w_absmax[:, None] / 127).to(dtype)
+
+
 def _save_int8_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[2:4])
+    ctx.weight = inputs[2:4]
 
 
 def _differentiate_int8_linear(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    dx = None
-    if ctx.needs_input_grad[0]:
-        dx = torch.ops.kbit.int8_linear_backward(dy, *ctx.saved_tensors)
+    if not ctx.needs_input_grad[0]:
+        dx = None
+    elif torch.is_grad_enabled() or _is_transformed():
+        dx = dy @ _decoded8(ctx.weight[0], ctx.weight[1], dy.dtype)
+    else:
+        dx = torch.ops.kbit.int8_linear_backward(dy, *ctx.weight)
     return dx, bias_gradient(ctx, dy), None, None, None
 
 
 int8_linear.register_autograd(_differentiate_int8_linear, setup_context=_save_int8_linear)
+
+
+def differentiable8(
+    x: Tensor, bias: Tensor | None, w: Tensor, w_absmax: Tensor, threshold: float
+) -> Tensor:
+    """torch.ops.kbit.int8_linear, in every mode of differentiation."""
+    if not _is_transformed():
+        result: Tensor = torch.ops.kbit.int8_linear(x, bias, w, w_absmax, threshold)
+        return result
+    # Zeros, which have the derivatives of the product with the decoded weights.
+    slope = torch.nn.functional.linear(x - x.detach(), _decoded8(w, w_absmax, x.dtype))
+    result = torch.ops.kbit.int8_linear(x.detach(), None, w, w_absmax, threshold) + slope
+    return result if bias is None else result + bias

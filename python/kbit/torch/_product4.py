@@ -1,0 +1,298 @@
+"""Every 4-bit product of PyTorch tensors, by the fused kernel or by the vendor's dense product."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import kbit
+from kbit import _native
+from kbit._blockwise import NESTED_BLOCK, pack_weight
+from kbit._frameworks.pytorch import DTYPES, TorchCall, place_of
+from kbit._types import FLOATS, blocks_of
+from kbit.torch import _routes
+
+# The most that is decoded at once. Smaller panels would leave a large GPU's last wave half empty.
+PANEL_BYTES = 256 << 20
+_PANEL_ROW_MULTIPLE = 256
+# A backward product rounds its sum once for each panel, so it takes larger ones past this count.
+_MOST_BACKWARD_PANELS = 4
+_FEWEST_SLICE_ROWS = 512
+# Multiply-adds that outlast the host's work for one group.
+_LEAST_GROUP_WORK = 1 << 28
+# No choice of kernel depends on more of an address.
+_FULL_ALIGNMENT = 64
+_DTYPE_NUMBERS = {DTYPES[name]: number for name, number in FLOATS.items()}
+_run = _native.run
+
+
+def _f32(values: Tensor | None) -> Tensor | None:
+    if values is None or values.dtype is torch.float32 or not values.is_floating_point():
+        return values
+    return values.float()
+
+
+def stored_weight(
+    codes: Tensor,
+    shape: Sequence[int],
+    absmax: Tensor,
+    block_size: int,
+    type: str,
+    scale_codes: Tensor | None = None,
+    nested_codebook: Tensor | None = None,
+    nested_offset: Tensor | None = None,
+    codebook: Tensor | None = None,
+) -> kbit.Weight4:
+    """A weight from bitsandbytes' parts. With `scale_codes`, `absmax` is the nested one."""
+    weight = kbit.Weight4(codes=codes, shape=tuple(shape), type=type, block_size=block_size)
+    weight.codebook = _f32(codebook)
+    if scale_codes is None:
+        weight.absmax = _f32(absmax)
+    elif nested_offset is None:
+        raise kbit.ArgumentError("nested scales need their offset")
+    else:
+        weight.scale_codes, weight.nested_absmax = scale_codes, _f32(absmax)
+        weight.nested_codebook, weight.nested_offset = _f32(nested_codebook), _f32(nested_offset)
+    return weight
+
+
+def look_up(codes: Tensor, codebook: Tensor, absmax: Tensor, block_size: int) -> Tensor:
+    """Flat decoded values by PyTorch's own ops, which need not know the codebook beforehand."""
+    values = codebook.flatten()[codes.flatten().int()]
+    return values * absmax.flatten().repeat_interleave(block_size)[: values.numel()]
+
+
+def _with_plain_scales(weight: Any) -> kbit.Weight4:
+    scales = look_up(weight.scale_codes, weight.nested_codebook, weight.nested_absmax, NESTED_BLOCK)
+    plain = {"scale_codes": None, "nested_absmax": None, "nested_codebook": None}
+    absmax = scales + weight.nested_offset
+    return dataclasses.replace(weight, absmax=absmax, nested_offset=0.0, **plain)  # type: ignore[no-any-return]
+
+
+def decode_by_look_up(weight: Any, dtype: torch.dtype) -> Tensor:
+    """For a weight with its own codebook."""
+    if weight.scale_codes is not None:
+        weight = _with_plain_scales(weight)
+    pairs = weight.codes.detach().flatten().view(torch.uint8)
+    codes = torch.stack([pairs >> 4, pairs & 15], 1).flatten()[: prod(weight.shape)]
+    values = look_up(codes, weight.codebook, weight.absmax, weight.block_size)
+    return values.view(weight.shape).to(dtype)
+
+
+class _Plan(NamedTuple):
+    kind: tuple[Any, ...] = ()
+    """What of a call it depends on."""
+    kernel: str = ""
+    workspace_bytes: int = 0
+    is_native: bool = True
+
+
+class Product:
+    """A checked weight on its device. It holds no tensor: its user keeps the weight alive."""
+
+    def __init__(self, call: TorchCall, weight: kbit.Weight4) -> None:
+        self.packed = pack_weight(call, weight)
+        self.codebooks = call.codebooks
+        self.groups, self.n, self.k = (1, *weight.shape)[-3:]
+        self.place = call.place
+        self.handle = call.device.handle
+        self.is_gpu = call.device.backend != "cpu"
+        self.plans = [_Plan(), _Plan()]
+        """Of the last forward and backward calls. A repeat does not ask again."""
+
+    def _operand(self, x: Tensor, backward: bool) -> Tensor | None:
+        shape, inner = x.shape, self.n if backward else self.k
+        if not (shape and shape[-1] == inner and x.device == self.place.where) or x.is_neg():
+            return None
+        x = x.contiguous()
+        source = x.data_ptr()
+        return x if source and x.dtype in _DTYPE_NUMBERS and not source % x.itemsize else None
+
+    def _bias_address(self, bias: Tensor, dtype: torch.dtype) -> int:
+        """0 if it cannot be used as it is."""
+        fits = bias.dtype is dtype and bias.numel() == self.groups * self.n and not bias.is_neg()
+        if not (fits and bias.device == self.place.where and bias.is_contiguous()):
+            return 0
+        address = bias.data_ptr()
+        return 0 if address % dtype.itemsize else address
+
+    def _fields(
+        self, number: int, m: int, source: int, bias: int, target: int, backward: bool
+    ) -> dict[str, Any]:
+        shared = {"dtype": number, "m": m, "n": self.n, "k": self.k, "weight": self.packed}
+        if backward:
+            return shared | {"dy": source, "dx": target}
+        return shared | {"x": source, "bias": bias, "y": target}
+
+    def multiply(self, given: Tensor, bias: Tensor | None, backward: bool) -> Tensor | None:
+        """None for operands that need a copy or an error message."""
+        if (x := self._operand(given, backward)) is None or not x.numel():
+            return None
+        place, n, k, dtype = self.place, self.n, self.k, x.dtype
+        bias_address = 0
+        if bias is not None and not (bias_address := self._bias_address(bias, dtype)):
+            return None
+        sizes = list(x.shape)
+        m = x.numel() // sizes[-1]
+        sizes[-1] = k if backward else n
+        result = x.new_empty(sizes)
+        number, source, target = _DTYPE_NUMBERS[dtype], x.data_ptr(), result.data_ptr()
+        device, stream, threads = self.handle, place.stream(), place.threads()
+        kind, plan = (
+            (number, m, threads, source % _FULL_ALIGNMENT, bias_address),
+            self.plans[backward],
+        )
+        op = "matmul4_backward" if backward else "matmul4"
+        if plan.kind != kind:
+            fields = self._fields(number, m, source, bias_address, target, backward)
+            plan = self.plans[backward] = _Plan(kind, *_native.query(op, device, threads, **fields))
+        allocate = place.workspace if plan.workspace_bytes else None
+        # fmt: off
+        if self.is_gpu and _routes.prefers_vendor(plan.kernel, plan.is_native, m, dtype):
+            self._by_vendor(x.view(m, -1), bias, result.view(m, -1), backward)
+        elif self.is_gpu and m > _FEWEST_SLICE_ROWS and plan.workspace_bytes > n * k * x.itemsize:
+            self._in_slices(op, x.view(m, -1), bias_address, result.view(m, -1), plan)
+        elif backward:
+            _run(op, device, stream, threads, 0, allocate, dtype=number,
+                 m=m, n=n, k=k, dy=source, weight=self.packed, dx=target)
+        else:
+            _run(op, device, stream, threads, 0, allocate, dtype=number,
+                 m=m, n=n, k=k, x=source, weight=self.packed, bias=bias_address, y=target)
+        # fmt: on
+        return result
+
+    def _in_slices(self, op: str, x: Tensor, bias: int, y: Tensor, plan: _Plan) -> None:
+        """Workspace that grows with the rows is kept below the size of the decoded weight."""
+        fitting = len(x) * self.n * self.k * x.itemsize // plan.workspace_bytes
+        step = max(1, fitting // _FEWEST_SLICE_ROWS) * _FEWEST_SLICE_ROWS
+        lent = self.place.stream(), 0, 0, self.place.workspace
+        for rows, results in zip(x.split(step), y.split(step), strict=True):
+            operands = len(rows), rows.data_ptr(), bias, results.data_ptr()
+            fields = self._fields(_DTYPE_NUMBERS[x.dtype], *operands, op != "matmul4")
+            _run(op, self.handle, *lent, **fields)
+
+    def _panel_rows(self, itemsize: int, backward: bool) -> int:
+        panels = blocks_of(self.n * self.k * itemsize, PANEL_BYTES)
+        panels = min(panels, _MOST_BACKWARD_PANELS) if backward else panels
+        return min(self.n, blocks_of(self.n, panels * _PANEL_ROW_MULTIPLE) * _PANEL_ROW_MULTIPLE)
+
+    def _by_vendor(
+        self, x: Tensor, bias: Tensor | None, y: Tensor, backward: bool, group: int = 0
+    ) -> None:
+        """`out=` also keeps autocast from changing the type."""
+        n, k, place = self.n, self.k, self.place
+        if torch.is_grad_enabled():
+            x, bias = x.detach(), None if bias is None else bias.detach()
+        if bias is not None and bias.dim() != 1:
+            bias = bias.view(self.groups, n)[group]
+        height = self._panel_rows(x.itemsize, backward)
+        panel = x.new_empty((height, k))
+        for start in range(0, n, height):
+            source, target, added = x, y, bias
+            if height < n:
+                rows = slice(start, start + height)
+                panel = panel[: n - start]
+                source, target = (x[:, rows], y) if backward else (x, y[:, rows])
+                added = None if bias is None else bias[rows]
+            # fmt: off
+            _run("dequantize4", self.handle, place.stream(), place.threads(), 0, None,
+                 dtype=_DTYPE_NUMBERS[x.dtype], count=panel.numel(), first=(group * n + start) * k,
+                 weight=self.packed, output=panel.data_ptr())
+            # fmt: on
+            if backward and start:
+                target.addmm_(source, panel)
+            elif added is None:
+                torch.mm(source, panel if backward else panel.t(), out=target)
+            else:
+                torch.addmm(added, source, panel.t(), out=target)
+
+    def multiply_groups(
+        self, given: Tensor, bias: Tensor | None, offsets: Tensor, backward: bool
+    ) -> Tensor | None:
+        """By the vendor's product, which waits for the offsets. None where the kernel is better."""
+        x = self._operand(given, backward)
+        if x is None or offsets.shape != (self.groups + 1,) or offsets.dtype is not torch.int64:
+            return None
+        bias_address = 0 if bias is None else self._bias_address(bias, x.dtype)
+        if (bias is not None and not bias_address) or offsets.device != x.device:
+            return None
+        result = x.new_empty((*x.shape[:-1], self.k if backward else self.n))
+        x, y = x.view(-1, x.shape[-1]), result.view(-1, result.shape[-1])
+        operands = len(x), x.data_ptr(), bias_address, y.data_ptr()
+        fields = self._fields(_DTYPE_NUMBERS[x.dtype], *operands, backward)
+        fields.update(groups=self.groups, offsets=offsets.data_ptr())
+        op = "matmul4_grouped_backward" if backward else "matmul4_grouped"
+        kernel, _, is_native = _native.query(op, self.handle, 0, **fields)
+        if not _routes.prefers_vendor(kernel, is_native, len(x) / self.groups, x.dtype):
+            return None
+        bounds = offsets.tolist()
+        if bounds != sorted(bounds) or bounds[0] < 0 or bounds[-1] > len(x):
+            return None
+        y[: bounds[0]].zero_()
+        y[bounds[-1] :].zero_()
+        bias = None if bias is None else bias.view(self.groups, self.n)
+        for group, (start, end) in enumerate(itertools.pairwise(bounds)):
+            if start < end:
+                self._by_vendor(x[start:end], bias, y[start:end], backward, group)
+        return result
+
+
+def _routed(
+    x: Tensor, weight: kbit.Weight4, bias: Tensor | None, offsets: Tensor | None, backward: bool
+) -> Tensor | None:
+    """None leaves the call to the plain op, which also explains what is wrong with one."""
+    shape = weight.shape
+    if len(shape) != (2 if offsets is None else 3) or 0 in shape or not x.dim():
+        return None
+    if offsets is not None:
+        rows = prod(x.shape[:-1]) // shape[0]
+        if rows <= _routes.FEW_ROWS or rows * shape[1] * shape[2] < _LEAST_GROUP_WORK:
+            return None
+    call = TorchCall("dy" if backward else "x", x)
+    if call.device.backend == "cpu":
+        return None
+    call.describe(call.first_name, x)
+    if bias is not None:
+        call.describe("bias", bias)
+        bias = bias.contiguous()
+    if offsets is None:
+        return Product(call, weight).multiply(x, bias, backward)
+    if call.place.is_capturing():
+        return None
+    return Product(call, weight).multiply_groups(x, bias, offsets.contiguous(), backward)
+
+
+def product4(
+    x: Tensor,
+    weight: kbit.Weight4,
+    bias: Tensor | None = None,
+    offsets: Tensor | None = None,
+    backward: bool = False,
+) -> Tensor:
+    """Any of the four products, by the faster route. Only a forward one takes a bias."""
+    if x.dtype is torch.float64:
+        return product4(x.float(), weight, _f32(bias), offsets, backward).double()
+    try:
+        if (result := _routed(x, weight, bias, offsets, backward)) is not None:
+            return result
+        if offsets is None:
+            return kbit.matmul4_backward(x, weight) if backward else kbit.matmul4(x, weight, bias)
+        if backward:
+            return kbit.matmul4_grouped_backward(x, weight, offsets)
+        return kbit.matmul4_grouped(x, weight, offsets, bias)
+    except kbit.UnsupportedError:
+        # A codebook first seen during a capture cannot be read, but the graph can index it.
+        can_index = weight.nested_codebook is not None or (
+            weight.codebook is not None and offsets is None
+        )
+        if not (can_index and place_of(x.device).is_capturing()):
+            raise
+    if weight.nested_codebook is not None:
+        return product4(x, _with_plain_scales(weight), bias, offsets, backward)
+    with torch.autocast(x.device.type, enabled=False):
+        dense = decode_by_look_up(weight, x.dtype)
+        return x @ dense if backward else torch.nn.functional.linear(x, dense, bias)

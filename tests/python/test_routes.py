@@ -1,0 +1,105 @@
+"""The vendor route. Without a GPU, the CPU plugin plays one whose kernels are slow."""
+
+import dataclasses
+
+import kbit
+import pytest
+import torch
+from helpers import ERRORS, decoded, error, exact, linear4, linear8
+from kbit._frameworks.pytorch import place_of
+from kbit.torch import _product4, _routes
+from kbit.torch._ops import product4
+
+
+@pytest.fixture
+def ops(device, monkeypatch):
+    """The 4-bit ops that ran, and the most values that one decoded."""
+    if device == "cpu":
+        place = place_of(torch.device("cpu"))
+        monkeypatch.setattr(place, "device", dataclasses.replace(place.device, backend="gpu"))
+    monkeypatch.setattr(_routes, "_most_rows", lambda kernel, bits: 16)
+    ran, run = [], _product4._run
+
+    def record(op, *lent, **fields):
+        ran.append((op, fields.get("count", fields.get("m"))))
+        return run(op, *lent, **fields)
+
+    monkeypatch.setattr(_product4, "_run", record)
+    return ran
+
+
+@pytest.mark.parametrize("panel_rows", [256, 1024, 2048])
+@pytest.mark.parametrize("dtype", ERRORS, ids=str)
+def test_many_rows_go_through_bounded_panels(device, ops, monkeypatch, dtype, panel_rows):
+    n, k = 1600, 72
+    monkeypatch.setattr(_product4, "PANEL_BYTES", panel_rows * k * dtype.itemsize)
+    layer = linear4(device, k, n, dtype)
+    x = torch.randn(2, 20, k, device=device, dtype=dtype, requires_grad=True)
+    y = layer(x)
+    assert {op for op, _ in ops} == {"dequantize4"}
+    assert (
+        max(count for _, count in ops) <= panel_rows * k
+        and error(y, exact(layer, x)) <= ERRORS[dtype]
+    )
+    ops.clear()
+    y.backward(dy := torch.randn_like(y))
+    assert {op for op, _ in ops} == {"dequantize4"} and len(ops) <= 4
+    assert error(x.grad, dy.double() @ decoded(layer)) <= ERRORS[dtype]
+    ops.clear()
+    layer(x[0, :16])
+    assert ops == [("matmul4", 16)]
+
+
+def test_the_operator_takes_the_route_and_autocast_leaves_it(device, ops):
+    weight, x = (
+        kbit.quantize4(torch.randn(48, 64, device=device)),
+        torch.randn(40, 64, device=device),
+    )
+    with torch.autocast(device, torch.bfloat16):
+        y = product4(x.requires_grad_(), weight)
+    assert ops == [("dequantize4", 48 * 64)]
+    assert error(y, x.double() @ kbit.dequantize4(weight).double().T) <= ERRORS[torch.float32]
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_groups(device, ops, monkeypatch, backward):
+    monkeypatch.setattr(_product4, "_LEAST_GROUP_WORK", 0)
+    weight = kbit.quantize4(torch.randn(3, 40, 72, device=device), nested=True)
+    x = torch.randn(100, 40 if backward else 72, device=device)
+    offsets, bias = torch.tensor([5, 50, 50, 90], device=device), torch.randn(3, 40, device=device)
+    if backward:
+        bias, expected = None, kbit.matmul4_grouped_backward(x, weight, offsets)
+    else:
+        expected = kbit.matmul4_grouped(x, weight, offsets, bias)
+    assert error(product4(x, weight, bias, offsets, backward), expected) <= ERRORS[x.dtype]
+    assert ops == [("dequantize4", 40 * 72)] * 2
+
+
+def test_workspace_stays_below_the_decoded_weight(device, ops, monkeypatch):
+    monkeypatch.setattr(_routes, "prefers_vendor", lambda *_: False)
+    monkeypatch.setattr(kbit._native, "query", lambda *_, m, k, **__: ("wgmma", 6 * m * k, True))
+    layer, x = linear4(device, 64, 800), torch.randn(1100, 64, device=device)
+    assert error(layer(x), exact(layer, x)) <= ERRORS[x.dtype]
+    assert ops == [("matmul4", 512), ("matmul4", 512), ("matmul4", 76)]
+
+
+@pytest.mark.parametrize("k, n", [(96, 48), (50, 21)])
+@pytest.mark.parametrize("dtype", ERRORS, ids=str)
+def test_int8(device, ops, monkeypatch, dtype, k, n):
+    layer, x = linear8(device, k, n), torch.randn(2, 20, k, device=device, dtype=dtype)
+    x[0, 3, 7] = 40
+    layer(x[0, :1])
+    expected = kbit.int8_linear(x, layer.state.CB, layer.state.SCB, layer.bias, 6.0)
+    codes = kbit.int8_quantize(x)[0]
+    integers = kbit.int8_matmul(codes, layer.state.CB)
+    monkeypatch.setattr(kbit, "int8_linear", None)
+    monkeypatch.setattr(kbit, "int8_matmul", None)
+    assert error(layer(x), expected) <= 2 * ERRORS[dtype]
+    assert torch.equal(torch.ops.bitsandbytes.int8_linear_matmul(codes, layer.state.CB), integers)
+
+
+@pytest.mark.parametrize("kernel", ["mma_tile128", "matmul_tile", "matrix_tall", "xmx4", "new"])
+def test_only_hoppers_kernels_keep_training_sizes(kernel):
+    for dtype in (torch.bfloat16, torch.int8):
+        assert _routes.prefers_vendor(kernel, True, 4096, dtype)
+        assert not _routes.prefers_vendor("wgmma_tile256", True, 4096, dtype)
