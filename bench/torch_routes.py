@@ -1,0 +1,196 @@
+"""bnb.matmul_4bit and Linear8bitLt with each kernel tier forced, against plain bitsandbytes.
+
+It prints microseconds on the GPU, and last the worst ratios of time and of peak memory. With
+--routes it also times the fused kernel and the vendor route alone, which shows the crossovers for
+python/kbit/torch/_routes.py. Each contender is a process, and they take turns.
+"""
+
+import argparse
+import contextlib
+import copy
+import functools
+import json
+import os
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+PEER = "bitsandbytes"
+SHAPES = "4096x4096,14336x4096,4096x14336,28672x8192,4096x4104"
+ROWS = "1,2,4,8,16,32,64,128,256,512,2048,8192"
+KINDS = ("bfloat16", "float16", "float32", "int8")
+# Past this, a slow fused kernel would take seconds.
+MOST_FUSED_ROWS = 256
+# Four times an H100's L2, in copies of the codes.
+ROTATION_BYTES = 200 << 20
+# The GPU idles this long while the host enqueues, so that the host's time does not count.
+HEAD_START_CYCLES = 1_500_000
+LONG_CALL_MICROSECONDS = 1500
+CALLS = 7
+Call = Callable[[], object]
+
+
+def measure(calls: list[Call]) -> tuple[float, int]:
+    """The median time, and the peak of memory over what was held before."""
+    import torch
+
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(CALLS + 1)]
+
+    def run(count: int) -> float:
+        torch.cuda._sleep(HEAD_START_CYCLES)
+        events[0].record()
+        for index in range(count):
+            calls[index % len(calls)]()
+            events[index + 1].record()
+        events[count].synchronize()
+        return 1000 * statistics.median(
+            map(torch.cuda.Event.elapsed_time, events, events[1 : count + 1])
+        )
+
+    calls[-1]()
+    torch.cuda.reset_peak_memory_stats()
+    held = torch.cuda.memory_allocated()
+    time = run(1)
+    peak = torch.cuda.max_memory_allocated() - held
+    return time if time > LONG_CALL_MICROSECONDS else run(CALLS), peak
+
+
+@contextlib.contextmanager
+def forced(route: str) -> Iterator[None]:
+    if route == "chosen":
+        yield
+        return
+    with mock.patch("kbit.torch._routes.prefers_vendor", lambda *_: route == "vendor"):
+        yield
+
+
+def layers_of(kind: str, n: int, k: int) -> list[Any]:
+    import bitsandbytes as bnb
+    import torch
+
+    dense = torch.randn(
+        n, k, device="cuda", dtype=torch.float16 if kind == "int8" else getattr(torch, kind)
+    )
+    if kind == "int8":
+        layer = bnb.nn.Linear8bitLt(k, n, False, False, threshold=6.0, device="meta")
+        codes, absmax, _ = bnb.functional.int8_vectorwise_quant(dense)
+        layer.weight = bnb.nn.Int8Params(codes, requires_grad=False, CB=codes, SCB=absmax)
+        return [
+            copy.deepcopy(layer).eval() for _ in range(min(CALLS, 1 + ROTATION_BYTES // (n * k)))
+        ]
+    codes, state = bnb.functional.quantize_4bit(dense, compress_statistics=True, quant_type="nf4")
+    count = min(CALLS, 1 + ROTATION_BYTES // codes.nbytes)
+    return [
+        functools.partial(bnb.matmul_4bit, B=codes.clone().t(), quant_state=copy.deepcopy(state))
+        for _ in range(count)
+    ]
+
+
+def time_case(kind: str, shape: str, rows: list[int], routes: list[str]) -> dict[str, Any]:
+    import torch
+
+    n, k = map(int, shape.split("x"))
+    layers, results = layers_of(kind, n, k), {}
+    dtype = torch.float16 if kind == "int8" else getattr(torch, kind)
+    for m in rows:
+        x = torch.randn(m, k, device="cuda", dtype=dtype).clamp_(-5, 5)
+        x[0, :4] = 10
+        directions = {"forward": [functools.partial(layer, x) for layer in layers]}
+        if kind != "int8":
+            dy, leaf = torch.randn(m, n, device="cuda", dtype=dtype), x.detach().requires_grad_()
+            graphs = [layer(leaf) for layer in layers[: 1 if m > MOST_FUSED_ROWS else None]]
+            directions["backward"] = [
+                functools.partial(torch.autograd.grad, y, leaf, dy, retain_graph=True)
+                for y in graphs
+            ]
+        for route in routes if m <= MOST_FUSED_ROWS else routes[:1]:
+            with forced(route):
+                for direction, calls in directions.items():
+                    results[f"{direction} {m} {route}"] = measure(calls)
+    return results
+
+
+def work() -> None:
+    import torch
+
+    torch.autograd.set_multithreading_enabled(False)
+    time_case("bfloat16", "256x256", [1, 512], ["chosen"])
+    print("{}", flush=True)
+    for line in sys.stdin:
+        print(json.dumps(time_case(**json.loads(line))), flush=True)
+
+
+def start(name: str) -> "subprocess.Popen[str]":
+    setting = {"KBIT_BNB": "0"} if name == PEER else {"KBIT_KERNELS": f"cuda:{name}"}
+    command = [sys.executable, "-W", "ignore", __file__, "--worker"]
+    pipe = subprocess.PIPE
+    return subprocess.Popen(command, env=os.environ | setting, stdin=pipe, stdout=pipe, text=True)
+
+
+def ask(worker: Any, request: dict[str, Any] | None) -> Any:
+    if request:
+        print(json.dumps(request), file=worker.stdin, flush=True)
+    return json.loads(worker.stdout.readline())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tiers", default="portable,mma,wgmma")
+    parser.add_argument(
+        "--kinds", default=",".join(KINDS), help="types of a 4-bit product, or int8"
+    )
+    parser.add_argument("--shapes", default=SHAPES, help="each as NxK")
+    parser.add_argument("--rows", default=ROWS)
+    parser.add_argument("--routes", action="store_true", help="also force each route")
+    parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.worker:
+        return work()
+    tiers, rows = options.tiers.split(","), list(map(int, options.rows.split(",")))
+    workers = {name: start(name) for name in (PEER, *tiers)}
+    for worker in workers.values():
+        ask(worker, None)
+    worst: dict[str, tuple[float, str]] = {}
+    for kind in options.kinds.split(","):
+        for shape in options.shapes.split(","):
+            results = {}
+            for name, worker in workers.items():
+                routes = ["chosen"]
+                if options.routes and name != PEER:
+                    routes += ["fused", "vendor"][: 1 + (name == tiers[0])]
+                request = {"kind": kind, "shape": shape, "rows": rows, "routes": routes}
+                results[name] = ask(worker, request)
+            report(f"{kind} {shape}", results, rows, worst)
+    for name, (ratio, case) in sorted(worst.items()):
+        print(f"worst {name}: {ratio:.2f} of bitsandbytes', at {case}")
+    for worker in workers.values():
+        worker.communicate()
+
+
+def report(
+    title: str, results: dict[str, Any], rows: list[int], worst: dict[str, tuple[float, str]]
+) -> None:
+    for direction in ("forward", "backward")[: 1 if title.startswith("int8") else 2]:
+        print(f"{title + ' ' + direction:32}" + "".join(f"{m:7}" for m in rows))
+        for name, found in results.items():
+            for route in ("chosen", "fused", "vendor"):
+                cells = [found.get(f"{direction} {m} {route}") for m in rows]
+                if any(cells):
+                    label = name if route == "chosen" else f"{name}, {route} only"
+                    print(f"  {label:30}" + "".join(f"{it[0]:7.0f}" for it in cells if it))
+            for m in rows if name != PEER else ():
+                key = f"{direction} {m} chosen"
+                pairs = zip(("time", "memory"), found[key], results[PEER][key], strict=True)
+                for quantity, ours, theirs in pairs:
+                    slot = f"{quantity} of {name}, {title.split()[0]} {direction}"
+                    worst[slot] = max(
+                        worst.get(slot, (0.0, "")), (ours / theirs, f"{title}, M = {m}")
+                    )
+    sys.stdout.flush()
+
+
+if __name__ == "__main__":
+    main()
