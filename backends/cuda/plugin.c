@@ -70,6 +70,7 @@ static const gpu_backend backend = {
     .launch = launch_portable,
     .matmul4 = tuned_matmul4,
     .int8_product = tuned_int8,
+    .matmul4_traits = CUDA_TRAITS,
     .runtime = &cuda_runtime,
 };
 

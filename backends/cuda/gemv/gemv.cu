@@ -6,6 +6,7 @@
  * such copies can be waited for one by one. The block's scales are contiguous, and are decoded once
  * at the start. */
 #include "backends/cuda/gemv/math.cuh"
+#include "backends/cuda/weights/scale_decoder.cuh"
 
 #include "backends/cuda/gemv/params.h"
 
@@ -16,7 +17,7 @@ constexpr int PIECE_K = 4 * LANE_K;
 constexpr int PREFETCH_BYTES = 32 << 10; /* of a block's weights, while the kernel before it ends */
 static_assert(sizeof(pair_table) == GEMV_TABLE_BYTES);
 
-/* Safe even while an earlier kernel writes the range, since all writes pass through that cache. */
+/* By all the warps of a block. */
 KB_FN void prefetch_to_l2(const void *start, uint32_t bytes) {
 #if __CUDA_ARCH__ >= 900
     constexpr uint32_t PIECE = 4096;
@@ -24,9 +25,7 @@ KB_FN void prefetch_to_l2(const void *start, uint32_t bytes) {
     if (lane_id() == 0)
         for (uint32_t at = skip + threadIdx.x / WARP * PIECE; at + 16 <= bytes;
              at += blockDim.x / WARP * PIECE)
-            asm volatile(
-                "cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"((const char *)start + at),
-                "r"(min(PIECE, (bytes - at) & ~15U)));
+            prefetch_aligned((const char *)start + at, min(PIECE, (bytes - at) & ~15U));
 #endif
 }
 
@@ -106,20 +105,11 @@ template <int PASS_ROWS> struct piece_ring {
 template <int DTYPE>
 KB_FN void share_scales(const weight_params &weight, const pair_table &table,
                         const block_share &share, void *scales) {
-    const float offset = weight_offset(&weight);
+    const scale_decoder decoder(weight, table);
     for (int at = threadIdx.x * GEMV_SCALE_RUN; at < share.scale_count;
          at += blockDim.x * GEMV_SCALE_RUN) {
-        const int64_t first = share.first_scale + at;
         float run[GEMV_SCALE_RUN];
-        if (weight.absmax) {
-            load16(GPU_F32, weight.absmax, first, share.scale_count - at, run);
-        } else {
-            const float absmax = weight.nested_absmax[first >> NESTED_BLOCK_SHIFT];
-            const uint4 codes = load_chunk(weight.scale_codes + first, share.scale_count - at);
-            KB_UNROLL
-            for (int i = 0; i < GEMV_SCALE_RUN; i++)
-                run[i] = nested_scale(table.nested_values[chunk_byte(codes, i)], absmax, offset);
-        }
+        decoder.run(share.first_scale + at, share.scale_count - at, run);
         const int first_pair = GEMV_SCALE_POSITION(at) / 2;
         KB_UNROLL
         for (int i = 0; i < GEMV_SCALE_RUN / 2; i++) {
@@ -186,10 +176,8 @@ template <class Math> KB_FN void gemv(const gemv_params &params) {
     const matmul_params &p = params.product;
     const weight_params &weight = p.weight;
     const block_share share(params, Math::X_ROWS);
-    if (weight.absmax)
-        prefetch_to_l2(weight.absmax + share.first_scale, share.scale_count * sizeof(float));
-    else
-        prefetch_to_l2(weight.scale_codes + share.first_scale, share.scale_count);
+    prefetch_to_l2(scale_decoder::address(weight, share.first_scale),
+                   share.scale_count * scale_decoder::bytes_each(weight));
     prefetch_to_l2(share.codes, min(share.rows * share.k / 2, PREFETCH_BYTES));
     table.build<Math::DTYPE>(weight, blockDim.x);
     __syncthreads();

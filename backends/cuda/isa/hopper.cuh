@@ -70,8 +70,7 @@ KB_FN void prefetch_box_to_l2(const CUtensorMap &map, int2 corner) {
 KB_FN void prefetch_range(const void *start, uint32_t bytes) {
     const uint32_t skip = -(uint32_t)(uintptr_t)start % 16;
     if (bytes >= skip + 16)
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"((const char *)start + skip),
-                     "r"((bytes - skip) & ~15U));
+        prefetch_aligned((const char *)start + skip, (bytes - skip) & ~15U);
 }
 
 /* Each by four whole warps. */

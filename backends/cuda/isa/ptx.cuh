@@ -48,6 +48,11 @@ KB_FN void prefetch_line(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+/* Likewise for a range of whole pieces of 16 bytes, from Hopper on. */
+KB_FN void prefetch_aligned(const void *start, uint32_t bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
+}
+
 /* Where a byte of a box lies, if its rows have PITCH bytes: as TMA spreads the 16-byte
  * pieces of neighbouring rows over the banks. */
 template <int PITCH> KB_FN uint32_t swizzled(uint32_t offset) {

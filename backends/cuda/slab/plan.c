@@ -113,7 +113,8 @@ static kbit_status map_operands(const cuda_device *device, uint32_t box_rows, sl
 }
 
 kbit_status slab_matmul4(cuda_device *device, const matmul_params *product, kbit_call *call) {
-    if (product->transposed || product->offsets || product->depth % SLAB_STEP_K ||
+    if (product->weight.traits & ~(uint32_t)SLAB_TRAITS || product->transposed ||
+        product->offsets || product->depth % SLAB_STEP_K ||
         product->weight.block_shift < STEP_SHIFT || product->depth > MOST_EXTENT ||
         product->ld_x > INT32_MAX || (double)product->width * (double)product->depth > MOST_WEIGHTS)
         return KBIT_ERROR_UNSUPPORTED;

@@ -4,7 +4,7 @@
 #ifndef KBIT_CUDA_SLAB_SCALES_CUH
 #define KBIT_CUDA_SLAB_SCALES_CUH
 
-#include "backends/cuda/weights/pair_table.cuh"
+#include "backends/cuda/weights/scale_decoder.cuh"
 
 #include "backends/cuda/slab/params.h"
 
@@ -22,25 +22,24 @@ template <int DTYPE, int UNITS> struct slab_scales {
     static constexpr int STAGES = STEPS / STAGE_STEPS;
     static constexpr int ROWS = UNITS < 4 ? 2 * UNITS : 8; /* of an entry */
 
-    const weight_params &weight;
+    const scale_decoder decoder;
     uint32_t row_steps, first_row, last_row;
-    float offset;
 
-    KB_MEMBER slab_scales(const matmul_params &p, int first, int rows)
-        : weight(p.weight), row_steps((uint32_t)p.depth >> STEP_SHIFT),
-          first_row(first + lane_id() / STEPS * 4 * SLAB_UNIT), last_row(first + rows - 1),
-          offset(weight_offset(&p.weight)) {}
+    KB_MEMBER slab_scales(const matmul_params &p, const pair_table &table, int first, int rows)
+        : decoder(p.weight, table), row_steps((uint32_t)p.depth >> STEP_SHIFT),
+          first_row(first + lane_id() / STEPS * 4 * SLAB_UNIT), last_row(first + rows - 1) {}
 
     /* A warp fills the entries of COUNT quads, STRIDE apart. Past the edges it repeats the last
      * scale, whose product is not stored or meets zeros of x. */
     template <int COUNT, int STRIDE>
-    KB_MEMBER void fill(const pair_table &table, scale_window &window, int stage, int quad) const {
+    KB_MEMBER void fill(scale_window &window, int stage, int quad) const {
         const uint32_t step = min(stage * STAGE_STEPS + lane_id() % STEPS, row_steps - 1);
         const auto block = [&](int i) {
             const uint32_t row = first_row + quad + i / ROWS * STRIDE + i % ROWS * QUADS;
-            return (min(row, last_row) * row_steps + step) >> (weight.block_shift - STEP_SHIFT);
+            return (min(row, last_row) * row_steps + step) >>
+                   (decoder.weight.block_shift - STEP_SHIFT);
         };
-        const auto store = [&](auto scale) {
+        decoder.gather<COUNT * ROWS, SLAB_TRAITS>(block, [&](auto scale) {
             KB_UNROLL
             for (int entry = 0; entry < COUNT; entry++) {
                 uint32_t words[4] = {};
@@ -51,24 +50,7 @@ template <int DTYPE, int UNITS> struct slab_scales {
                     window.entries[quad + entry * STRIDE][lane_id()] =
                         make_uint4(words[0], words[1], words[2], words[3]);
             }
-        };
-        /* The loads that miss the nearest cache all start together. */
-        if (weight.absmax) {
-            float scales[COUNT * ROWS];
-            KB_UNROLL
-            for (int i = 0; i < COUNT * ROWS; i++)
-                scales[i] = weight.absmax[block(i)];
-            store([&](int i) { return scales[i]; });
-        } else {
-            uint32_t codes[COUNT * ROWS];
-            KB_UNROLL
-            for (int i = 0; i < COUNT * ROWS; i++)
-                codes[i] = weight.scale_codes[block(i)];
-            store([&](int i) {
-                return nested_scale(table.nested_values[codes[i]],
-                                    weight.nested_absmax[block(i) >> NESTED_BLOCK_SHIFT], offset);
-            });
-        }
+        });
     }
 };
 

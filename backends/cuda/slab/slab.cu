@@ -60,13 +60,11 @@ KB_FN void prefetch_scales(const slab_params &p, const slab &s) {
     const int64_t slab_first = s.first_row * p.product.depth >> weight.block_shift;
     const int count = (s.rows * (int)p.product.depth >> weight.block_shift) / p.splits;
     const int64_t first = slab_first + s.rank * count;
-    if (weight.absmax) {
-        prefetch_range(weight.absmax + first, count * sizeof(float));
-    } else {
-        prefetch_range(weight.scale_codes + first, count);
-        for (int at = 0; at < count; at += 8 << NESTED_BLOCK_SHIFT)
-            prefetch_line(weight.nested_absmax + ((first + at) >> NESTED_BLOCK_SHIFT));
-    }
+    prefetch_range(scale_decoder::address(weight, first),
+                   count * scale_decoder::bytes_each(weight));
+    KB_NO_UNROLL
+    for (int at = 0; at < count && weight.nested_absmax; at += 8 << NESTED_BLOCK_SHIFT)
+        scale_decoder::prefetch_second_level(weight, first + at);
 }
 
 /* The multipliers decode the first window themselves. */
@@ -74,13 +72,13 @@ template <class Scales, int AT_ONCE>
 KB_FN void decode_scales(const slab_params &p, const slab &s, int warp) {
     if (!p.constant_weights)
         wait_for_earlier_kernel();
-    const Scales scales(p.product, s.first_row, s.rows);
+    const Scales scales(p.product, s.table, s.first_row, s.rows);
     int window = 1;
     KB_NO_UNROLL
     for (int stage = Scales::STAGES; stage < s.stages; stage += Scales::STAGES, window ^= 1) {
         KB_NO_UNROLL
         for (int quad = warp; quad < QUADS; quad += AT_ONCE * DECODER_WARPS)
-            scales.template fill<AT_ONCE, DECODER_WARPS>(s.table, s.controls.windows[window],
+            scales.template fill<AT_ONCE, DECODER_WARPS>(s.controls.windows[window],
                                                          s.first_stage + stage, quad);
         window_barrier();
     }
@@ -135,8 +133,8 @@ __global__ void __launch_bounds__(SLAB_THREADS, 2)
     named_barrier<SLAB_THREADS>(AT_START);
     if (!p.constant_weights)
         wait_for_earlier_kernel();
-    const scales first(p.product, s.first_row, s.rows);
-    first.template fill<1, 0>(s.table, s.controls.windows[0], s.first_stage, warp);
+    const scales first(p.product, s.table, s.first_row, s.rows);
+    first.template fill<1, 0>(s.controls.windows[0], s.first_stage, warp);
     named_barrier<MULTIPLIERS>(AMONG_MULTIPLIERS);
     multiplier<DTYPE, BATCHES, UNITS> work(p, s, warp);
     wait_for_earlier_kernel();

@@ -88,13 +88,13 @@ template <class Shape, int DTYPE, bool BACKWARD> struct tile_4bit : Shape {
                                  shared &memory) {
         if (!p.constant_weights)
             wait_for_inputs();
-        const float offset = weight_offset(&p.product.weight);
+        const scale_decoder decoder(p.product.weight, memory.pairs);
         ring_position<engine::SCALE_WINDOWS> ring = {0, 1};
         work.for_each_tile([&](const tile &t) {
             KB_NO_UNROLL
             for (int step = work.first_stage * STEPS; step < work.end_stage * STEPS;
                  step += scales::steps_per_window(p), ring.advance(1))
-                memory.ring.fill(p, memory.pairs, t, step * TILE_STEP_K, offset, ring);
+                memory.ring.fill(p, decoder, t, step * TILE_STEP_K, ring);
         });
     }
 

@@ -16,6 +16,9 @@ enum {
     TILE_MOST_SPLITS = 8, /* the largest cluster that every Hopper GPU can run */
 };
 
+/* The tiles take every trait that the decoder of scales and the table of pairs know. */
+enum { CUDA_TRAITS = TRAIT_LOW_NIBBLE_FIRST | TRAIT_BYTE_SCALES | TRAIT_NESTED_OFFSETS };
+
 typedef enum {
     TILE_FORWARD_F32,
     TILE_FORWARD_F16,

@@ -9,7 +9,7 @@
 #include <type_traits>
 
 #include "backends/cuda/tile/pipeline.cuh"
-#include "backends/cuda/weights/pair_table.cuh"
+#include "backends/cuda/weights/scale_decoder.cuh"
 
 template <int DTYPE, bool BACKWARD, int WINDOWS> struct scale_ring {
     using scale = std::conditional_t<DTYPE == GPU_F32, float, uint16_t>;
@@ -48,12 +48,8 @@ template <int DTYPE, bool BACKWARD, int WINDOWS> struct scale_ring {
              row += WARPS * WARP) {
             const int64_t block =
                 (row * p.product.ld_w + (BACKWARD ? t.column : k)) >> weight.block_shift;
-            if (weight.absmax) {
-                prefetch_line(weight.absmax + block);
-            } else {
-                prefetch_line(weight.scale_codes + block);
-                prefetch_line(weight.nested_absmax + (block >> NESTED_BLOCK_SHIFT));
-            }
+            prefetch_line(scale_decoder::address(weight, block));
+            scale_decoder::prefetch_second_level(weight, block);
         }
     }
 
@@ -67,8 +63,8 @@ template <int DTYPE, bool BACKWARD, int WINDOWS> struct scale_ring {
 
     /* Decodes the window that starts at k. Outside the matrix a scale is zero, whatever the
      * box of weights holds there. */
-    KB_MEMBER void fill(const tile_params &p, const pair_table &table, const tile &t, int k,
-                        float offset, ring_position<WINDOWS> ring) {
+    KB_MEMBER void fill(const tile_params &p, const scale_decoder &decoder, const tile &t, int k,
+                        ring_position<WINDOWS> ring) {
         constexpr int THREADS = WARPS * WARP;
         constexpr int EACH = (SCALES + THREADS - 1) / THREADS;
         const weight_params &weight = p.product.weight;
@@ -86,23 +82,12 @@ template <int DTYPE, bool BACKWARD, int WINDOWS> struct scale_ring {
             const uint32_t fine = stored_row * (length >> FINE_SHIFT) + (at >> FINE_SHIFT);
             return row + i * stride < rows ? fine >> (weight.block_shift - FINE_SHIFT) : 0;
         };
-        /* Branching outside the loops lets all the loads start together. */
         float scales[EACH];
-        if (weight.absmax) {
+        decoder.gather<EACH, CUDA_TRAITS>(block, [&](auto decoded) {
             KB_UNROLL
             for (int i = 0; i < EACH; i++)
-                scales[i] = weight.absmax[block(i)];
-        } else {
-            uint32_t codes[EACH];
-            KB_UNROLL
-            for (int i = 0; i < EACH; i++) {
-                codes[i] = weight.scale_codes[block(i)];
-                scales[i] = weight.nested_absmax[block(i) >> NESTED_BLOCK_SHIFT];
-            }
-            KB_UNROLL
-            for (int i = 0; i < EACH; i++)
-                scales[i] = nested_scale(table.nested_values[codes[i]], scales[i], offset);
-        }
+                scales[i] = decoded(i);
+        });
         barrier_wait(&empty[ring.slot], ring.parity);
         KB_UNROLL
         for (int i = 0; i < EACH; i++) {

@@ -17,10 +17,14 @@ struct pair_table {
         constexpr int PER_ENTRY = ENTRY_BYTES / sizeof(uint4);
         const bool copies_nested = !weight.absmax && threadIdx.x < CODE_TABLE_SIZE;
         const float nested_value = copies_nested ? weight.nested_values[threadIdx.x] : 0.0F;
-        const float value = weight.values[threadIdx.x % 16];
+        /* Both halves of a warp hold the values, so a shuffle ignores all but an index's nibble. */
+        const float value = weight.values[threadIdx.x % CODES4];
+        /* The order of the nibbles ends here. */
+        const int first_shift = weight.traits & TRAIT_LOW_NIBBLE_FIRST ? 0 : 4;
         for (int i = threadIdx.x; i < 256 * PER_ENTRY; i += threads) {
-            const float first = __shfl_sync(0xffffffffU, value, i / PER_ENTRY >> 4);
-            const float second = __shfl_sync(0xffffffffU, value, i / PER_ENTRY & 15);
+            const float first = __shfl_sync(0xffffffffU, value, i / PER_ENTRY >> first_shift);
+            const float second =
+                __shfl_sync(0xffffffffU, value, i / PER_ENTRY >> (4 - first_shift));
             const uint32_t even =
                 DTYPE == GPU_F32 ? f32_bits(first) : narrow_pair(DTYPE, first, second);
             const uint32_t odd = DTYPE == GPU_F32 ? f32_bits(second) : even;
