@@ -25,6 +25,7 @@ install_subdir(
   exclude_directories: [
     '__pycache__',
     '_frameworks/__pycache__',
+    '_graph/__pycache__',
     'bnb/__pycache__',
     'torch/__pycache__',
     'transformers/__pycache__',

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from array import array as host_array
 from collections.abc import Collection
+from contextvars import ContextVar
 from math import prod
 from typing import NamedTuple
 
@@ -10,6 +11,10 @@ from kbit import _native
 from kbit._devices import Codebook, Device, codebook_handle
 from kbit._errors import ArgumentError
 from kbit._types import ITEM_SIZES, ArrayLike, Shape
+
+_EXEC_CONSTANT_WEIGHTS = 1 << 1
+# True round an op whose weights no pending work writes, as a traced graph can tell.
+constant_weights = ContextVar("constant_weights", default=False)
 
 
 class Operand(NamedTuple):
@@ -192,8 +197,12 @@ class Call(ABC):
         self.codebooks.append(codebook_handle(self.device, content))
         return self.codebooks[-1]
 
+    def weight_flags(self) -> int:
+        """Ask once the weight is read: a copy of it would be pending work."""
+        return _EXEC_CONSTANT_WEIGHTS if constant_weights.get() and not self.copies else 0
+
     def run(self, op: str, **fields: float | bytes | None) -> None:
-        lent = self.stream, self.threads, self.flags, self.workspace
+        lent = self.stream, self.threads, self.flags | self.weight_flags(), self.workspace
         _native.run(op, self.device.handle, *lent, **fields)
         for target, source in self._write_backs:
             self.copy_back(target, source)

@@ -96,7 +96,7 @@ class Product:
 
     def __init__(self, call: TorchCall, weight: kbit.Weight4) -> None:
         self.packed = pack_weight(call, weight)
-        self.codebooks = call.codebooks
+        self.codebooks, self.flags = call.codebooks, call.weight_flags()
         self.groups, self.n, self.k = (1, *weight.shape)[-3:]
         self.place = call.place
         self.handle = call.device.handle
@@ -160,7 +160,7 @@ class Product:
             _run(op, device, stream, threads, 0, allocate, dtype=number,
                  m=m, n=n, k=k, dy=source, weight=self.packed, dx=target)
         else:
-            _run(op, device, stream, threads, 0, allocate, dtype=number,
+            _run(op, device, stream, threads, self.flags, allocate, dtype=number,
                  m=m, n=n, k=k, x=source, weight=self.packed, bias=bias_address, y=target)
         # fmt: on
         return result

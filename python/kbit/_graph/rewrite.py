@@ -1,0 +1,153 @@
+"""Fewer launches for the patterns of a decode step, with PyTorch's own kernels.
+
+A rewrite rounds where the original does, but may sum in another order.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+import kbit.torch._ops  # noqa: F401 (it defines the operator)
+from kbit._frameworks.call import constant_weights
+from kbit._graph.trace import arguments, aten
+
+_CASTS = (aten.to.dtype, aten.type_as.default, aten._to_copy.default)
+_CONVERTED = (torch.float16, torch.bfloat16, torch.float64)
+
+
+def _source(node: Any, *ops: Any) -> Any:
+    """The first argument, if one of `ops` made the node."""
+    return node.args[0] if isinstance(node, fx.Node) and node.target in ops else None
+
+
+def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, -math.inf)
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float | None) -> Tensor:
+    """The query heads that share a key head become the rows of one head, so no key is copied."""
+    rows = query.reshape(query.shape[0], key.shape[1], -1, query.shape[3])
+    result = torch.nn.functional.scaled_dot_product_attention(rows, key, value, bias, scale=scale)
+    return result.reshape(*query.shape[:3], -1)
+
+
+def with_constant_weights(op: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    token = constant_weights.set(True)
+    try:
+        return op(*args, **kwargs)
+    finally:
+        constant_weights.reset(token)
+
+
+class _Rewriter:
+    def __init__(self, graph: fx.Graph) -> None:
+        self.graph = graph
+        self.written = set().union(*(node.meta["writes"] for node in graph.nodes))
+        fixed = (node.meta["memory"] for node in graph.nodes if node.op == "placeholder")
+        self.constant = set().union(*fixed) - self.written
+        self.biases: dict[tuple[fx.Node, torch.dtype], fx.Node] = {}
+
+    def is_stable(self, *nodes: fx.Node) -> bool:
+        """Whether the values are the same whenever they are read."""
+        return not any(node.meta["memory"] & self.written for node in nodes)
+
+    def replace(self, node: fx.Node, target: Callable[..., Any], *args: Any) -> None:
+        node.target, node.args, node.kwargs = target, args, {}
+
+    def clone(self, node: fx.Node) -> None:
+        source = node.args[0]
+        if self.is_stable(node, source) and node.meta["value"] == source.meta["value"]:
+            node.replace_all_uses_with(source)
+
+    def rms_norm(self, node: fx.Node) -> None:
+        """x * rsqrt(mean(x²) + eps) in f32, with the casts round it."""
+        x, factor = node.args
+        total = _source(factor, aten.rsqrt.default)
+        mean = _source(total, aten.add.Tensor)
+        square = _source(mean, aten.mean.dim)
+        if not (
+            _source(square, aten.pow.Tensor_Scalar) is x
+            and square.args[1] == 2
+            and (list(mean.args[1] or ()), *mean.args[2:]) == ([-1], True)
+            and isinstance(total.args[1], float)
+            and not (total.kwargs or mean.kwargs)
+            and x.meta["value"].dtype is torch.float32
+            and self.is_stable(x, square, mean, total, factor, node)
+        ):
+            return
+        narrow, user = _source(x, *_CASTS), next(iter(node.users), node)
+        if (
+            narrow is not None
+            and _source(user, *_CASTS) is node
+            and user.meta["value"] == narrow.meta["value"]
+            and self.is_stable(narrow)
+        ):
+            x, node = narrow, user
+        self.replace(
+            node, aten.rms_norm.default, x, x.meta["value"].shape[-1:], None, total.args[1]
+        )
+
+    def unrepeated(self, node: fx.Node) -> fx.Node:
+        """The keys or values before transformers' repeat_kv."""
+        expanded = _source(node, aten.reshape.default)
+        heads = _source(_source(expanded, aten.expand.default), aten.unsqueeze.default)
+        if heads is None or expanded.args[0].args[1] != 2 or len(heads.meta["value"].shape) != 4:
+            return node
+        batch, count, length, size = heads.meta["value"].shape
+        repeated = batch, count * expanded.meta["value"].shape[2], length, size
+        return heads if node.meta["value"].shape == repeated else node
+
+    def attention(self, node: fx.Node) -> None:
+        given = arguments(node)
+        query, mask = given["query"], given["attn_mask"]
+        shape, _, dtype, _ = query.meta["value"]
+        key, value = self.unrepeated(given["key"]), self.unrepeated(given["value"])
+        if not (
+            len(shape) == 4
+            and shape[2] == 1
+            and mask is not None
+            and mask.meta["value"].shape[1:-1] == (1, 1)
+            and key.meta["value"].shape[:2] == value.meta["value"].shape[:2]
+            and not given["is_causal"]
+        ):
+            return
+        if mask.meta["value"].dtype is torch.bool and self.is_stable(mask):
+            if (mask, dtype) not in self.biases:
+                with self.graph.inserting_after(mask):
+                    self.biases[mask, dtype] = self.graph.call_function(_additive, (mask, dtype))
+                self.biases[mask, dtype].meta.update(writes=set(), memory={object()})
+            mask = self.biases[mask, dtype]
+        self.replace(node, attend, query, key, value, mask, given["scale"])
+
+    def product(self, node: fx.Node) -> None:
+        given = arguments(node)
+        parts = (given[name] for name in given.keys() - {"x", "bias", "offsets"})
+        scales = (given[name] for name in ("absmax", "nested_offset") if given[name])
+        # Scales of another type are converted just before the product.
+        if all(each.meta["value"].dtype not in _CONVERTED for each in scales) and all(
+            part.meta["memory"] <= self.constant for part in parts if isinstance(part, fx.Node)
+        ):
+            node.target, node.args = with_constant_weights, (node.target, *node.args)
+
+    def drop_unused(self) -> None:
+        for node in reversed(self.graph.nodes):
+            if not (node.users or node.meta["writes"]):
+                self.graph.erase_node(node)
+
+
+def rewrite(graph: fx.Graph) -> None:
+    """Leaves the meta out of date."""
+    rewriter = _Rewriter(graph)
+    rules = {
+        aten.clone.default: rewriter.clone,
+        aten.mul.Tensor: rewriter.rms_norm,
+        aten.scaled_dot_product_attention.default: rewriter.attention,
+        torch.ops.kbit.matmul4.default: rewriter.product,
+    }
+    for node in list(graph.nodes):
+        if node.target in rules:
+            rules[node.target](node)
+    rewriter.drop_unused()
