@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import bitsandbytes as bnb
+import kbit.torch
 import peft
 import torch
 import transformers
@@ -61,6 +62,35 @@ def moe(name):
         if path.endswith("proj_bias"):
             param.data.normal_(std=0.1)
     return model
+
+
+def decoder(name, device, dtype=torch.float32):
+    """Two random layers in NF4. Where the architecture has a window, a few tokens overflow it."""
+    torch.manual_seed(0)
+    if name in ("qwen3_moe", "gpt_oss"):
+        model = moe(name).to(device, dtype)
+        kbit.torch.quantize_experts(model)
+        return model.eval()
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 99}
+    sizes.update(num_attention_heads=4, num_key_value_heads=2, head_dim=16, pad_token_id=0)
+    if name in ("mistral", "gemma2"):
+        sizes.update(sliding_window=8)
+    config = transformers.AutoConfig.for_model(name, initializer_range=0.1, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    for path, dense in list(model.model.named_modules()):
+        if isinstance(dense, torch.nn.Linear):
+            layer = bnb.nn.LinearNF4(dense.in_features, dense.out_features, False, dtype)
+            layer.weight = bnb.nn.Params4bit(dense.weight.data, quant_type="nf4", module=layer)
+            model.model.set_submodule(path, layer)
+    model.is_loaded_in_4bit = True
+    return model.to(device).eval()
+
+
+def adapted(model, **options):
+    """With adapters that are not zero."""
+    options = {"r": 4, "lora_alpha": 3, "init_lora_weights": False, **options}
+    config = peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM", **options)
+    return peft.get_peft_model(model, config)
 
 
 def sharded(model, device):
