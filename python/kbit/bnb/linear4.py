@@ -112,6 +112,15 @@ def multiply(
     return product4(x, weight, bias, backward=backward) if result is None else result
 
 
+def input_gradient(dy: Tensor, codes: Tensor, state: QuantState) -> Tensor:
+    """dy · W, in a backward pass."""
+    if _is_grad_enabled() or needs_dispatcher(dy) or state.absmax.device != dy.device:
+        # An offloading hook may have taken the scales away since the forward pass.
+        parts = (it.to(dy.device) if torch.is_tensor(it) else it for it in parts_of(codes, state))
+        return differentiable4(dy, None, None, True, *parts)
+    return multiply(dy, codes, state, backward=True)
+
+
 class Matmul4(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, weight: tuple[Any, ...]) -> Tensor:
@@ -123,17 +132,7 @@ class Matmul4(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        codes, state = ctx.weight
-        if not ctx.needs_input_grad[0]:
-            dx = None
-        elif _is_grad_enabled() or needs_dispatcher(dy) or state.absmax.device != dy.device:
-            # An offloading hook may have taken the scales away since the forward pass.
-            parts = (
-                it.to(dy.device) if torch.is_tensor(it) else it for it in parts_of(codes, state)
-            )
-            dx = differentiable4(dy, None, None, True, *parts)
-        else:
-            dx = multiply(dy, codes, state, backward=True)
+        dx = input_gradient(dy, *ctx.weight) if ctx.needs_input_grad[0] else None
         return dx, bias_gradient(ctx, dy), None
 
 

@@ -24,6 +24,9 @@ KNOWN_IN_FORWARD = """
     lora_dropout lora_variant merged pop scaling to torch unmerge weight
 """
 
+# kbit.transformers puts its fused layer here. That gives None for a call that it does not take.
+fused: Callable[[Any, str, Tensor], Tensor | None] | None = None
+
 
 def check_hooks() -> None:
     """Raises unless PyTorch keeps hooks where the shortcut looks for them."""
@@ -74,6 +77,8 @@ def wrap_forward(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
         if len(names) != 1 or names[0] in self.lora_variant or names[0] not in modules["lora_A"]:
             return original(self, x)
         name = names[0]
+        if fused and (result := fused(self, name, x)) is not None:
+            return result
         down, up, factor = modules["lora_A"][name], modules["lora_B"][name], self.scaling[name]
         result = modules["base_layer"](x)
         casts = not torch.is_autocast_enabled()

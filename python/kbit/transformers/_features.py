@@ -11,7 +11,11 @@ import logging
 import _kbit_startup
 
 # Each feature, and the module after whose import it is applied.
-FEATURES: dict[str, str] = {}
+FEATURES = {
+    "decoding": "transformers.generation.utils",
+    "fused_lora": _kbit_startup.PEFT_LAYERS,
+    "fused_norms": _kbit_startup.PEFT_LAYERS,
+}
 
 _OFF = "neither kbit.transformers.enable() nor KBIT_TRANSFORMERS=1 has switched it on"
 _reasons: dict[str, str | None] = {}
