@@ -1,0 +1,195 @@
+"""Tokens a second through generate, and the time of a QLoRA step, on Llama-3-8B's shape.
+
+Each contender has a process of its own, since kbit is on or off for a whole process. All of them
+set up first, and then take turns. Each figure is a median. The weights are random.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+Work = Callable[[], object]
+PROMPT, NEW_TOKENS = 128, 256
+BATCHES = {"512 tokens": (1, 512), "8,192 tokens": (4, 2048)}
+
+
+class Contender(NamedTuple):
+    level: str
+    """One of bf16, bitsandbytes, drop-in and extended."""
+    options: dict[str, Any] = {}
+    """Of generate."""
+
+
+STATIC = {"cache_implementation": "static"}
+DECODERS = {
+    "bitsandbytes": Contender("bitsandbytes"),
+    "bf16, compiled": Contender("bf16", STATIC),
+    "kbit": Contender("extended", STATIC),
+    "kbit, compiled": Contender("extended", {**STATIC, "compile_config": True}),
+}
+TRAINERS = {
+    "bitsandbytes": Contender("bitsandbytes"),
+    "kbit, drop-in": Contender("drop-in"),
+    "kbit": Contender("extended"),
+}
+
+
+def llama(quantized: bool, layers: int, vocabulary: int, scale: int) -> Any:
+    """Built a layer at a time on the device, so that the dense weights never exist together."""
+    import bitsandbytes as bnb
+    import torch
+    import transformers
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    config = transformers.LlamaConfig(
+        hidden_size=4096 // scale,
+        intermediate_size=14336 // scale,
+        num_hidden_layers=max(layers // scale, 2),
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        vocab_size=vocabulary // scale,
+        max_position_embeddings=8192,
+    )
+    torch.manual_seed(0)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.model.rotary_emb = type(model.model.rotary_emb)(config).to(device)
+    for name, module in list(model.named_modules()):
+        if not hasattr(module, "weight"):
+            continue
+        weight = module.to_empty(device=device).weight.data
+        weight.normal_(std=0.02) if weight.dim() == 2 else weight.fill_(1)
+        if quantized and name.endswith("_proj"):
+            layer = bnb.nn.LinearNF4(*weight.shape[::-1], False, torch.bfloat16, device="meta")
+            layer.weight = bnb.nn.Params4bit(weight, quant_type="nf4", module=layer)
+            model.set_submodule(name, layer.to(device))
+            del module.weight
+    model.is_loaded_in_4bit = quantized
+    return model.eval()
+
+
+def decoding(contender: Contender, scale: int) -> dict[str, Work]:
+    import torch
+    import transformers
+
+    model = llama(contender.level != "bf16", 32, 128256, scale)
+    prompt = torch.randint(100, (1, PROMPT // scale), device=model.device)
+    options = {"max_new_tokens": NEW_TOKENS // scale, "min_new_tokens": NEW_TOKENS // scale}
+    options |= contender.options
+    if "compile_config" in options:
+        options["compile_config"] = transformers.CompileConfig()
+    return {"generate": lambda: model.generate(prompt, pad_token_id=0, **options)}
+
+
+def training(contender: Contender, scale: int) -> dict[str, Work]:
+    import bitsandbytes as bnb
+    import peft
+    import torch
+
+    model = llama(True, 8, 8192, scale)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear")).train()
+    optimizer = bnb.optim.AdamW8bit([each for each in model.parameters() if each.requires_grad])
+
+    def step_on(rows: int, length: int) -> Work:
+        batch = torch.randint(100, (rows, length // scale), device=model.device)
+
+        def step() -> None:
+            with torch.autocast(model.device.type, torch.bfloat16):
+                loss = model(input_ids=batch, labels=batch, use_cache=False).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return step
+
+    return {name: step_on(*shape) for name, shape in BATCHES.items()}
+
+
+TASKS = {"decode": (decoding, DECODERS), "qlora": (training, TRAINERS)}
+
+
+def serve(task: str, name: str, scale: int) -> None:
+    """Runs the work that each line of the input names, and answers with its time and memory."""
+    prepare, contenders = TASKS[task]
+    answers, sys.stdout = sys.stdout, sys.stderr
+    if contenders[name].level == "extended" and "compile_config" not in contenders[name].options:
+        # As on a machine without Triton.
+        sys.modules["triton"] = None  # type: ignore[assignment]
+    import torch
+
+    works, has_gpu = prepare(contenders[name], scale), torch.cuda.is_available()
+    wait = torch.cuda.synchronize if has_gpu else int
+    for line in sys.stdin:
+        wait()
+        if has_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        start = time.perf_counter()
+        works[line.strip()]()
+        wait()
+        answer = time.perf_counter() - start, torch.cuda.max_memory_allocated() / 2**20
+        print(json.dumps(answer), file=answers, flush=True)
+
+
+class Worker:
+    def __init__(self, task: str, name: str, scale: int) -> None:
+        level = TASKS[task][1][name].level
+        switches = {
+            "KBIT_BNB": str(int(level in ("drop-in", "extended"))),
+            "KBIT_TRANSFORMERS": str(int(level == "extended")),
+        }
+        command = [sys.executable, __file__, task, "--serve", name, "--scale", str(scale)]
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        self.process: Any = subprocess.Popen(command, env=os.environ | switches, **pipes)
+
+    def run(self, work: str) -> list[float]:
+        """Seconds, and the peak of memory in MiB."""
+        print(work, file=self.process.stdin, flush=True)
+        if not (answer := self.process.stdout.readline()):
+            sys.exit(f"{' '.join(self.process.args[2:5])} failed")
+        return json.loads(answer)
+
+
+def race(workers: dict[str, Worker], work: str, rounds: int, scale: int) -> list[dict[str, Any]]:
+    """The set-up is what the first round takes more than the others."""
+    runs = [[worker.run(work) for worker in workers.values()] for _ in range(rounds + 1)]
+    results = []
+    for name, (first, *rest) in zip(workers, zip(*runs, strict=True), strict=True):
+        seconds = statistics.median(run[0] for run in rest)
+        figures = {"ms": seconds * 1e3, "setup_s": first[0] - seconds, "peak_mib": rest[-1][1]}
+        if work == "generate":
+            figures["tokens_per_s"] = NEW_TOKENS // scale / seconds
+        results.append({"work": work, "name": name} | {k: round(v, 1) for k, v in figures.items()})
+        print(json.dumps(results[-1]), flush=True)
+    return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("task", choices=TASKS)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--scale", type=int, default=1, help="divides the sizes: 32 is a trial")
+    parser.add_argument("--json", type=Path, help="a file for plot_models.py")
+    parser.add_argument("--serve", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    task, scale = options.task, options.scale
+    if options.serve:
+        return serve(task, options.serve, scale)
+    workers = {name: Worker(task, name, scale) for name in TASKS[task][1]}
+    works = ["generate"] if task == "decode" else BATCHES
+    results = [row for work in works for row in race(workers, work, options.rounds, scale)]
+    for worker in workers.values():
+        worker.process.communicate()
+    if options.json:
+        options.json.write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main()
