@@ -14,7 +14,7 @@ import os
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -33,7 +33,7 @@ CALLS = 7
 Call = Callable[[], object]
 
 
-def measure(calls: list[Call]) -> tuple[float, int]:
+def measure(calls: Sequence[Call]) -> tuple[float, int]:
     """The median time, and the peak of memory over what was held before."""
     import torch
 
