@@ -91,6 +91,14 @@ def test_architectures(models, captured, device, name):
     assert len(captured) == 1
 
 
+@pytest.mark.parametrize("bits", [4, 8])
+def test_loaded_checkpoints(models, captured, device, bits):
+    model = models.quantized(device, **{f"load_in_{bits}bit": True})
+    check(model, 1e-2)
+    check(model, 1e-2)
+    assert len(captured) == 1
+
+
 def test_a_step_has_few_launches(models, captured, device):
     generate(models.decoder("llama", device, torch.bfloat16))
     names = [getattr(target, "__name__", target) for target in captured[0]]
@@ -174,6 +182,8 @@ def test_a_changed_model_never_replays_a_stale_graph(models, captured, device):
     differs(1)
     state = layer.mlp.down_proj.base_layer.weight.quant_state
     state.absmax = state.absmax.flip(0)
+    differs(1)
+    state.state2.code.mul_(0.5)
     differs(1)
 
 

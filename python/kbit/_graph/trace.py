@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 aten = torch.ops.aten
+_CAN_SET_DATA = aten._has_compatible_shallow_copy_type.default
 _plain_methods = torch._C.DisableTorchFunctionSubclass
 
 
@@ -134,7 +135,8 @@ class _Tracer(TorchDispatchMode):
         with _plain_methods():
             named = map_aggregate((args, kwargs), name)
             result = op(*args, **kwargs)
-            if args and result is args[0] and not op._schema.is_mutable:
+            # Assigning to `data` asks the second, and an int8 layer does so in each call.
+            if (args and result is args[0] and not op._schema.is_mutable) or op is _CAN_SET_DATA:
                 return result
             node = self.graph.create_node("call_function", op, *named, name="op")
             _check(node, result, self.device)

@@ -17,7 +17,7 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput, GenerationM
 from kbit._graph import capture
 from kbit._graph.trace import Uncapturable
 from kbit.bnb.guards import find, require, uses_only, wrap
-from kbit.transformers._fingerprint import Fingerprint
+from kbit.transformers._fingerprint import LIBRARIES, Fingerprint
 from kbit.transformers._step import Step
 
 _log = logging.getLogger("kbit")
@@ -38,7 +38,6 @@ _KNOWN_IN_SAMPLE = """
     output_scores prepare_inputs_for_generation return_dict_in_generate shape softmax squeeze to
     torch
 """
-_QUANTIZED_LAYERS = {"Linear4bit", "Linear8bitLt", "ExpertWeight4"}
 _STEP_INPUTS = {"past_key_values", "attention_mask", "position_ids"}
 _PROMPT_INPUTS = {"inputs_embeds", "pixel_values"}
 # Calls whose lengths round up to the same multiple of this share a graph.
@@ -58,18 +57,19 @@ _recorded: weakref.WeakKeyDictionary[Any, _Recorded] = weakref.WeakKeyDictionary
 
 def _is_quantized(model: Any) -> bool:
     kinds = {type(module) for module in model.modules()}
-    return getattr(model, "hf_quantizer", None) is not None or any(
-        base.__name__ in _QUANTIZED_LAYERS for kind in kinds for base in kind.__mro__
-    )
+    return any(base.__module__.startswith(LIBRARIES) for kind in kinds for base in kind.__mro__)
 
 
 def _check_call(model: Any, input_ids: Tensor, config: Any, inputs: dict[str, Any]) -> None:
     cache, owner = inputs["past_key_values"], model.prepare_inputs_for_generation
     adapter = getattr(getattr(owner, "__self__", None), "active_peft_config", None)
     update = getattr(model._update_model_kwargs_for_generation, "__func__", None)
+    attention = model.config.get_text_config(decoder=True)._attn_implementation
     tensors = {name for name, value in inputs.items() if not _is_plain(value)} - _PROMPT_INPUTS
     refusals = {
         "it has an encoder": model.config.is_encoder_decoder,
+        # Others take the mask's length for the sequence's.
+        "its attention is neither sdpa nor eager": attention not in ("sdpa", "eager"),
         "it is an assistant": config.is_assistant,
         "it is asked for attentions or hidden states": config.output_attentions
         or config.output_hidden_states,
@@ -135,7 +135,8 @@ def _take_step(model: Any, input_ids: Tensor, config: Any, inputs: dict[str, Any
         step = Step(inputs["past_key_values"].is_sliding, batch, length, device)
         try:
             _record(model, step, options, compiles)
-        except (Uncapturable, RuntimeError) as reason:
+        except Exception as reason:
+            # If the fault is the model's own, transformers' loop raises it again.
             _log.warning("kbit: transformers' own loop decodes this model, as %s", reason)
             step = None
     # Moving the model frees its storage, and then the cache too.

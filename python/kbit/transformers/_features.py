@@ -14,7 +14,7 @@ import _kbit_startup
 FEATURES = {
     "decoding": "transformers.generation.utils",
     "fused_lora": _kbit_startup.PEFT_LAYERS,
-    "fused_norms": _kbit_startup.PEFT_LAYERS,
+    "fused_norms": "peft.tuners.tuners_utils",
 }
 
 _OFF = "neither kbit.transformers.enable() nor KBIT_TRANSFORMERS=1 has switched it on"

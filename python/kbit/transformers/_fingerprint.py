@@ -1,6 +1,6 @@
 """All of a model that a captured graph has built in: addresses, structure and plain attributes.
 
-The values in tensors are no part of it, as a replay reads them anew.
+The values of weights are no part of it, as a replay reads them anew.
 """
 
 import types
@@ -14,12 +14,16 @@ from transformers.configuration_utils import PreTrainedConfig
 
 from kbit._graph.trace import Uncapturable
 
+# Those whose layers are quantized.
+LIBRARIES = ("bitsandbytes.", "kbit.")
+# kbit copies a codebook when it first sees it, so the values of small tensors are built in too.
+CODEBOOK_SIZE = 256
 _SCALARS = {type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size}
 # What generate keeps on a model, and the forward never reads.
 _IGNORED = {"generation_config", "_previous_max_cache_length"}
 _OF_EVERY_MODULE = vars(nn.Module()).keys() - {"training", "_parameters", "_buffers"}
 _SKIPPED = _IGNORED | _OF_EVERY_MODULE
-_DEPTH = 6
+_DEPTH = 8
 
 
 def _has_hooks(*tables: dict[int, Any]) -> bool:
@@ -60,8 +64,12 @@ class Fingerprint:
         if kind in _SCALARS:
             items.append(value)
         elif isinstance(value, Tensor):
-            self.addresses.add(value.data_ptr())
-            items += value.data_ptr(), value.shape, value.stride(), value.dtype
+            if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ or value.is_sparse:
+                raise Uncapturable(f"it holds a {kind.__name__} without plain storage")
+            self.addresses.add(address := value.data_ptr())
+            items += address, value.shape, value.stride(), value.dtype
+            if kind is Tensor and value.numel() <= CODEBOOK_SIZE and not value.is_inference():
+                items.append(value._version)
             self._add(getattr(value, "quant_state", None), depth - 1)
         elif depth <= 0:
             items.append(id(value))
@@ -77,8 +85,8 @@ class Fingerprint:
         elif isinstance(value, types.MethodType | types.FunctionType):
             # Unlike an id, a weak reference never passes for that of a later function.
             items.append(weakref.ref(getattr(value, "__func__", value)))
-        elif kind.__name__ == "QuantState":
-            self._add(vars(value), depth)
+        elif kind.__module__.startswith(LIBRARIES) and hasattr(value, "__dict__"):
+            self._add(vars(value), depth - 1)
         else:
             items.append(id(value))
             if isinstance(value, PreTrainedConfig) and id(value) not in self._seen:

@@ -12,6 +12,7 @@ import _kbit_startup
 import torch
 from peft.tuners.tuners_utils import BaseTuner
 from torch import Tensor
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from kbit.bnb.guards import require, uses_only
 
@@ -38,17 +39,10 @@ def _body(function: Any) -> object:
     return code and (code.co_code, code.co_names, code.co_consts)
 
 
-def _mark(model: torch.nn.Module) -> None:
+def _mark(model: torch.nn.Module, llama: Callable[..., Tensor]) -> None:
     """transformers has a copy of Llama's norm for each model, so they are known by their code."""
-    from transformers.models.llama.modeling_llama import LlamaRMSNorm
-
-    layer = sys.modules[_kbit_startup.PEFT_LAYERS].Linear4bit
-    llama = getattr(LlamaRMSNorm.forward, "__wrapped__", LlamaRMSNorm.forward)
-    if not any(isinstance(module, layer) for module in model.modules()):
-        return
-    try:
-        uses_only(llama, _KNOWN_IN_FORWARD)
-    except TypeError:
+    layers = sys.modules.get(_kbit_startup.PEFT_LAYERS)
+    if not (layers and any(isinstance(module, layers.Linear4bit) for module in model.modules())):
         return
     ours = _body(_wrap_forward(llama))
     for module in model.modules():
@@ -61,13 +55,13 @@ def _mark(model: torch.nn.Module) -> None:
 
 def apply() -> None:
     require(torch, "rms_norm")
-    require(sys.modules[_kbit_startup.PEFT_LAYERS], "Linear4bit")
-    original = BaseTuner.inject_adapter
+    original, llama = BaseTuner.inject_adapter, LlamaRMSNorm.forward
+    uses_only(llama, _KNOWN_IN_FORWARD)
 
     @functools.wraps(original)
     def inject_adapter(self: Any, model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
         result = original(self, model, *args, **kwargs)
-        _mark(model)
+        _mark(model, llama)
         return result
 
     BaseTuner.inject_adapter = inject_adapter

@@ -12,6 +12,7 @@ from transformers.cache_utils import Cache, CacheLayerMixin
 from kbit._graph import capture, trace
 from kbit._graph.fuse import fuse
 from kbit._graph.rewrite import rewrite
+from kbit.transformers._fingerprint import CODEBOOK_SIZE
 
 _log = logging.getLogger("kbit")
 # A replay runs the same kernels. Only those that sum with atomics can differ.
@@ -77,7 +78,8 @@ class Step:
         self.mask = self.tokens.new_ones(batch, length, dtype=torch.bool)
         self.logits: Any = None
         self.replay: Callable[[], None]
-        self.literals: list[Tensor] = []
+        self.kept: list[Tensor] = []
+        """What the graph reads and the model does not hold, and codebooks, for kbit's copies."""
 
     def _forward(self, model: Any, options: dict[str, Any]) -> None:
         inputs = model.prepare_inputs_for_generation(
@@ -133,7 +135,9 @@ class Step:
             self._try(lambda: trace.describe_all(graph), 2)
         self.replay = self._try(lambda: capture.capture(graph, self.device), 2)
         fixed = (node.meta["tensor"] for node in graph.nodes if node.op == "placeholder")
-        self.literals = [tensor for tensor in fixed if tensor.data_ptr() not in owned]
+        self.kept = [
+            it for it in fixed if it.data_ptr() not in owned or it.numel() <= CODEBOOK_SIZE
+        ]
         # The nodes form cycles, which would hold the weights until the next collection.
         for node in graph.nodes:
             node.meta.clear()
