@@ -112,7 +112,7 @@ def _take_state(layer: Any, state: Any, assign: bool) -> None:
     elif not assign:
         state = copy.deepcopy(state)
     layer.quant_state = state
-    if isinstance(weight, Params4bit):
+    if hasattr(weight, "quant_state"):
         weight.quant_state, weight.bnb_quantized = state, True
         weight.blocksize, weight.quant_type = state.blocksize, state.quant_type
         weight.compress_statistics = state.nested
@@ -121,7 +121,7 @@ def _take_state(layer: Any, state: Any, assign: bool) -> None:
 
 def _fitted(weight: Tensor, codes: Tensor) -> Tensor:
     """The saved bytes, in the weight's storage type if it has one, after making room for them."""
-    if getattr(weight, "bnb_quantized", False) and weight.nbytes == codes.nbytes:
+    if getattr(weight, "bnb_quantized", True) and weight.nbytes == codes.nbytes:
         return codes.flatten().view(weight.dtype).view(weight.shape)
     weight.requires_grad_(False).data = torch.empty_like(codes, device=weight.device)
     return codes
@@ -142,9 +142,11 @@ def wrap_load4(original: Method) -> Method:
         except (AssertionError, KeyError, ValueError) as error:
             errors.append(f"cannot load the 4-bit weight {key}: {error!r}")
             return None
-        if isinstance(weight, Params4bit) and not assign:
+        # Unpickling leaves a plain parameter. A sharded one is left to its own way of loading.
+        is_whole = type(weight.data) is Tensor and type(codes.data) is Tensor
+        if is_whole and not assign:
             state_dict[key] = _fitted(weight, codes)
-        elif isinstance(weight, Params4bit):
+        elif is_whole:
             # PyTorch compares the shapes before it assigns.
             self.weight = state_dict[key] = Params4bit(codes, module=self)
         failures = len(errors)
@@ -162,7 +164,7 @@ def wrap_load8(original: Method) -> Method:
         """bitsandbytes looks for the scales on the weight, which loses them in a forward pass."""
         weight, state = self._parameters.get("weight"), self.state
         codes, scales = state_dict.get(prefix + "weight"), state_dict.get(prefix + "SCB")
-        if isinstance(weight, Int8Params) and not state.has_fp16_weights and scales is not None:
+        if hasattr(weight, "SCB") and not state.has_fp16_weights and scales is not None:
             if codes is not None and metadata.get("assign_to_params_buffers"):
                 room = torch.empty_like(scales)
                 assigned = Int8Params(codes, requires_grad=False, CB=codes, SCB=room)

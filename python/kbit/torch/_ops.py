@@ -67,7 +67,7 @@ def bias_gradient(ctx: Any, dy: Tensor) -> Tensor | None:
     """For functions whose second input is the bias."""
     if not ctx.needs_input_grad[1]:
         return None
-    return dy.flatten(end_dim=-2).sum(0) if dy.dim() > 1 else dy
+    return dy.sum(tuple(range(dy.dim() - 1))) if dy.dim() > 1 else dy
 
 
 def _save_matmul4(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
