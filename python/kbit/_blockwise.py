@@ -34,6 +34,7 @@ class Weight4:
     scale_codes: ArrayLike | None = None
     nested_absmax: ArrayLike | None = None
     nested_offset: ArrayLike | float = 0.0
+    """One value, or one for each nested absmax, as when experts were quantized apart."""
     codebook: ArrayLike | None = None
     """16 values; None is the standard codebook of `type`."""
     nested_codebook: ArrayLike | None = None
@@ -55,6 +56,11 @@ def pack_weight(call: Call, weight: Weight4) -> bytes:
         raise ArgumentError(f"codes has {held} bytes; shape {list(weight.shape)} needs {needed}")
     offset = weight.nested_offset
     is_number = isinstance(offset, Real)
+    nested_blocks = blocks_of(blocks, NESTED_BLOCK)
+    is_each = not (is_number or offset is None) and call.describe("nested_offset", offset).size > 1
+    offset_address = call.optional(
+        "nested_offset", None if is_number else offset, "float32", nested_blocks if is_each else 1
+    )
     return _native.pack_weight4(
         type=choose("type", weight.type, TYPES4),
         block_size=block_size,
@@ -62,12 +68,11 @@ def pack_weight(call: Call, weight: Weight4) -> bytes:
         absmax=call.optional("absmax", weight.absmax, "float32", blocks),
         scale_codes=call.optional("scale_codes", weight.scale_codes, "uint8", blocks),
         nested_absmax=call.optional(
-            "nested_absmax", weight.nested_absmax, "float32", blocks_of(blocks, NESTED_BLOCK)
+            "nested_absmax", weight.nested_absmax, "float32", nested_blocks
         ),
         nested_offset=offset if is_number else 0.0,
-        device_nested_offset=0
-        if is_number
-        else call.optional("nested_offset", offset, "float32", 1),
+        device_nested_offset=0 if is_each else offset_address,
+        nested_offsets=offset_address if is_each else 0,
         codebook=call.codebook("codebook", weight.codebook, CODEBOOK4_SIZE),
         nested_codebook=call.codebook("nested_codebook", weight.nested_codebook, CODEBOOK8_SIZE),
     )

@@ -49,7 +49,8 @@ OP(optimizer_step, F(rule), F(dtype), F(state_bits), F(flags), F(tensors), F(ten
    F(alpha), F(eps), F(weight_decay), F(gnorm_scale), F(max_unorm), F(seed), F(codebook1),
    F(codebook2))
 LAYOUT(weight4, kbit_weight4, F(type), F(nested_offset), F(block_size), F(codes), F(absmax),
-       F(scale_codes), F(nested_absmax), F(device_nested_offset), F(codebook), F(nested_codebook))
+       F(scale_codes), F(nested_absmax), F(device_nested_offset), F(codebook), F(nested_codebook),
+       F(nested_offsets))
 
 struct_layout op_layouts[KBIT_OP_COUNT], weight4_layout;
 
