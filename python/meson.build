@@ -29,6 +29,7 @@ install_subdir(
     'bnb/__pycache__',
     'torch/__pycache__',
     'transformers/__pycache__',
+    'transformers/_moe/__pycache__',
   ],
 )
 python.install_sources('_kbit_startup.py', 'kbit.pth')

@@ -1,5 +1,6 @@
 """Tests of the installed wheel; scripts/test-python builds it and runs them."""
 
+import functools
 import importlib.util
 import os
 import subprocess
@@ -55,6 +56,25 @@ def models():
     if not all(map(importlib.util.find_spec, ("transformers", "peft"))):
         cannot_run("needs transformers and peft")
     return importlib.import_module("tiny_models")
+
+
+@pytest.fixture(scope="session")
+def moe(models):
+    """tests/python/tiny_moe.py."""
+    return importlib.import_module("tiny_moe")
+
+
+@pytest.fixture(scope="session")
+def stored(moe, tmp_path_factory):
+    """The folder of a dense mixture-of-experts model of some family."""
+
+    @functools.cache
+    def folder(family):
+        path = tmp_path_factory.mktemp(family)
+        moe.dense(family).save_pretrained(path)
+        return path
+
+    return folder
 
 
 @pytest.fixture(scope="session")

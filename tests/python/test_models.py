@@ -96,7 +96,8 @@ def test_the_lora_shortcut_leaves_the_rest_to_peft(models, device):
     assert_as_peft(layer, x)
 
 
-def test_two_processes_match_one(models, device, python, tmp_path):
+def test_two_processes_match_one(models, moe, device, python, tmp_path):
+    moe.dense("qwen3_moe").save_pretrained(tmp_path / "moe")
     device = "cuda:0" if device == "cuda" else device
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda rank: python("-m", "tiny_models", rank, tmp_path, device), (0, 1)))
@@ -105,6 +106,11 @@ def test_two_processes_match_one(models, device, python, tmp_path):
     first, second = (torch.load(tmp_path / f"losses{rank}") for rank in (0, 1))
     for name in ("ddp", "fsdp"):
         torch.testing.assert_close((first[name] + second[name]) / 2, expected)
+    model = moe.trainee(tmp_path / "moe", device)
+    expected = models.train(model, models.tokens(model), torch.optim.AdamW)
+    assert expected[-1] < expected[0] and len(first["experts"]) == 4
+    for name, losses in first["experts"].items():
+        assert error((losses + second["experts"][name]) / 2, expected) < MODEL_ERROR, name
 
 
 @pytest.mark.parametrize("name, nested", [("qwen3_moe", True), ("gpt_oss", False)])

@@ -1,6 +1,7 @@
 """Small models, and the two-process training that test_models.py starts."""
 
 import functools
+import importlib
 import sys
 from pathlib import Path
 
@@ -111,6 +112,8 @@ def run_rank(rank, folder, device):
         batch = tokens(model).chunk(2)[rank]
         ddp = torch.nn.parallel.DistributedDataParallel
         losses[name] = train(ddp(model) if name == "ddp" else sharded(model, device), batch)
+    moe = importlib.import_module("tiny_moe")
+    losses["experts"] = moe.parallel_losses(rank, folder / "moe", device)
     torch.save(losses, folder / f"losses{rank}")
     distributed.destroy_process_group()
 

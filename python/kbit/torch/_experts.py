@@ -1,82 +1,22 @@
-"""transformers' fused mixture-of-experts weights in 4 bits."""
+"""Swaps transformers' fused mixture-of-experts weights for 4-bit ones, and back."""
 
 import functools
 import logging
+from collections.abc import Iterator, Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 import kbit
 from kbit._frameworks.pytorch import DTYPES
 from kbit._types import FLOATS
-from kbit.torch._ops import stored_weight
+from kbit.torch._expert_forward import forward as _forward
+from kbit.torch._expert_forward import projections
+from kbit.torch._expert_weight import ExpertWeight4
+from kbit.transformers import _features
 
 _log = logging.getLogger("kbit")
 _MIB = 1 << 20
-
-
-class ExpertWeight4(nn.Module):
-    """The [experts, out, in] weights of one projection.
-
-    Its float parts are buffers of int32, so that model.to(dtype) moves them and never rounds them.
-    """
-
-    def __init__(self, name: str, dense: Tensor, type: str, block_size: int, nested: bool) -> None:
-        super().__init__()
-        weight = kbit.quantize4(dense, type, block_size, nested)
-        scales: Tensor = weight.nested_absmax if nested else weight.absmax
-        if weight.nonfinite_blocks if nested else not scales.isfinite().all():
-            raise kbit.ArgumentError(f"{name} holds a NaN or an infinity")
-        offset: Tensor = weight.nested_offset
-        self.shape, self.type4, self.block_size = weight.shape, type, block_size
-        self.register_buffer("codes", weight.codes)
-        self.register_buffer("absmax_bits", scales.view(torch.int32))
-        self.register_buffer("scale_codes", weight.scale_codes)
-        self.register_buffer("offset_bits", offset.view(torch.int32) if nested else None)
-
-    def _parts(self) -> tuple:
-        offset = None if self.offset_bits is None else self.offset_bits.view(torch.float32)
-        absmax = self.absmax_bits.view(torch.float32)
-        layout = self.block_size, self.type4
-        return self.codes, self.shape, absmax, *layout, self.scale_codes, None, offset
-
-    def forward(self, x: Tensor, offsets: Tensor) -> Tensor:
-        """Rows offsets[e] to offsets[e + 1] go through expert e. Other rows give zeros."""
-        return torch.ops.kbit.matmul4(x, None, offsets, False, *self._parts())
-
-    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        return kbit.dequantize4(stored_weight(*self._parts()), dtype)
-
-    def extra_repr(self) -> str:
-        return f"shape={list(self.shape)}, type={self.type4}, block_size={self.block_size}"
-
-
-def _projections(experts: nn.Module) -> tuple[str, str]:
-    return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
-
-
-def _forward(
-    experts: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
-) -> Tensor:
-    """Sorts the (token, expert) pairs by expert. No step waits for the device."""
-    up, down = _projections(experts)
-    count = getattr(experts, up).shape[0]
-    tokens, choices = top_k_index.shape
-    chosen, order = top_k_index.flatten().sort(stable=True)
-    offsets = torch.searchsorted(chosen, torch.arange(count + 1, device=chosen.device))
-
-    def project(name: str, rows: Tensor) -> Tensor:
-        rows = getattr(experts, name)(rows, offsets)
-        if not experts.has_bias:
-            return rows
-        # Expert parallelism marks the choices of other ranks with an index past the last expert.
-        bias = getattr(experts, name + "_bias")[chosen.clamp(max=count - 1)]
-        return rows + (bias * (chosen < count)[:, None]).to(rows.dtype)
-
-    rows = project(up, hidden_states[order // choices])
-    rows = project(down, experts._apply_gate(rows) if experts.has_gate else experts.act_fn(rows))
-    rows = rows[order.argsort()].view(tokens, choices, rows.shape[-1])
-    return (rows * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
 
 
 def _is_dense(weight: object) -> bool:
@@ -87,11 +27,63 @@ def _is_dense(weight: object) -> bool:
     )
 
 
-def _is_dense_experts(module: nn.Module) -> bool:
+def _experts_in(model: nn.Module) -> Iterator[tuple[str, nn.Module, list[object]]]:
     """transformers gives these attributes to every module that follows its experts interface."""
-    return all(hasattr(module, name) for name in ("has_gate", "has_bias", "is_transposed")) and all(
-        _is_dense(getattr(module, name, None)) for name in _projections(module)
-    )
+    for path, module in model.named_modules():
+        if all(hasattr(module, name) for name in ("has_gate", "has_bias", "is_transposed")):
+            yield path, module, [getattr(module, name, None) for name in projections(module)]
+
+
+def dense_experts(model: nn.Module) -> dict[str, nn.Module]:
+    return {path: module for path, module, held in _experts_in(model) if all(map(_is_dense, held))}
+
+
+def quantized_experts(model: nn.Module) -> dict[str, nn.Module]:
+    found = _experts_in(model)
+    return {path: module for path, module, held in found if isinstance(held[0], ExpertWeight4)}
+
+
+def swap_weights(experts: nn.Module, weights: Mapping[str, nn.Module | nn.Parameter]) -> None:
+    """peft nests adapters in the order of a module's parameters, so that order is kept."""
+    order = vars(experts).setdefault("_parameter_order", list(experts._parameters))
+    for name, weight in weights.items():
+        delattr(experts, name)
+        setattr(experts, name, weight)
+    for name in order:
+        if name in experts._parameters:
+            experts._parameters[name] = experts._parameters.pop(name)
+
+
+def _forward_slot(experts: nn.Module) -> str:
+    """accelerate's hooks call the forward that they found under another name."""
+    return "_old_forward" if hasattr(experts, "_old_forward") else "forward"
+
+
+def install(experts: nn.Module, weights: Mapping[str, ExpertWeight4]) -> None:
+    swap_weights(experts, weights)
+    setattr(experts, _forward_slot(experts), functools.partial(_forward, experts))
+
+
+def dequantize_experts(experts: nn.Module, dtype: torch.dtype) -> None:
+    weights = {}
+    for name in projections(experts):
+        dense = getattr(experts, name).dequantize(dtype)
+        weights[name] = nn.Parameter(dense.mT.contiguous() if experts.is_transposed else dense)
+    swap_weights(experts, weights)
+    if _forward_slot(experts) == "forward":
+        del experts.forward
+    else:
+        experts._old_forward = functools.partial(type(experts).forward, experts)
+
+
+def unknown_experts(model: nn.Module) -> dict[str, float]:
+    """The MiB of each parameter that looks like a stack of experts, outside the interface."""
+    known = {id(param) for module in dense_experts(model).values() for param in module.parameters()}
+    return {
+        name: param.numel() * param.element_size() / _MIB
+        for name, param in model.named_parameters()
+        if param.dim() == 3 and "expert" in name and id(param) not in known
+    }
 
 
 def quantize_experts(
@@ -99,14 +91,13 @@ def quantize_experts(
 ) -> list[str]:
     """Replaces the model's fused 3-D expert weights in place, and gives their names.
 
-    The experts are then frozen, and differentiable in their input. Expert weights in a layout that
-    it does not know are left alone, with a warning that gives their size.
+    The experts are then frozen, and differentiable in their input. They can be saved, and take
+    peft's LoRA. Expert weights in a layout that it does not know are left alone, with a warning
+    that gives their size.
     """
     done: list[str] = []
-    for path, module in list(model.named_modules()):
-        if not _is_dense_experts(module):
-            continue
-        names = {name: f"{path}.{name}".lstrip(".") for name in _projections(module)}
+    for path, module in dense_experts(model).items():
+        names = {name: f"{path}.{name}".lstrip(".") for name in projections(module)}
         weights = {}
         for name, full_name in names.items():
             dense = getattr(module, name).detach()
@@ -114,18 +105,14 @@ def quantize_experts(
                 raise kbit.ArgumentError(f"{full_name} is on the meta device; load it first")
             dense = dense.mT if module.is_transposed else dense
             weights[name] = ExpertWeight4(full_name, dense, type, block_size, nested)
-        for name, weight in weights.items():
-            delattr(module, name)
-            module.add_module(name, weight)
-        # accelerate's hooks call the forward that they found under this name.
-        slot = "_old_forward" if hasattr(module, "_old_forward") else "forward"
-        setattr(module, slot, functools.partial(_forward, module))
+        install(module, weights)
         done += names.values()
-    for name, left in model.named_parameters():
-        if left.dim() == 3 and "expert" in name:
-            _log.warning(
-                "kbit: left %s alone (%.1f MiB): it is not in a layout that quantize_experts knows",
-                name,
-                left.numel() * left.element_size() / _MIB,
-            )
+    if done:
+        _features.switch_on("expert_checkpoints", "expert_lora")
+    for name, size in unknown_experts(model).items():
+        _log.warning(
+            "kbit: left %s alone (%.1f MiB): it is not in a layout that quantize_experts knows",
+            name,
+            size,
+        )
     return done

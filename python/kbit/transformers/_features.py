@@ -1,4 +1,4 @@
-"""The features of kbit.transformers, which do not depend on each other.
+"""The features of kbit.transformers.
 
 The feature NAME is the function `apply` of the module _NAME here. That checks all that it relies on
 before it changes anything, and raises if something no longer fits, which costs only that feature.
@@ -15,6 +15,9 @@ FEATURES = {
     "decoding": "transformers.generation.utils",
     "fused_lora": _kbit_startup.PEFT_LAYERS,
     "fused_norms": "peft.tuners.tuners_utils",
+    "expert_checkpoints": "transformers.modeling_utils",
+    "experts": "transformers.modeling_utils",
+    "expert_lora": "peft.tuners.lora.layer",
 }
 
 _OFF = "neither kbit.transformers.enable() nor KBIT_TRANSFORMERS=1 has switched it on"

@@ -1,0 +1,94 @@
+"""Lays (token, expert) pairs out as rows, by expert, and back. No step waits for the device."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag, pad
+
+from kbit.torch._ops import needs_dispatcher
+
+
+class Routing(NamedTuple):
+    offsets: Tensor
+    """Rows offsets[e] to offsets[e + 1] are expert e's. Later rows are nobody's."""
+    tokens: Tensor
+    """The token of each row. A row of padding repeats token 0, and nothing reads its result."""
+    slots: Tensor
+    """[tokens, choices]: the row of each pair."""
+
+    def experts(self, step: int = 1) -> Tensor:
+        """The expert of every `step`th row; the number of experts where it is nobody's."""
+        rows = torch.arange(0, self.tokens.shape[0], step, device=self.tokens.device)
+        return torch.searchsorted(self.offsets[1:], rows, right=True)
+
+
+def sort_pairs(choices: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Gives each row's expert and pair, and the offsets."""
+    chosen, order = choices.flatten().sort(stable=True)
+    return chosen, order, torch.searchsorted(chosen, torch.arange(count + 1, device=chosen.device))
+
+
+def route(choices: Tensor, count: int, tile: int) -> Routing:
+    """Pads each expert's rows to whole tiles.
+
+    Expert parallelism marks the choices of other ranks with an index past the last expert.
+    """
+    chosen, order, offsets = sort_pairs(choices, count)
+    pairs = order.shape[0]
+    rows, tokens = torch.arange(pairs, device=order.device), order // choices.shape[1]
+    if tile > 1:
+        padding = pad((offsets[:-1] - offsets[1:]).remainder(tile).cumsum(0), (1, 0))
+        offsets = offsets + padding
+        rows = rows + padding.index_select(0, chosen.clamp(max=count))
+        tiles = (pairs + (count + 1) * (tile - 1)) // tile
+        tokens = tokens.new_zeros(tiles * tile).scatter_(0, rows, tokens)
+    slots = torch.empty_like(rows).scatter_(0, order, rows)
+    return Routing(offsets, tokens, slots.view(choices.shape))
+
+
+def _sum_rows(rows: Tensor, slots: Tensor, weights: Tensor | None = None) -> Tensor:
+    """One kernel gathers, weighs and sums, in f32 and in a fixed order."""
+    return embedding_bag(slots, rows, mode="sum", per_sample_weights=weights)
+
+
+class _Gather(torch.autograd.Function):
+    """Autograd's own gradient of an index would sort again, or add in any order."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, routing: Routing) -> Tensor:
+        ctx.slots = routing.slots
+        return x.index_select(0, routing.tokens)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        return _sum_rows(dy, ctx.slots), None
+
+
+class _Combine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weights: Tensor, routing: Routing) -> Tensor:
+        ctx.routing = routing
+        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weights)
+        return _sum_rows(rows.detach(), routing.slots, weights.detach())
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        (rows, weights), (_, tokens, slots) = ctx.saved_tensors, ctx.routing
+        dy = dy.index_select(0, tokens)
+        by_row = weights.new_zeros(tokens.shape).scatter_(0, slots.flatten(), weights.flatten())
+        d_weights = None if rows is None else (dy * rows).sum(-1).take(slots)
+        return dy * by_row[:, None], d_weights, None
+
+
+def gather(x: Tensor, routing: Routing) -> Tensor:
+    if x.requires_grad and not needs_dispatcher(x):
+        return _Gather.apply(x, routing)
+    return x.index_select(0, routing.tokens)
+
+
+def combine(rows: Tensor, weights: Tensor, routing: Routing) -> Tensor:
+    """Each token's weighted sum of its rows."""
+    if needs_dispatcher(rows):
+        return (rows[routing.slots] * weights[..., None]).sum(1)
+    return _Combine.apply(rows, weights.to(rows.dtype), routing)
