@@ -42,3 +42,21 @@ kbit_status grow_array(void *items, size_t count, size_t item_size) {
     memcpy(items, &array, sizeof array);
     return KBIT_OK;
 }
+
+#define NOT_FOUND "the checkpoint has no %s named '"
+
+int64_t not_found(const char *what, const char *name, const char *detail) {
+    kbit_set_error(KBIT_ERROR_ARGUMENT, NOT_FOUND "%s'%s", what, name ? name : "", detail);
+    return -1;
+}
+
+kbit_status check_number(const char *what, int64_t number, size_t count) {
+    if (number >= 0 && (uint64_t)number < count)
+        return KBIT_OK;
+    char lead[64];
+    snprintf(lead, sizeof lead, NOT_FOUND, what);
+    if (number == -1 && starts_with(kbit_last_error(), lead))
+        return KBIT_ERROR_ARGUMENT;
+    return FAIL(KBIT_ERROR_ARGUMENT, "there is no %s %lld: the checkpoint has %zu", what,
+                (long long)number, count);
+}

@@ -70,12 +70,11 @@ kbit_status format_text(char **text, const char *format, ...) KBIT_PRINTF(2);
 /* Makes room for one more item. `items` is the address of the array's pointer. */
 kbit_status grow_array(void *items, size_t count, size_t item_size);
 
-static inline kbit_status check_number(const char *what, int64_t number, size_t count) {
-    if (number >= 0 && (uint64_t)number < count)
-        return KBIT_OK;
-    return FAIL(KBIT_ERROR_ARGUMENT, "there is no %s %lld: the checkpoint has %zu", what,
-                (long long)number, count);
-}
+/* Gives -1, and leaves a message that names what was sought. `detail` follows the name. */
+int64_t not_found(const char *what, const char *name, const char *detail);
+
+/* For the -1 of a failed look-up, that look-up's message stays. */
+kbit_status check_number(const char *what, int64_t number, size_t count);
 
 static inline kbit_status check_optional_dtype(kbit_dtype dtype) {
     if (dtype == 0 || kbit_dtype_size(dtype))

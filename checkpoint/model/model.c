@@ -114,7 +114,7 @@ const char *kbit_checkpoint_find_metadata(const kbit_checkpoint *checkpoint, con
 
 int64_t kbit_checkpoint_find_tensor(const kbit_checkpoint *checkpoint, const char *name) {
     const stored_tensor *tensor = checkpoint && name ? model_tensor(checkpoint, name) : NULL;
-    return tensor ? tensor - checkpoint->tensors : -1;
+    return tensor ? tensor - checkpoint->tensors : not_found("tensor", name, "");
 }
 
 kbit_status kbit_checkpoint_get_tensor(const kbit_checkpoint *checkpoint, int64_t tensor,

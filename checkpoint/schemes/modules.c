@@ -47,12 +47,14 @@ kbit_status model_find_modules(kbit_checkpoint *model) {
 
 int64_t kbit_checkpoint_find_module(const kbit_checkpoint *checkpoint, const char *name) {
     if (!checkpoint || !name || strlen(name) > MAX_NAME_BYTES)
-        return -1;
+        return not_found("module", name, "");
     const stored_tensor *codes = model_tensor_beside(checkpoint, name, strlen(name), WEIGHT_SUFFIX);
     if (!codes)
         codes = model_tensor(checkpoint, name);
-    if (!codes || codes->module < 0 || !same_text(checkpoint->modules[codes->module].name, name))
-        return -1;
+    if (!codes || codes->module < 0)
+        return not_found("module", name, codes ? ": those weights are not quantized" : "");
+    if (!same_text(checkpoint->modules[codes->module].name, name))
+        return not_found("module", name, ": that is the name of one of a module's tensors");
     return codes->module;
 }
 

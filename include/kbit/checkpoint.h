@@ -65,7 +65,8 @@ typedef struct kbit_tensor_info {
     int64_t module; /* the quantized module whose codes or state this is, or -1 */
 } kbit_tensor_info;
 
-/* The tensor's number, or -1. */
+/* The tensor's number, or -1 with the name in kbit_last_error(). A call that is given that -1 fails
+ * with the same message. */
 KBIT_CHECKPOINT_API int64_t kbit_checkpoint_find_tensor(const kbit_checkpoint *checkpoint,
                                                         const char *name);
 
@@ -103,7 +104,7 @@ typedef struct kbit_module_info {
     int64_t codes_tensor;
 } kbit_module_info;
 
-/* The module's number, or -1. */
+/* The module's number, or -1 as for a tensor. */
 KBIT_CHECKPOINT_API int64_t kbit_checkpoint_find_module(const kbit_checkpoint *checkpoint,
                                                         const char *name);
 

@@ -55,6 +55,12 @@ static void bad_arguments_are_refused(void **state) {
     for (size_t i = 0; i < sizeof results / sizeof *results; i++)
         assert_int_equal(results[i], KBIT_ERROR_ARGUMENT);
     assert_int_equal(kbit_checkpoint_find_module(model, "lm_head"), -1);
+    assert_int_equal(kbit_layer_load(model, -1, test->device, 0, &layer), KBIT_ERROR_ARGUMENT);
+    assert_non_null(strstr(kbit_last_error(), "no module named 'lm_head'"));
+    assert_int_equal(
+        kbit_checkpoint_read_tensor(model, kbit_checkpoint_find_tensor(model, "a.b"), 0, 1, &byte),
+        KBIT_ERROR_ARGUMENT);
+    assert_non_null(strstr(kbit_last_error(), "no tensor named 'a.b'"));
     assert_int_equal(kbit_checkpoint_find_module(model, DOWN ".weight"), -1);
 
     kbit_module_info older = {.struct_size = offsetof(kbit_module_info, k), .k = -5};
