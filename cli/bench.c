@@ -1,13 +1,14 @@
 #include "cli/bench/bench.h"
 #include "cli/commands.h"
 #include "cli/support/device.h"
+#include "cli/support/hub.h"
 #include "cli/support/output.h"
 
 enum { MOST_ROWS = 65536 };
 
 static kbit_status open_model(const char *path, kbit_checkpoint **checkpoint) {
     kbit_checkpoint_info info = {.struct_size = sizeof info};
-    TRY(kbit_checkpoint_open(path, checkpoint));
+    TRY(cli_open_model(path, checkpoint));
     TRY(kbit_checkpoint_get_info(*checkpoint, &info));
     if (info.module_count == 0)
         return kbit_set_error(KBIT_ERROR_FORMAT,

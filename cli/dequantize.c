@@ -7,9 +7,12 @@ static const kbit_dtype dtypes[] = {KBIT_BF16, KBIT_F16, KBIT_F32};
 static int dequantize(const cli_conversion *conversion, kbit_dtype dtype, const char *adapter,
                       bool json) {
     int64_t merged = 0;
-    if (kbit_checkpoint_dequantize(conversion->source, conversion->device, &conversion->destination,
+    const char *folder = adapter;
+    cli_model_path room;
+    if (cli_locate_model(&folder, &room) ||
+        kbit_checkpoint_dequantize(conversion->source, conversion->device, &conversion->destination,
                                    KBIT_ARGS(kbit_dequantize_options, .dtype = dtype,
-                                             .lora_adapter = adapter, .merged_count = &merged)))
+                                             .lora_adapter = folder, .merged_count = &merged)))
         return cli_fail_from_library();
     json_t *report = cli_conversion_report(conversion);
     if (!report)
@@ -33,14 +36,15 @@ int command_dequantize(int argc, char **argv) {
     const cli_option options[] = {
         {"dtype", "TYPE", "bf16, f16 or f32 for all weights (default: their original types)",
          .choice = &dtype, .choices = dtype_names},
-        {"merge-lora", "ADAPTER", "add the peft LoRA adapter in that folder", .text = &adapter},
+        {"merge-lora", "ADAPTER", "add that peft LoRA adapter: a folder or a hub name",
+         .text = &adapter},
         {"force", NULL, "replace the model at DST, once the new one is complete", .flag = &force},
         {0},
     };
     const cli_syntax syntax = {
         "SRC DST", 2, 2,
-        "Writes SRC, a bitsandbytes model folder or one .safetensors file, with dense weights.\n"
-        "DST appears whole or not at all.",
+        "Writes SRC, a quantized model's folder or hub name or one .safetensors file, with dense\n"
+        "weights. DST appears whole or not at all.",
         options};
     const cli_arguments arguments = cli_parse(&syntax, argc, argv);
     cli_conversion conversion;

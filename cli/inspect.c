@@ -235,8 +235,8 @@ static kbit_status print_table(inspection *job) {
 }
 
 static int inspect(inspection *job, const cli_arguments *arguments, const char *against) {
-    if (kbit_checkpoint_open(arguments->operands[0], &job->model) != KBIT_OK ||
-        (against && kbit_checkpoint_open(against, &job->original) != KBIT_OK))
+    if (cli_open_model(arguments->operands[0], &job->model) != KBIT_OK ||
+        (against && cli_open_model(against, &job->original) != KBIT_OK))
         return cli_fail_from_library();
     job->device = against ? cli_open_device(arguments) : NULL;
     if (against && !job->device)

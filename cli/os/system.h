@@ -14,6 +14,17 @@ const char *cli_variable(const char *name);
 /* Sets a variable that is unset, for libraries that are loaded later. Both texts are ASCII. */
 void cli_default_variable(const char *name, const char *value);
 
+#ifdef _WIN32
+#define CLI_HOME_VARIABLE "USERPROFILE"
+#else
+#define CLI_HOME_VARIABLE "HOME"
+#endif
+
+bool cli_path_exists(const char *path);
+
+/* For reading; NULL on failure. */
+FILE *cli_open_file(const char *path);
+
 bool cli_is_terminal(FILE *stream);
 
 /* Of the terminal behind stderr; 0 if unknown. */

@@ -19,6 +19,14 @@ void cli_default_variable(const char *name, const char *value) {
     setenv(name, value, 0);
 }
 
+bool cli_path_exists(const char *path) {
+    return access(path, F_OK) == 0;
+}
+
+FILE *cli_open_file(const char *path) {
+    return fopen(path, "rb");
+}
+
 bool cli_is_terminal(FILE *stream) {
     return isatty(fileno(stream));
 }

@@ -74,6 +74,20 @@ void cli_default_variable(const char *name, const char *value) {
         _putenv_s(name, value);
 }
 
+bool cli_path_exists(const char *path) {
+    wchar_t *wide = windows_path(path);
+    const bool exists = wide && GetFileAttributesW(wide) != INVALID_FILE_ATTRIBUTES;
+    free(wide);
+    return exists;
+}
+
+FILE *cli_open_file(const char *path) {
+    wchar_t *wide = windows_path(path);
+    FILE *file = wide ? _wfopen(wide, L"rb") : NULL;
+    free(wide);
+    return file;
+}
+
 /* isatty would say so of NUL too. */
 bool cli_is_terminal(FILE *stream) {
     DWORD mode;

@@ -34,7 +34,7 @@ int cli_conversion_open(cli_conversion *conversion, const cli_arguments *argumen
                         .user = conversion},
         .left_out = json_array(),
     };
-    if (kbit_checkpoint_open(arguments->operands[0], &conversion->source) != KBIT_OK ||
+    if (cli_open_model(arguments->operands[0], &conversion->source) != KBIT_OK ||
         kbit_checkpoint_get_info(conversion->source, &conversion->source_info) != KBIT_OK)
         return cli_fail_from_library();
     conversion->device = cli_open_device(arguments);

@@ -2,6 +2,7 @@
 #ifndef KBIT_CLI_CONVERSION_H
 #define KBIT_CLI_CONVERSION_H
 
+#include "cli/support/hub.h"
 #include "cli/support/options.h"
 #include "cli/support/output.h"
 #include "cli/support/progress.h"
