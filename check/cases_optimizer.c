@@ -98,7 +98,7 @@ static void fill_tensor(const step_case *s, const tensor *t) {
     check_case *c = s->c;
     const int64_t count = t->param->columns;
     const int special_kinds = COUNT_OF(specials) - (s->args->max_unorm > 0.0);
-    fill_normal(c, t->param, case_pick(c, 4) ? 0.5 : 1e-5);
+    fill_normal(c, t->param, case_pick(c, 4) ? 0.5 : case_pick(c, 4) ? 1e-5 : 0.0);
     for (int64_t i = 0; i < count; i++) {
         const int kind = i / KBIT_STATE_BLOCK == 2 ? 0 : case_pick(c, 16);
         const double usual = i / KBIT_STATE_BLOCK == FAINT_BLOCK ? 1e-17 : 1.0;
@@ -185,7 +185,7 @@ static bounded clip_of(const step_case *s, const tensor *t, const step_result *r
         update_squares += results[i].update.value * results[i].update.value;
         error_squares += results[i].update.error * results[i].update.error;
     }
-    if (update_squares == 0.0)
+    if (update_squares == 0.0 || param_squares == 0.0)
         return (bounded){1.0, 0.0};
     const double clip = fmin(1.0, s->args->max_unorm * sqrt(param_squares / update_squares));
     return (bounded){clip, clip * (CLIP_TOLERANCE + sqrt(error_squares / update_squares))};

@@ -135,11 +135,12 @@ KB_FN bool step_state_is_finite(step_state state) {
     return f32_is_finite(state.m * 0.0F + state.s * 0.0F + state.v);
 }
 
-/* The factor for max_unorm, from the sums of squares of the old p and of u. */
+/* The factor for max_unorm, from the sums of squares of the old p and of u. A limit of 0
+ * would keep a tensor of zeros there for ever, so that has none. */
 KB_FN float step_clip(float max_unorm, float p_squares, float u_squares) {
     const float limit = max_unorm * f32_sqrt(p_squares);
     const float norm = f32_sqrt(u_squares);
-    return norm > limit ? limit / norm : 1.0F;
+    return norm > limit && p_squares > 0.0F ? limit / norm : 1.0F;
 }
 
 KB_FN uint32_t scramble(uint32_t x) {

@@ -50,7 +50,7 @@ typedef struct kbit_optimizer_step_args {
     kbit_dtype dtype;   /* of every param and grad */
     int32_t state_bits; /* 32 or 8 */
     uint32_t flags;
-    const kbit_optimizer_tensor *tensors; /* in host memory */
+    const kbit_optimizer_tensor *tensors; /* in host memory; what they write must not overlap */
     int64_t tensor_count;
     size_t tensor_stride; /* sizeof(kbit_optimizer_tensor) */
     int64_t step;         /* counts from 1 */
@@ -61,8 +61,9 @@ typedef struct kbit_optimizer_step_args {
     const float *device_lr;
     double beta1, beta2, beta3, alpha, eps, weight_decay;
     double gnorm_scale; /* multiplies the gradient; 0 means 1 */
-    /* Scales each tensor's update u by min(1, max_unorm * |p| / |u|); 0 is no limit. For lamb and
-     * lars, and adam and momentum, which it turns into them. The other rules refuse it. */
+    /* Scales each tensor's update u by min(1, max_unorm * |p| / |u|), unless p is all zeros; 0 is
+     * no limit. For lamb and lars, and adam and momentum, which it turns into them. The other rules
+     * refuse it. */
     double max_unorm;
     uint64_t seed;
     const kbit_codebook *codebook1; /* for 8-bit state1; NULL is the signed dynamic one */
