@@ -28,6 +28,7 @@ install_subdir(
     '_frameworks/__pycache__',
     '_graph/__pycache__',
     'bnb/__pycache__',
+    'bnb/optimizers/__pycache__',
     'torch/__pycache__',
     'transformers/__pycache__',
     'transformers/_moe/__pycache__',

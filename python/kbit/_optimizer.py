@@ -1,7 +1,7 @@
 """One optimizer step over a list of arrays."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from kbit._blockwise import CODEBOOK8_SIZE
 from kbit._errors import ArgumentError
 from kbit._frameworks import Call, begin
-from kbit._types import FLOATS, ArrayLike, blocks_of, choose
+from kbit._types import FLOATS, ITEM_SIZES, ArrayLike, blocks_of, choose
 
 STATE_BLOCK = 256
 STATE_BITS = {"float32": 32, "uint8": 8}
@@ -130,6 +130,18 @@ def describe_tensor(
     return Kind(values.dtype, bits, codebook1, codebook2), members
 
 
+def overlapping(extents: Iterable[tuple[int, int, int]]) -> set[int]:
+    """From (address, bytes, owner), the owners whose memory is not theirs alone."""
+    found: set[int] = set()
+    reach, holder = 0, 0
+    for start, size, owner in sorted(extents):
+        if size and start < reach:
+            found |= {holder, owner}
+        if start + size > reach:
+            reach, holder = start + size, owner
+    return found
+
+
 def run_step(
     call: Call, kind: Kind, tensors: bytes, step: int | ArrayLike, options: StepOptions
 ) -> None:
@@ -202,5 +214,13 @@ def optimizer_step(
                 f"param[{i}] is {kind.dtype} with {kind.state_bits}-bit state, but param[0] is "
                 f"{first.dtype} with {first.state_bits}-bit state; step them in separate calls"
             )
-    tensors = b"".join(TENSOR.pack(*members) for _, members in described)
-    run_step(call, first, tensors, step, options)
+    item_bytes = ITEM_SIZES[first.dtype]
+    extents = (
+        extent
+        for i, (_, (count, param, _, state1, *_)) in enumerate(described)
+        for extent in ((param, count * item_bytes, i), (state1, count * first.state_bits // 8, i))
+    )
+    packed = [TENSOR.pack(*members) for _, members in described]
+    # One op would step shared memory from several threads at once.
+    for tensors in packed if overlapping(extents) else [b"".join(packed)]:
+        run_step(call, first, tensors, step, options)

@@ -111,6 +111,38 @@ def test_two_processes_match_one(models, moe, device, python, tmp_path):
     assert expected[-1] < expected[0] and len(first["experts"]) == 4
     for name, losses in first["experts"].items():
         assert error((losses + second["experts"][name]) / 2, expected) < MODEL_ERROR, name
+    if device == "cpu":
+        first, second = (torch.load(tmp_path / f"fsdp2-{rank}") for rank in (0, 1))
+        check_qlora_under_fsdp2(models, first, second)
+        check_sharded_optimizers(first, second)
+
+
+def check_qlora_under_fsdp2(models, first, second):
+    """Shards cut the blocks of 8-bit state elsewhere, so the updates are close but not equal."""
+    start = models.adapters(model := models.qlora("cpu"))
+    expected = models.train(model, models.tokens(model), models.narrow_adamw)
+    assert error(first["adapters"] - start, models.adapters(model) - start) < 0.02
+    losses = (first["losses"] + second["losses"]) / 2
+    assert error(losses - expected[0], expected - expected[0]) < 0.02
+
+
+def check_sharded_optimizers(first, second):
+    import sharded
+
+    start = sharded.whole(sharded.tensors("cpu"))
+    for name, kind in sharded.KINDS.items():
+        model, found = sharded.tensors("cpu"), first[name]
+        expected = sharded.train(model, optimizer := kind(model.parameters()), range(sharded.STEPS))
+        widths = [state["state1"].dtype for state in optimizer.state.values()]
+        assert found["widths"] == second[name]["widths"] == widths
+        assert all(map(torch.equal, found["two"], found["through"])), name
+        for way in ("through", "one", "unsharded"):
+            errors = [
+                error(result - old, wanted - old)
+                for result, wanted, old in zip(found[way], expected, start, strict=True)
+            ]
+            # The first parameter's shards are whole blocks.
+            assert errors[0] < 1e-4 and max(errors) < 0.02, (name, way, errors)
 
 
 @pytest.mark.parametrize("name, nested", [("qwen3_moe", True), ("gpt_oss", False)])

@@ -104,6 +104,26 @@ def sharded(model, device):
     )
 
 
+def narrow_adamw(params, **options):
+    """The adapters here are too small to get 8-bit state otherwise."""
+    return bnb.optim.AdamW8bit(params, min_8bit_size=1, **options)
+
+
+def adapters(model):
+    trained = [param for param in model.parameters() if param.requires_grad]
+    return torch.cat([getattr(p, "full_tensor", p.clone)().detach().flatten() for p in trained])
+
+
+def run_fsdp2(rank, folder, device):
+    import sharded
+
+    model, mesh = qlora(device), sharded.mesh_of(device)
+    for part in (*model.get_base_model().model.layers, model):
+        sharded.fully_shard(part, mesh=mesh)
+    losses = train(model, tokens(model).chunk(2)[rank], narrow_adamw)
+    return {"losses": losses, "adapters": adapters(model), **sharded.run(device, folder, rank)}
+
+
 def run_rank(rank, folder, device):
     distributed.init_process_group("gloo", (folder / "store").as_uri(), world_size=2, rank=rank)
     losses = {}
@@ -115,6 +135,9 @@ def run_rank(rank, folder, device):
     moe = importlib.import_module("tiny_moe")
     losses["experts"] = moe.parallel_losses(rank, folder / "moe", device)
     torch.save(losses, folder / f"losses{rank}")
+    # gloo cannot gather a GPU's tensors, and NCCL needs a GPU for each rank.
+    if device == "cpu":
+        torch.save(run_fsdp2(rank, folder, device), folder / f"fsdp2-{rank}")
     distributed.destroy_process_group()
 
 

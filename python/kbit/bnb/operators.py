@@ -12,7 +12,8 @@ import kbit
 from kbit._frameworks.pytorch import place_of
 from kbit.bnb import status, warn
 from kbit.bnb.casts import with_casts
-from kbit.bnb.codebooks import sorted_copy, translate_state
+from kbit.bnb.codebooks import sorted_copy
+from kbit.bnb.optimizers.single import run_operator
 from kbit.torch._product4 import look_up, product4, stored_weight
 from kbit.torch._product8 import add_outliers, int8_product
 
@@ -199,33 +200,6 @@ def int8_mixed_scaled_mm(
     return result, add_outliers(result, A, CB, SCB, outlier_cols)
 
 
-def record_update_norm(
-    unorm_vec: Tensor, state: kbit.OptimizerState, step: int | Tensor, options: kbit.StepOptions
-) -> None:
-    """bitsandbytes keeps the squared norm of a limited update with 32-bit state. No op gives it."""
-    update: Tensor = state.state1.to(unorm_vec.device)
-    if state.state2 is not None:
-        deviation = (state.state2.to(unorm_vec.device) / (1 - options.beta2**step)).sqrt_()
-        update = update / (1 - options.beta1**step) / deviation.add_(options.eps)
-    unorm_vec.copy_(torch.linalg.vector_norm(update).square())
-
-
-def _step(
-    rule: str, g: Tensor, p: Tensor, state: kbit.OptimizerState, given: dict[str, Any]
-) -> None:
-    """`given` holds the operator's arguments, most of which are options of the same name."""
-    options = kbit.StepOptions(
-        rule=rule, codebook1=given.get("qmap1"), codebook2=given.get("qmap2")
-    )
-    vars(options).update((name, given[name]) for name in vars(options).keys() & given.keys())
-    translated = translate_state(state, options)
-    kbit.optimizer_step([p], [g], [state], given["step"], options)
-    for part in translated:
-        part.write_back()
-    if options.max_unorm > 0 and given.get("unorm_vec") is not None:
-        record_update_norm(given["unorm_vec"], state, given["step"], options)
-
-
 @kernel
 def optimizer_update_32bit(
     optimizer_name: str,
@@ -248,7 +222,7 @@ def optimizer_update_32bit(
     skip_zeros: bool = False,
 ) -> None:
     """The kernel works out both norms itself, so it has no use for param_norm."""
-    _step(optimizer_name, g, p, kbit.OptimizerState(state1, state2), locals())
+    run_operator(locals())
 
 
 @kernel
@@ -273,7 +247,7 @@ def optimizer_update_8bit_blockwise(
     gnorm_scale: float,
     skip_zeros: bool = False,
 ) -> None:
-    _step(optimizer_name, g, p, kbit.OptimizerState(state1, state2, absmax1, absmax2), locals())
+    run_operator(locals())
 
 
 def _schema_arguments(name: str) -> list[str] | None:

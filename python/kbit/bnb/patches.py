@@ -103,16 +103,72 @@ def int8_linear() -> None:
     bnb.MatmulLtState.idx = int8.outlier_columns
 
 
+def optimizer_options() -> None:
+    """nesterov, amsgrad and the other options that bitsandbytes takes and then ignores."""
+    from kbit.bnb.optimizers import settings, single, step
+
+    parameters = "self group p gindex pindex"
+    for kind in step.UPDATERS:
+        find(kind, "get_config", "self gindex pindex group")
+        find(kind, "update_step", parameters)
+    for kind in step.UPDATERS:
+        wrap(single.wrap_update_step, "update_step", parameters, kind)
+    for kind in {kind for base in step.UPDATERS for kind in base.__subclasses__()}:
+        if settings.drops_options(kind):
+            kind.__init__ = functools.wraps(kind.__init__)(settings.wrap_init(kind.__init__))
+
+
+def optimizer_overrides() -> None:
+    """An override reaches its own parameter only."""
+    from kbit.bnb.optimizers import overrides
+
+    manager, base = bnb.optim.GlobalOptimManager, bnb.optim.optimizer.Optimizer8bit
+    uses_only(find(manager, "register_parameters", "self params"), overrides.KNOWN_IN_REGISTER)
+    uses_only(find(base, "check_overrides", "self"), overrides.KNOWN_IN_CHECK)
+    wrappers = (
+        (overrides.wrap_initialize, "initialize", "self", manager),
+        (
+            overrides.wrap_override_config,
+            "override_config",
+            "self parameters key value key_value_dict",
+            manager,
+        ),
+        (lambda _: overrides.register_parameters, "register_parameters", "self params", manager),
+        (lambda _: overrides.check_overrides, "check_overrides", "self", base),
+        (overrides.wrap_get_config, "get_config", "self gindex pindex group", base),
+    )
+    for _, name, parameters, owner in wrappers:
+        find(owner, name, parameters)
+    for arguments in wrappers:
+        wrap(*arguments)
+
+
+def optimizer_state() -> None:
+    """State dicts wait for paged memory, and hold DTensors for sharded parameters."""
+    from kbit.bnb.optimizers import states
+
+    base, loading = bnb.optim.optimizer.Optimizer8bit, "self state_dict move_to_device"
+    find(base, "load_state_dict", loading)
+    wrap(states.wrap_state_dict, "state_dict", "self", base)
+    wrap(states.wrap_load_state_dict, "load_state_dict", loading, base)
+
+
 def optimizer_step() -> None:
     """One op for all of a group's parameters, and no synchronisation."""
-    from bitsandbytes.optim.optimizer import Optimizer8bit
+    from kbit.bnb.optimizers import step
 
-    from kbit.bnb import optimizers
-
-    find(Optimizer8bit, "get_config", "self gindex pindex group")
-    find(Optimizer8bit, "init_state", "self group p gindex pindex")
-    find(Optimizer8bit, "prefetch_state", "self p")
-    wrap(optimizers.wrap_step, "step", "self closure", Optimizer8bit)
+    base = bnb.optim.optimizer.Optimizer8bit
+    find(base, "get_config", "self gindex pindex group")
+    find(base, "init_state", "self group p gindex pindex")
+    find(base, "prefetch_state", "self p")
+    updates = [find(kind, "update_step", "self group p gindex pindex") for kind in step.UPDATERS]
+    for update in updates:
+        uses_only(update, step.KNOWN_IN_UPDATE)
+    uses_only(original := find(base, "step", "self closure"), step.KNOWN_IN_STEP)
+    step.stock_updates[:] = updates
+    # It must not pass for the original: unsloth replaces a step whose source it recognizes.
+    base.step = step.wrap_step(original)
+    base.step.__doc__ = original.__doc__
 
 
 def native_symbols() -> None:
@@ -146,6 +202,9 @@ PATCHES = (
     moving,
     loading,
     int8_linear,
+    optimizer_options,
+    optimizer_overrides,
+    optimizer_state,
     optimizer_step,
     native_symbols,
 )

@@ -13,7 +13,7 @@ def _is_stepped_by_kbit(optimizer: torch.optim.Optimizer) -> bool:
     if "optimizer_step" not in status.patches:
         return False
     # It imports bitsandbytes, which has to be the one to import it first.
-    from kbit.bnb.optimizers import is_stepped_by_kbit
+    from kbit.bnb.optimizers.step import is_stepped_by_kbit
 
     return is_stepped_by_kbit(optimizer)
 

@@ -1,0 +1,1 @@
+"""bitsandbytes' optimizers on kbit. Each module serves one patch, or is shared by several."""

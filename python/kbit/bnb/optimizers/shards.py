@@ -1,0 +1,79 @@
+"""Parameters that are DTensors, as under FSDP2.
+
+Each rank keeps ordinary state for its own shard. A state dict holds DTensors instead, whose global
+shapes do not depend on the number of ranks, so that a checkpoint can be loaded by another number.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kbit._optimizer import STATE_BLOCK
+
+State = dict[str, Any]
+
+_LIKE_PARAM = ("state1", "state2", "max2")
+_SCALES = ("absmax1", "absmax2")
+
+
+def is_sharded(tensor: Any) -> bool:
+    """By its attributes, since importing DTensor takes long and its module has moved."""
+    return hasattr(type(tensor), "to_local") and hasattr(tensor, "placements")
+
+
+def local(tensor: Any) -> Any:
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def local_grad(param: Any) -> Any:
+    grad = param.grad
+    if is_sharded(grad) and grad.placements != param.placements:
+        grad = grad.redistribute(placements=param.placements)
+    return local(grad)
+
+
+def add_across(param: Any, values: Tensor) -> None:
+    """Adds up what each shard of the parameter has found."""
+    mesh = param.device_mesh
+    total = values.to(mesh.device_type)
+    for axis, placement in enumerate(param.placements):
+        if not placement.is_replicate():
+            torch.distributed.all_reduce(total, group=mesh.get_group(axis))
+    values.copy_(total)
+
+
+def _spread(param: Any, values: Tensor, shape: tuple[int, ...], lead: tuple[int, ...]) -> Tensor:
+    """A DTensor that is split as the parameter is, after the dimensions in `lead`."""
+
+    def shifted(placement: Any) -> Any:
+        if not lead or placement.is_replicate():
+            return placement
+        extra = {name: getattr(placement, name) for name in {"split_factor"} & {*dir(placement)}}
+        return type(placement)(placement.dim + len(lead), **extra)
+
+    whole = torch.empty(lead + shape, device="meta")
+    placements = [shifted(placement) for placement in param.placements]
+    spread: Tensor = type(param).from_local(
+        values, param.device_mesh, placements, shape=whole.shape, stride=whole.stride()
+    )
+    return spread.to(param.device)
+
+
+def spread_state(param: Any, state: State) -> State:
+    """Scales are repeated for runs of values so short that no sharding can start a block in one."""
+    shape, own = tuple(param.shape), tuple(local(param).shape)
+    split = 1 + max((getattr(placement, "dim", -1) for placement in param.placements), default=-1)
+    inner = math.prod(shape[split:])
+    run = math.gcd(inner, STATE_BLOCK)
+    result = dict(state)
+    for key in state.keys() & _LIKE_PARAM:
+        lead = tuple(state[key].shape[: state[key].dim() - len(shape)])
+        result[key] = _spread(param, state[key], shape, lead)
+    for key in state.keys() & _SCALES:
+        lead = tuple(state[key].shape[:-1])
+        scales = state[key].repeat_interleave(STATE_BLOCK // run, -1)[..., : math.prod(own) // run]
+        scales = scales.reshape(*lead, *own[:split], inner // run).contiguous()
+        result[key] = _spread(param, scales, (*shape[:split], inner // run), lead)
+    return result
