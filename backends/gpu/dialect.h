@@ -21,6 +21,11 @@
 #include "backends/gpu/dialect_amd.h"
 #endif
 
+/* The address of `p`, for a kernel that indexes an array in it. */
+#ifndef KB_PARAMS
+#define KB_PARAMS (&p)
+#endif
+
 /* An element of an array in `p`, at an index that is not constant. */
 #ifndef KB_PARAM_AT
 #define KB_PARAM_AT(type, array, index) (array)[index]

@@ -2,6 +2,12 @@
 #ifndef KBIT_GPU_DIALECT_AMD_H
 #define KBIT_GPU_DIALECT_AMD_H
 
+/* Before version 21, clang copies all of `p` to each lane's scratch memory to index it. */
+#ifdef __AMDGCN__
+#define KB_PARAMS                                                                                  \
+    ((const __typeof__((void)0, p) *)(uint64_t)__builtin_amdgcn_kernarg_segment_ptr())
+#endif
+
 KB_FN uint32_t thread_id(void) {
     return __builtin_amdgcn_workitem_id_x();
 }

@@ -77,7 +77,7 @@ KB_FN void quantize4(const quantize4_params *p, int dtype, KB_LOCAL quantize4_sh
 
 KB_KERNEL_EACH_DTYPE(quantize4, quantize4_params, GPU_CODEC_RESIDENT,
                      KB_SHARED quantize4_shared shared;
-                     quantize4(&p, dtype, &shared);)
+                     quantize4(KB_PARAMS, dtype, &shared);)
 
 #define DECODE_STEP (8 * GPU_GROUP)
 #define DECODE_STEPS (GPU_DECODE_TILE / DECODE_STEP)
@@ -124,7 +124,7 @@ KB_FN void dequantize4(const dequantize4_params *p, int dtype, KB_LOCAL float *v
 
 KB_KERNEL_EACH_DTYPE(dequantize4, dequantize4_params, GPU_CODEC_RESIDENT,
                      KB_SHARED float values[16];
-                     dequantize4(&p, dtype, values);)
+                     dequantize4(KB_PARAMS, dtype, values);)
 
 /* The limbs of an absmax_sum, and then its count. */
 #define SUM_WORDS (ABSMAX_LIMBS + 1)

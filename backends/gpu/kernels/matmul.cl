@@ -76,12 +76,12 @@ KB_FN void gemv4(const matmul_params *p, int batch, KB_LOCAL gemv_shared *shared
 
 KB_KERNEL(gemv4_single, matmul_params, 2) {
     KB_SHARED gemv_shared shared;
-    gemv4(&p, 1, &shared);
+    gemv4(KB_PARAMS, 1, &shared);
 }
 
 KB_KERNEL(gemv4_batch, matmul_params, 2) {
     KB_SHARED gemv_shared shared;
-    gemv4(&p, GEMV_BATCH, &shared);
+    gemv4(KB_PARAMS, GEMV_BATCH, &shared);
 }
 
 #define TILE_DEPTH 32
@@ -167,7 +167,7 @@ KB_FN void multiply_tile(const matmul_params *p, KB_LOCAL tile_shared *shared, r
 
 KB_KERNEL(matmul_tile, matmul_params, 2) {
     KB_SHARED tile_shared shared;
-    share_code_values(&p.weight, shared.values);
+    share_code_values(&KB_PARAMS->weight, shared.values);
     wait_for_inputs();
     const int64_t slots = ROW_TILE_SLOTS(&p, MATMUL_TILE);
     const int64_t tiles = slots * divide_up(p.width, MATMUL_TILE);

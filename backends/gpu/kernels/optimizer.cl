@@ -248,15 +248,15 @@ KB_FN void step_tensors(const step_params *p, int kind, int dtype, KB_LOCAL stat
 
 KB_KERNEL_EACH_DTYPE(adam8, step_params, GPU_ADAM8_RESIDENT, KB_SHARED state_tables tables;
                      KB_SHARED uint32_t scratch[REDUCE_SCRATCH];
-                     step_tensors(&p, STEP_ADAM8, dtype, &tables, scratch);)
+                     step_tensors(KB_PARAMS, STEP_ADAM8, dtype, &tables, scratch);)
 
 KB_KERNEL(step8, step_params, GPU_STEP_RESIDENT) {
     KB_SHARED state_tables tables;
     KB_SHARED uint32_t scratch[REDUCE_SCRATCH];
-    step_tensors(&p, STEP_STATE8, p.dtype, &tables, scratch);
+    step_tensors(KB_PARAMS, STEP_STATE8, p.dtype, &tables, scratch);
 }
 
 KB_KERNEL(step32, step_params, GPU_STEP_RESIDENT) {
     KB_SHARED uint32_t scratch[REDUCE_SCRATCH];
-    step_tensors(&p, STEP_STATE32, p.dtype, 0, scratch);
+    step_tensors(KB_PARAMS, STEP_STATE32, p.dtype, 0, scratch);
 }
