@@ -19,8 +19,10 @@ CHIPS = {
     **{f"gfx103{i}": "gfx1030" for i in range(7)},
     **{f"gfx110{i}": f"gfx110{i}" for i in range(4)},
     **{f"gfx115{i}": "gfx1151" if i == 1 else "gfx1150" for i in range(4)},
+    **{f"gfx117{i}": "gfx1170" for i in range(3)},
     "gfx1200": "gfx1200",
     "gfx1201": "gfx1200",
+    "gfx1250": "gfx1250",
 }
 
 # The beginnings of the names of the chips that each generic target runs on.
@@ -30,7 +32,9 @@ FAMILIES = {
     "gfx10-1-generic": ("gfx101",),
     "gfx10-3-generic": ("gfx103",),
     "gfx11-generic": ("gfx110", "gfx115"),
+    "gfx11-7-generic": ("gfx117",),
     "gfx12-generic": ("gfx120",),
+    "gfx12-5-generic": ("gfx125",),
 }
 TARGETS = [*CHIPS, *FAMILIES]
 
@@ -79,7 +83,7 @@ def choose(clang: str, words: list[str]) -> None:
     )
     known = set((listing.stdout + listing.stderr).split())
     if unknown := sorted(named - known):
-        sys.exit(f"{clang} does not know {', '.join(unknown)}; install clang-22 and lld-22")
+        sys.exit(f"{clang} does not know {', '.join(unknown)}; install clang 23 or later, and lld")
     wanted = [target for target in TARGETS if target in named or "all" in names]
     if not known.intersection(wanted):
         sys.exit(f"-Damd_targets names nothing that {clang} can build")
@@ -90,8 +94,32 @@ def choose(clang: str, words: list[str]) -> None:
             print(target, CHIPS.get(target, target), object_version(target))
 
 
-def assemble(clang: str, target: str, assembly: Path, output: Path) -> None:
-    text = re.sub(r"(amdgcn-amd-amdhsa--)[\w-]+", rf"\g<1>{target}", assembly.read_text())
+def scratch_users(assembly: str) -> dict[str, int]:
+    """By kernel, the bytes of scratch memory that each lane needs, where it needs any."""
+    sizes = re.findall(
+        r"\.amdhsa_kernel kbit_(\w+).*?\.amdhsa_private_segment_fixed_size (\d+)",
+        assembly,
+        re.DOTALL,
+    )
+    return {kernel: int(size) for kernel, size in sizes if int(size)}
+
+
+def check_scratch(clang: str, target: str, assembly: str, is_fatal: bool) -> None:
+    if users := scratch_users(assembly):
+        costs = ", ".join(f"{kernel} {size}" for kernel, size in users.items())
+        print(
+            f"{'error' if is_fatal else 'warning'}: {clang} gives kernels for {target} scratch "
+            f"memory, in bytes for each lane: {costs}. Their results stay right, but those bytes "
+            "go through device memory instead of registers. Build with clang 22 to avoid that.",
+            file=sys.stderr,
+        )
+        if is_fatal:
+            sys.exit(1)
+
+
+def assemble(clang: str, target: str, assembly: str, output: Path) -> None:
+    # From version 23 on, clang fills the field before the chip with "unknown".
+    text = re.sub(r"(amdgcn-amd-amdhsa-\w*-)[\w-]+", rf"\g<1>{target}", assembly)
     command = [clang, TRIPLE, f"-mcpu={target}", "-x", "assembler", "-"]
     command += [f"-mcode-object-version={object_version(target)}", "-o", str(output)]
     sys.exit(subprocess.run(command, input=text, text=True, check=False).returncode)
@@ -126,6 +154,7 @@ def embed(output: Path, objects: list[Path]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--werror", action="store_true", help="refuse kernels with scratch memory")
     parser.add_argument("step", choices=("choose", "assemble", "embed"))
     parser.add_argument("first", help="the clang to use, or for embed the C file to write")
     parser.add_argument("rest", nargs="*")
@@ -133,8 +162,10 @@ def main() -> None:
     if options.step == "choose":
         choose(options.first, options.rest)
     elif options.step == "assemble":
-        target, assembly, output = options.rest
-        assemble(options.first, target, Path(assembly), Path(output))
+        target, source, output = options.rest
+        assembly = Path(source).read_text()
+        check_scratch(options.first, target, assembly, options.werror)
+        assemble(options.first, target, assembly, Path(output))
     else:
         embed(Path(options.first), [Path(name) for name in options.rest])
 

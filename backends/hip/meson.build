@@ -74,7 +74,10 @@ foreach line : choice.stdout().strip().split('\n')
   hip_objects += custom_target(
     input: hip_assemblies[compiled_for],
     output: target + '.hsaco',
-    command: [hip_tool, 'assemble', hip_clang.full_path(), target, '@INPUT@', '@OUTPUT@'],
+    command: [
+      [hip_tool, get_option('werror') ? ['--werror'] : []],
+      ['assemble', hip_clang.full_path(), target, '@INPUT@', '@OUTPUT@'],
+    ],
   )
 endforeach
 

@@ -16,6 +16,14 @@
 #endif
 #define WAVES (GPU_GROUP / WAVE)
 
+/* The form of WMMA. gfx117x has that of RDNA 4, and gfx125x a third, which no kernel here uses. */
+#if defined(__gfx1250__) || defined(__gfx12_5_generic__)
+#elif defined(__GFX12__) || defined(__gfx1170__) || defined(__gfx11_7_generic__)
+#define WMMA_RDNA4
+#elif defined(__GFX11__)
+#define WMMA_RDNA3
+#endif
+
 #define TYPE_INT8 0 /* beside GPU_F16 and GPU_BF16 */
 
 #define VECTOR(type, length) type __attribute__((ext_vector_type(length)))
@@ -63,7 +71,7 @@ KB_FN float dot2(int dtype, uint32_t a, uint32_t b, float sum) {
                    f32_fma(widen(dtype, a), widen(dtype, b), sum));
 }
 
-#if defined(__GFX11__)
+#if defined(WMMA_RDNA3)
 
 /* RDNA 3: both halves of the wave bring the same 32 bytes. */
 #define MATRIX_STEP_BYTES 32
@@ -89,7 +97,7 @@ KB_FN matrix_sums matrix_multiply(int type, matrix_operand a, matrix_operand b, 
     return AS(f32x8, whole);
 }
 
-#elif defined(__GFX12__) || defined(__gfx908__) || defined(__gfx90a__) || defined(__gfx942__) ||   \
+#elif defined(WMMA_RDNA4) || defined(__gfx908__) || defined(__gfx90a__) || defined(__gfx942__) ||   \
     defined(__gfx950__) || defined(__gfx9_4_generic__)
 
 /* RDNA 4 and CDNA: each set of 16 lanes brings a chunk of its own. */
@@ -103,7 +111,7 @@ KB_FN matrix_operand load_operand(KB_LOCAL const u32x4 *step) {
     return step[lane_id() / 16];
 }
 
-#if defined(__GFX12__)
+#if defined(WMMA_RDNA4)
 
 #define WMMA(type) __builtin_amdgcn_wmma_##type##_w32_gfx12
 
