@@ -18,7 +18,7 @@ struct xpu_stream {
     ze_command_list_handle_t list; /* or else `queue` */
     ze_command_queue_handle_t queue;
     batch *newest; /* of a ring, so the oldest is next */
-    bool adopted;
+    bool adopted, blocking;
     bool in_order;  /* the driver orders the commands, so they need no barriers */
     bool unmarked;  /* there are commands after `last` */
     xpu_mark *last; /* the latest mark, or NULL */
@@ -46,7 +46,10 @@ ze_result_t xpu_stream_create(xpu_device *device, const kbit_native_stream *nati
     if (!made)
         return ZE_RESULT_ERROR_OUT_OF_HOST_MEMORY;
     if (native)
-        *made = (xpu_stream){.list = native->list, .queue = native->queue, .adopted = true};
+        *made = (xpu_stream){.list = native->list,
+                             .queue = native->queue,
+                             .adopted = true,
+                             .blocking = native->flags & KBIT_ADOPT_BLOCKING};
     const ze_result_t result = native ? ZE_RESULT_SUCCESS : create_list(device, made);
     if (result != ZE_RESULT_SUCCESS) {
         free(made);
@@ -143,18 +146,6 @@ static ze_result_t enqueue_with_mark(xpu_device *device, xpu_stream *stream, xpu
     return result;
 }
 
-ze_result_t xpu_enqueue(xpu_device *device, xpu_stream *stream, xpu_append *append,
-                        const void *command, xpu_mark *mark) {
-    stream = stream ? stream : device->default_stream;
-    pthread_mutex_lock(&stream->lock);
-    /* On a caller's handle, the mark's barrier holds back what the caller submits next. */
-    const ze_result_t result = stream->adopted && !mark
-                                   ? enqueue_with_mark(device, stream, append, command)
-                                   : enqueue_locked(device, stream, append, command, mark);
-    pthread_mutex_unlock(&stream->lock);
-    return result;
-}
-
 /* It waits without the lock, so that other threads can go on enqueuing. */
 static ze_result_t drain(xpu_device *device, xpu_stream *stream, bool with_callers_work) {
     pthread_mutex_lock(&stream->lock);
@@ -167,6 +158,18 @@ static ze_result_t drain(xpu_device *device, xpu_stream *stream, bool with_calle
         result = xpu_mark_wait(device, last);
     xpu_mark_release(device, last);
     return result;
+}
+
+ze_result_t xpu_enqueue(xpu_device *device, xpu_stream *stream, xpu_append *append,
+                        const void *command, xpu_mark *mark) {
+    stream = stream ? stream : device->default_stream;
+    pthread_mutex_lock(&stream->lock);
+    /* On a caller's handle, the mark's barrier holds back what the caller submits next. */
+    const ze_result_t result = stream->adopted && !mark
+                                   ? enqueue_with_mark(device, stream, append, command)
+                                   : enqueue_locked(device, stream, append, command, mark);
+    pthread_mutex_unlock(&stream->lock);
+    return result == ZE_RESULT_SUCCESS && stream->blocking ? drain(device, stream, false) : result;
 }
 
 ze_result_t xpu_stream_synchronize(xpu_device *device, xpu_stream *stream) {

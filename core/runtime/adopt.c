@@ -55,6 +55,11 @@ kbit_status kbit_stream_adopt(kbit_device *device, const kbit_native_stream *nat
     if (!device->runtime.stream_adopt)
         return FAIL(KBIT_ERROR_UNSUPPORTED,
                     "%s adopts no streams; pass the vendor's stream as a kbit_stream", device->id);
+    if (handles.value.flags & ~(uint64_t)KBIT_ADOPT_BLOCKING)
+        return REFUSE("native.flags has a bit that this libkbit does not know");
+    if (handles.value.flags && device->table->understood_minor < 1)
+        return FAIL(KBIT_ERROR_UNSUPPORTED, "%s has a plugin of ABI 1.0, which takes no flags here",
+                    device->id);
     TRY(kbit_device_prepare(device));
     return device->runtime.stream_adopt(device->state, &handles.value, stream);
 }

@@ -22,11 +22,18 @@ typedef struct kbit_native_device {
 KBIT_API kbit_status kbit_device_adopt(kbit_context *context, const char *backend,
                                        const kbit_native_device *native, kbit_device **device);
 
+enum {
+    /* Each call waits for the work that it submits. Use it where the handle's owner waits only for
+     * its own last command, as SYCL's first Level Zero adapter does. Since ABI 1.1. */
+    KBIT_ADOPT_BLOCKING = 1 << 0,
+};
+
 /* Set exactly one handle. It must belong to the device's native context, and run kernels. */
 typedef struct kbit_native_stream {
     size_t struct_size;
     void *queue; /* xpu: a ze_command_queue_handle_t of the first queue group that computes */
     void *list;  /* xpu: an immediate ze_command_list_handle_t */
+    uint64_t flags;
 } kbit_native_stream;
 
 /* Makes a stream whose work runs after what was submitted to the handle before it, and before what

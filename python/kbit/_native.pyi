@@ -32,7 +32,7 @@ def open_device(spec: str | None, /) -> tuple[str, str, int, str, str, int, int]
 def adopt_device(backend: str, context: int, device: int, /) -> str:
     """The id of the device that now works in that native context."""
 
-def adopt_list(device: int, command_list: int, /) -> int:
+def adopt_list(device: int, command_list: int, blocking: bool, /) -> int:
     """A stream on a native command list."""
 
 def codebook_values(id: int, /) -> bytes: ...

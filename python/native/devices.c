@@ -47,8 +47,10 @@ static PyObject *adopt_device(PyObject *Py_UNUSED(module), PyObject *args) {
 static PyObject *adopt_list(PyObject *Py_UNUSED(module), PyObject *args) {
     kbit_device *device;
     kbit_native_stream native = {.struct_size = sizeof native};
-    if (!PyArg_ParseTuple(args, "O&O&", to_address, &device, to_address, &native.list))
+    int blocking;
+    if (!PyArg_ParseTuple(args, "O&O&p", to_address, &device, to_address, &native.list, &blocking))
         return NULL;
+    native.flags = blocking ? KBIT_ADOPT_BLOCKING : 0;
     kbit_stream stream;
     kbit_status status;
     WITHOUT_GIL(status = kbit_stream_adopt(device, &native, &stream));

@@ -74,10 +74,12 @@ class Place:
 
     def _share_xpu_context(self) -> None:
         runtime = sycl.Runtime(loaded_libraries())
-        sycl.check_adapter(torch.xpu.get_device_properties(self.where.index).platform_name)
+        platform = torch.xpu.get_device_properties(self.where.index).platform_name
+        sycl.check_adapter(platform)
         queue = _raw_stream("xpu", "sycl_queue", self.where.index)
         self.device = runtime.device(queue())
-        self.stream_of = functools.partial(sycl.stream_for, runtime, self.device)
+        blocking = sycl.is_first_adapter(platform)
+        self.stream_of = functools.partial(sycl.stream_for, runtime, self.device, blocking)
         self.is_capturing = getattr(torch.xpu, "is_current_stream_capturing", bool)
         self.stream_of(queue())
 

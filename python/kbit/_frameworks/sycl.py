@@ -28,10 +28,15 @@ class _Object(ctypes.Structure):
     _fields_ = [("words", ctypes.c_void_p * 8)]
 
 
+def is_first_adapter(platform_name: str) -> bool:
+    """It waits only for its own last event, so PyTorch would not wait for a trailing kbit op."""
+    return not platform_name.endswith("V2")
+
+
 def check_adapter(platform_name: str) -> None:
     """Work on one command list is in order with a queue only if the queue uses no other."""
     is_told = all(os.environ.get(name) == value for name, value in _SINGLE_LIST.items())
-    if not is_told and not platform_name.endswith("V2"):
+    if not is_told and is_first_adapter(platform_name):
         raise DeviceError(f"this SYCL runtime spreads a stream over several engines; {_REMEDY}")
 
 
@@ -79,6 +84,6 @@ class Runtime:
 
 
 @functools.cache
-def stream_for(runtime: Runtime, owner: Device, queue: int) -> int:
+def stream_for(runtime: Runtime, owner: Device, blocking: bool, queue: int) -> int:
     """The kbit_stream of a queue. PyTorch keeps its queues until the process ends."""
-    return _native.adopt_list(owner.handle, runtime.command_list(queue))
+    return _native.adopt_list(owner.handle, runtime.command_list(queue), blocking)

@@ -175,6 +175,28 @@ static void an_adopted_queue_keeps_its_order(void **state) {
     work_between_the_callers(false);
 }
 
+/* The stand-in runs nothing until the host waits, and here nobody else does. */
+static void a_blocking_stream_leaves_nothing_to_wait_for(void **state) {
+    caller *other = caller_create(true);
+    kbit_context *context = new_context();
+    kbit_device *adopted;
+    assert_ok(kbit_device_adopt(context, "xpu", caller_device(other), &adopted));
+    uint8_t *memory = allocate(adopted, KBIT_MEMORY_HOST, 1);
+    kbit_native_stream native = *caller_stream(other);
+    kbit_stream stream;
+    for (native.flags = 0; native.flags <= KBIT_ADOPT_BLOCKING; native.flags++) {
+        assert_ok(kbit_stream_adopt(adopted, &native, &stream));
+        *memory = 0;
+        assert_ok(kbit_fill(adopted, memory, 1, 1, stream));
+        assert_int_equal(*memory, native.flags == KBIT_ADOPT_BLOCKING);
+        kbit_stream_destroy(adopted, stream);
+    }
+    assert_fails(kbit_stream_adopt(adopted, &native, &stream), KBIT_ERROR_ARGUMENT, "native.flags");
+    assert_ok(kbit_free(adopted, memory));
+    kbit_context_destroy(context);
+    caller_destroy(other);
+}
+
 static void bad_adoptions_are_refused(void **state) {
     caller *other = caller_create(true);
     kbit_context *context = new_context();
@@ -248,6 +270,7 @@ int main(void) {
         cmocka_unit_test(an_adopted_list_keeps_its_order),
         cmocka_unit_test(an_adopted_queue_keeps_its_order),
         cmocka_unit_test(bad_adoptions_are_refused),
+        cmocka_unit_test(a_blocking_stream_leaves_nothing_to_wait_for),
         cmocka_unit_test_teardown(a_lost_device_is_named_and_passed_over, heal),
     };
     return cmocka_run_group_tests_name("xpu runtime", tests, open_device, close_device);

@@ -19,6 +19,7 @@ def report(kbit, build_dir, executing, need, tmp_path_factory):
     """What torch_on_standin.py says of the package, bound to the build's library and plugins."""
     need(all(map(importlib.util.find_spec, ("torch", "bitsandbytes"))), "torch and bitsandbytes")
     package = shutil.copytree(ROOT / "python/kbit", tmp_path_factory.mktemp("python") / "kbit")
+    shutil.copy(ROOT / "python/_kbit_startup.py", package.parent)
     core = build_dir / "core"
     includes = [f"-I{path}" for path in (ROOT, ROOT / "include", sysconfig.get_path("include"))]
     command = ["cc", "-shared", "-fPIC", *includes, *ROOT.glob("python/native/*.c")]
@@ -39,6 +40,10 @@ def report(kbit, build_dir, executing, need, tmp_path_factory):
 def test_ops_run_in_order_on_pytorchs_memory(report):
     assert (report["served"], report["warnings"], report["device"]) == (["xpu"], [], "xpu:1")
     assert report["same_codes"] and report["same_stream"] and report["paged"]
+
+
+def test_only_the_first_adapter_makes_ops_wait(report):
+    assert report["blocking"] == [True, False]
 
 
 def test_a_graph_capture_is_refused(report):

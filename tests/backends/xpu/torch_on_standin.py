@@ -14,7 +14,7 @@ import kbit
 import kbit.bnb
 import torch
 from kbit import _native
-from kbit._frameworks.pytorch import place_of
+from kbit._frameworks.pytorch import Place, place_of
 
 COUNT, BLOCK = 1000, 256
 FIRST_ADAPTER = "Intel(R) oneAPI Unified Runtime over Level-Zero"
@@ -59,6 +59,14 @@ def quantizes_between_pytorchs_copies(place):
     return torch.equal(codes, kbit.quantize8(x, block_size=BLOCK)[0])
 
 
+def blocks_on(platform):
+    torch.xpu.get_device_properties = lambda index: SimpleNamespace(platform_name=platform)
+    adopt = mock.Mock(wraps=_native.adopt_list)
+    with mock.patch.dict(os.environ, SINGLE_LIST), mock.patch.object(_native, "adopt_list", adopt):
+        Place(torch.device("xpu", 0))
+    return adopt.call_args.args[2]
+
+
 report = {
     "engines": warnings_of_registering(FIRST_ADAPTER, {}),
     "opencl": warnings_of_registering(SECOND_ADAPTER, {"ONEAPI_DEVICE_SELECTOR": "opencl:*"}),
@@ -72,6 +80,7 @@ report["device"] = place.device.id
 report["same_codes"] = quantizes_between_pytorchs_copies(place)
 report["same_stream"] = place.stream() == place.stream_of(queue)
 report["paged"] = "cget_managed_ptr" in vars(bitsandbytes.functional.lib)
+report["blocking"] = [blocks_on(adapter) for adapter in (FIRST_ADAPTER, SECOND_ADAPTER)]
 torch.xpu.is_current_stream_capturing.return_value = True
 try:
     place.stream()
