@@ -12,7 +12,11 @@ common_dep = declare_dependency(
     'numerics/codebooks.c',
     'numerics/formats.c',
     'numerics/optimizer_rule.c',
-    windows ? ['platform/dxgi_windows.c'] : ['platform/amd_sysfs.c', 'platform/sysfs.c'],
+    windows ? ['platform/dxgi_windows.c'] : [
+      'platform/amd_sysfs.c',
+      'platform/device_access.c',
+      'platform/sysfs.c',
+    ],
     include_directories: includes,
     gnu_symbol_visibility: 'hidden',
     pic: true,

@@ -2,18 +2,14 @@
  * result for a missing driver, a missing GPU and a GPU that may not be opened. */
 #include <dlfcn.h>
 #include <errno.h>
-#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "backends/xpu/loader.h"
+#include "common/platform/device_access.h"
 #include "common/platform/sysfs.h"
 
 #define DRIVER_FILE "libze_intel_gpu.so.1"
-#define PERMISSION_REMEDY                                                                          \
-    "join the group that owns /dev/dri/renderD*, as in `sudo usermod -aG render $USER`, and log "  \
-    "in again; in a container, add `--group-add` with that group's number"
 
 void *xpu_open_library(const char *name, const char **problem) {
     void *library = dlopen(name, RTLD_LAZY | RTLD_LOCAL);
@@ -46,9 +42,7 @@ static void inspect_node(const char *path, void *user) {
     if (found->error || sysfs_read_number(path, "device/vendor") != XPU_VENDOR_INTEL)
         return;
     found->node = sysfs_join("/dev/dri/%s", sysfs_last_part(path));
-    if (faccessat(AT_FDCWD, sysfs_join("%s%s", found->sysroot, found->node.text).text, R_OK | W_OK,
-                  AT_EACCESS) != 0)
-        found->error = errno;
+    found->error = device_access_error(found->sysroot, found->node.text);
 }
 
 static kbit_status explain_by_node(const kbit_host *host, const char *outcome) {
@@ -61,14 +55,14 @@ static kbit_status explain_by_node(const kbit_host *host, const char *outcome) {
         return host->fail(KBIT_ERROR_NO_DEVICE, "no Intel GPU: the kernel shows none (%s)",
                           outcome);
     }
-    if (found.error == ENOENT) {
-        host->set_remedy(host, "in a container, start it with `--device /dev/dri`");
-        return host->fail(KBIT_ERROR_NO_DEVICE, "no device file: %s is missing (%s)", node,
-                          outcome);
-    }
     if (found.error) {
-        host->set_remedy(host, PERMISSION_REMEDY);
-        return host->fail(KBIT_ERROR_NO_DEVICE, "no permission to open %s (%s)", node, outcome);
+        host->set_remedy(host, "%s",
+                         device_access_advise(host->sysroot, node, INTEL_CONTAINER_FLAGS).remedy);
+        return found.error == ENOENT
+                   ? host->fail(KBIT_ERROR_NO_DEVICE, "no device file: %s is missing (%s)", node,
+                                outcome)
+                   : host->fail(KBIT_ERROR_NO_DEVICE, "no permission to open %s (%s)", node,
+                                outcome);
     }
     host->set_remedy(host, "install a newer libze-intel-gpu1, and check that ZE_AFFINITY_MASK does "
                            "not hide the GPU");
@@ -90,8 +84,10 @@ kbit_status xpu_explain_absence(const kbit_host *host, ze_result_t result) {
     }
     if (result == ZE_RESULT_ERROR_UNINITIALIZED)
         return explain_by_node(host, name.text);
-    host->set_remedy(host, result == ZE_RESULT_ERROR_INSUFFICIENT_PERMISSIONS
-                               ? PERMISSION_REMEDY
-                               : "update the Level Zero loader and Intel's driver together");
+    host->set_remedy(
+        host,
+        result == ZE_RESULT_ERROR_INSUFFICIENT_PERMISSIONS
+            ? "join the GPU's group, as in `sudo usermod -aG render $USER`; `kbit doctor` names it"
+            : "update the Level Zero loader and Intel's driver together");
     return host->fail(KBIT_ERROR_NO_DEVICE, "Level Zero did not start: %s", name.text);
 }

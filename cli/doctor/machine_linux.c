@@ -1,21 +1,17 @@
-/* Faults of the machine: the kernel driver, access to the device files, and an APU's share of RAM.
- * No device is opened, since that can wake it or hang. */
+/* Faults of the machine: the kernel driver, the device files, and an APU's share of RAM. */
 #include <errno.h>
-#include <grp.h>
-#include <pwd.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include "cli/doctor/doctor.h"
 #include "cli/support/output.h"
+#include "common/platform/device_access.h"
 #include "common/platform/sysfs.h"
 
 /* The first kernel that serves an APU's allocations from the shared pool. */
 #define SHARED_POOL_KERNEL "6.9.9"
 
-enum { KIB = 1024, TTM_PAGE_BYTES = 4096, GROUP_MAY_USE = S_IRGRP | S_IWGRP };
+enum { KIB = 1024, TTM_PAGE_BYTES = 4096 };
 
 /* The kernel shares half of RAM by default. More is worth advising on a large machine only. */
 static const double SMALL_SHARE = 0.6, ADVISED_SHARE = 0.8, LARGE_RAM_BYTES = 48e9;
@@ -37,7 +33,7 @@ static const platform platforms[] = {
         .install = "remove any nomodeset from the kernel's command line, and run: sudo modprobe "
                    "amdgpu; a new chip needs a newer kernel and firmware, as this shows: sudo "
                    "dmesg | grep amdgpu",
-        .container_flags = "--device /dev/kfd --device /dev/dri",
+        .container_flags = AMD_CONTAINER_FLAGS,
     },
     {
         .vendor = "nvidia",
@@ -46,7 +42,7 @@ static const platform platforms[] = {
         .install = "install NVIDIA's driver and reboot; on Ubuntu, run: sudo ubuntu-drivers "
                    "install; if it is installed, Secure Boot may block it, as this shows: sudo "
                    "modprobe nvidia",
-        .container_flags = "--gpus all",
+        .container_flags = NVIDIA_CONTAINER_FLAGS,
         .create_files = "sudo nvidia-modprobe -u -c 0",
     },
     {
@@ -55,7 +51,7 @@ static const platform platforms[] = {
         .needs_render_node = true,
         .install = "run: sudo modprobe -a i915 xe; a new chip needs a newer kernel and firmware, "
                    "as this shows: sudo dmesg | grep -E 'i915|xe '",
-        .container_flags = "--device /dev/dri",
+        .container_flags = INTEL_CONTAINER_FLAGS,
     },
 };
 
@@ -83,8 +79,7 @@ bool doctor_lacks_sysfs(const char *sysroot) {
 }
 
 bool doctor_in_container(const char *sysroot) {
-    return exists(sysroot, ".dockerenv") || exists(sysroot, "run/.containerenv") ||
-           exists(sysroot, ".singularity.d") || exists(sysroot, "run/systemd/container");
+    return in_container(sysroot);
 }
 
 static void report_wrong_driver(const patient *subject, const platform *system, const char *where) {
@@ -124,66 +119,23 @@ bool doctor_check_driver(const patient *subject) {
     return true;
 }
 
-/* True after usermod, until the next login. */
-static bool awaits_login(const struct group *owners) {
-    const struct passwd *user = getpwuid(geteuid());
-    for (char *const *member = owners->gr_mem; user && *member; member++)
-        if (strcmp(*member, user->pw_name) == 0)
-            return !group_member(owners->gr_gid);
-    return false;
-}
-
-static void advise_group(const patient *subject, json_t *finding, const char *file) {
-    struct stat facts = {0};
-    stat(sysfs_join("%s%s", subject->sysroot, file).text, &facts);
-    const struct group *owners = getgrgid(facts.st_gid);
-    if (doctor_in_container(subject->sysroot))
-        member_format(finding, "remedy",
-                      "start the container with: --group-add %u; for rootless Podman: --group-add "
-                      "keep-groups",
-                      (unsigned)facts.st_gid);
-    else if (!owners || facts.st_gid == 0 || (facts.st_mode & GROUP_MAY_USE) != GROUP_MAY_USE)
-        member_format(finding, "remedy",
-                      "no group may use it, so run this and log in again: sudo chgrp render %s && "
-                      "sudo chmod g+rw %s && sudo usermod -aG render \"$USER\"",
-                      file, file);
-    else if (awaits_login(owners))
-        member_format(finding, "remedy",
-                      "you joined its group after this login; log in again, or run: newgrp %s",
-                      owners->gr_name);
-    else
-        member_format(finding, "remedy", "run this and log in again: sudo usermod -aG %s \"$USER\"",
-                      owners->gr_name);
-}
-
-static json_t *add_inaccessible(const patient *subject, const char *what, const char *why) {
-    const platform *system = platform_of(subject->gpu);
+static json_t *add_inaccessible(const patient *subject, const char *what, access_advice advice) {
     json_t *finding = doctor_add_finding(subject, "inaccessible");
     member_format(finding, "reason", "%sGPU inaccessible: %s %s",
-                  doctor_runtime_present(subject) ? "Runtime present, " : "", what, why);
-    /* Not every container leaves a mark, and outside one the kernel makes these files itself. */
-    member_format(finding, "remedy", "%s with: %s",
-                  doctor_in_container(subject->sysroot) ? "start the container"
-                                                        : "if this is a container, start it",
-                  system->container_flags);
+                  doctor_runtime_present(subject) ? "Runtime present, " : "", what, advice.reason);
+    member_format(finding, "remedy", "%s", advice.remedy);
     return finding;
 }
 
 static bool check_file(const patient *subject, const char *file) {
-    if (!file || !*file ||
-        access(sysfs_join("%s%s", subject->sysroot, file).text, R_OK | W_OK) == 0)
+    const int error = file && *file ? device_access_error(subject->sysroot, file) : 0;
+    if (!error)
         return false;
-    const int error = errno;
-    const char *create_files = platform_of(subject->gpu)->create_files;
-    json_t *finding = add_inaccessible(subject, file,
-                                       error == ENOENT   ? "does not exist"
-                                       : error == EACCES ? "is closed to this user"
-                                       : error == EPERM  ? "is barred by the device cgroup"
-                                                         : "cannot be opened");
-    if (error == EACCES)
-        advise_group(subject, finding, file);
-    else if (error == ENOENT && create_files && !doctor_in_container(subject->sysroot))
-        member_format(finding, "remedy", "run: %s; %s", create_files,
+    const platform *system = platform_of(subject->gpu);
+    json_t *finding = add_inaccessible(
+        subject, file, device_access_advise(subject->sysroot, file, system->container_flags));
+    if (error == ENOENT && system->create_files && !in_container(subject->sysroot))
+        member_format(finding, "remedy", "run: %s; %s", system->create_files,
                       member_text(finding, "remedy"));
     return true;
 }
@@ -223,7 +175,9 @@ bool doctor_check_access(const patient *subject) {
           check_file(subject, member_text(subject->gpu, "render_node")))))
         return true;
     if (lacks_node)
-        add_inaccessible(subject, "its KFD node", "cannot be read");
+        add_inaccessible(
+            subject, "its KFD node",
+            advise_container(subject->sysroot, "cannot be read", system->container_flags));
     return lacks_node;
 }
 
