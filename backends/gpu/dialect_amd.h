@@ -4,8 +4,7 @@
 
 /* Before version 21, clang copies all of `p` to each lane's scratch memory to index it. */
 #ifdef __AMDGCN__
-#define KB_PARAMS                                                                                  \
-    ((const __typeof__((void)0, p) *)(uint64_t)__builtin_amdgcn_kernarg_segment_ptr())
+#define KB_PARAMS ((const __typeof__((void)0, p) *)(uint64_t)__builtin_amdgcn_kernarg_segment_ptr())
 #endif
 
 KB_FN uint32_t thread_id(void) {

@@ -25,6 +25,11 @@ const hip_code_object *hip_code_object_for(const char *chip) {
     return generic;
 }
 
+bool hip_has_exact_code(const char *chip) {
+    const hip_code_object *object = hip_code_object_for(chip);
+    return object && !object->family[0];
+}
+
 void *hip_code_object_unpack(const hip_code_object *object) {
     uLongf bytes = object->bytes;
     void *image = malloc(bytes);

@@ -20,6 +20,7 @@ extern const hip_code_object hip_code_objects[];
 
 /* The object for a chip such as "gfx1151", or else a generic one for its family, or NULL. */
 const hip_code_object *hip_code_object_for(const char *chip);
+bool hip_has_exact_code(const char *chip);
 
 /* The ELF file, which the caller frees; NULL if memory runs out or the plugin is damaged. */
 void *hip_code_object_unpack(const hip_code_object *object);

@@ -41,6 +41,20 @@ void hip_leave(const hip_device *device, int previous) {
         device->api->hipSetDevice(previous);
 }
 
+static bool starts_with(const char *text, const char *start) {
+    return strncmp(text, start, strlen(start)) == 0;
+}
+
+/* On RDNA the runtime counts workgroup processors, of two compute units each, unless that mode is
+ * switched off. gfx125x has no such mode. */
+static int count_compute_units(const hip_properties *properties) {
+    const char *mode = system_variable("GPU_ENABLE_WGP_MODE");
+    const bool paired = starts_with(properties->chip, "gfx1") &&
+                        !starts_with(properties->chip, "gfx125") &&
+                        !(mode && (strcmp(mode, "0") == 0 || strcmp(mode, "false") == 0));
+    return properties->compute_units > 0 ? properties->compute_units * (paired ? 2 : 1) : 1;
+}
+
 kbit_status hip_describe(hip_device *device) {
     const hip_api *api = device->api;
     hip_properties *properties = &device->properties;
@@ -60,7 +74,8 @@ kbit_status hip_describe(hip_device *device) {
     device->unified = gpu.unified || properties->integrated;
     if (gpu.shared_bytes > properties->memory_bytes)
         properties->memory_bytes = gpu.shared_bytes;
-    device->gpu.compute_units = properties->compute_units > 0 ? properties->compute_units : 1;
+    device->gpu.compute_units = count_compute_units(properties);
+    memcpy(device->real_chip, gpu.chip, sizeof gpu.chip);
     device->code = hip_code_object_for(properties->chip);
     return KBIT_OK;
 }
@@ -80,6 +95,17 @@ static kbit_status refuse(const hip_device *device, bool starting, kbit_status s
                       starting ? "" : "; choose another device, or ", starting ? "" : remedy);
 }
 
+/* An override is advised only where the other chip has no instruction that this one lacks. */
+static const char *advise_exact_code(const char *chip) {
+#define NEWER_RUNTIME "install ROCm 6.4 or later"
+#define OR_OVERRIDE(version) NEWER_RUNTIME ", or set HSA_OVERRIDE_GFX_VERSION to " version
+    if (starts_with(chip, "gfx101") && hip_has_exact_code("gfx1010"))
+        return OR_OVERRIDE("10.1.0");
+    if (strstr("gfx902 gfx909 gfx90c", chip) && hip_has_exact_code("gfx900"))
+        return OR_OVERRIDE("9.0.0");
+    return NEWER_RUNTIME;
+}
+
 static kbit_status check_code_fits(const hip_device *device, bool starting) {
     const hip_code_object *code = device->code;
     const int version = device->api->version;
@@ -92,10 +118,15 @@ static kbit_status check_code_fits(const hip_device *device, bool starting) {
                       "needs a newer kbit",
                       "has no code object: this plugin was built for%s", built);
     }
+    /* A common override, which RDNA 1 survives only until a kernel uses a dot product. */
+    if (starts_with(device->real_chip, "gfx101") &&
+        !starts_with(device->properties.chip, "gfx101") &&
+        system_variable("HSA_OVERRIDE_GFX_VERSION"))
+        return refuse(device, starting, KBIT_ERROR_NO_DEVICE, "run " UNSET_OVERRIDE,
+                      "is really a %s, on which that chip's code would fault", device->real_chip);
     if (code->family[0] && version < GENERIC_CODE_VERSION)
         return refuse(device, starting, KBIT_ERROR_NO_DEVICE,
-                      "install ROCm 6.4 or later, or set HSA_OVERRIDE_GFX_VERSION to a chip of the "
-                      "same family, such as 10.3.0 for gfx1030",
+                      advise_exact_code(device->properties.chip),
                       "has only the code object %s, which HIP %d.%d cannot load", code->target,
                       HIP_MAJOR(version), HIP_MINOR(version));
     if (code->wave_size != device->properties.wave_size)

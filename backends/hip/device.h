@@ -26,6 +26,7 @@ typedef struct {
     hip_properties properties;
     bool unified;
     char id[16], bus_id[32];
+    char real_chip[32];          /* whatever the runtime is told to claim; "" if unknown */
     const hip_code_object *code; /* NULL if none fits */
     void *image;                 /* some runtimes read it for as long as the module lives */
     void *module;

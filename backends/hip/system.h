@@ -18,6 +18,7 @@ kbit_status system_check_access(const kbit_host *host);
 
 /* What the driver says of a GPU; a size is 0 if unknown. */
 typedef struct {
+    char chip[32]; /* "" if unknown */
     bool unified;
     uint64_t shared_bytes; /* of a unified GPU: the larger of its pools */
 } system_gpu;

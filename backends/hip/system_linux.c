@@ -1,20 +1,20 @@
 #include "backends/hip/system.h"
 
 #include <dlfcn.h>
-#include <errno.h>
 #include <glob.h>
-#include <grp.h>
 #include <link.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "common/platform/amd_sysfs.h"
+#include "common/platform/device_access.h"
 
 #define LIBRARY "libamdhip64"
-#define PIP_FOLDER "lib/python3*/site-packages/_rocm_sdk_core/lib"
+/* PyTorch's wheels either hold the runtime or depend on ROCm's own. */
+#define PIP_PACKAGES "{torch,_rocm_sdk_core}/lib"
+#define PIP_FOLDER "lib/python3*/site-packages/" PIP_PACKAGES
 
 /* The loader cannot list its path, so it is asked for each major version. */
 enum { OLDEST_MAJOR = 5, NEWEST_MAJOR = 16, TEXT_SIZE = 640 };
@@ -84,8 +84,19 @@ static bool try_loader_path(search *s) {
     return try_file(s, LIBRARY ".so");
 }
 
+/* In a wheel this plugin lies two folders below site-packages. The PyTorch there will load its own
+ * runtime whatever the variables say, and two copies do not know each other's pointers. */
+static bool try_neighbors(search *s) {
+    Dl_info self;
+    if (!dladdr(LIBRARY, &self))
+        return false;
+    const int folder_length = (int)(sysfs_last_part(self.dli_fname) - self.dli_fname);
+    const sysfs_path packages = sysfs_join("%.*s../..", folder_length, self.dli_fname);
+    return try_folders(s, sysfs_resolve(packages.text).text, PIP_PACKAGES);
+}
+
 static bool try_installs(search *s) {
-    return try_folders(s, system_variable("ROCM_PATH"), "{lib,lib64,.}") ||
+    return try_neighbors(s) || try_folders(s, system_variable("ROCM_PATH"), "{lib,lib64,.}") ||
            try_folders(s, system_variable("HIP_PATH"), "{lib,lib64,.}") || try_loader_path(s) ||
            try_folders(s, "/opt", "rocm/lib") ||
            try_folders(s, "/opt", "{rocm-*,rocm/core*}/lib") ||
@@ -112,10 +123,11 @@ static kbit_status explain_missing_runtime(const search *s, bool has_driver) {
     }
     host->set_remedy(host, "install ROCm's HIP runtime (`sudo apt install hip-runtime-amd` from "
                            "AMD's repository), or `export ROCM_PATH=` the folder that has it");
-    return host->fail(KBIT_ERROR_NO_DEVICE,
-                      "%sruntime missing: no " LIBRARY ".so in this process, ROCM_PATH (%.150s), "
-                      "HIP_PATH (%.150s), the loader's path, /opt/rocm*, or ROCm's pip packages",
-                      has_driver ? "GPU present, " : "", shown("ROCM_PATH"), shown("HIP_PATH"));
+    return host->fail(
+        KBIT_ERROR_NO_DEVICE,
+        "%sruntime missing: no " LIBRARY ".so in this process, ROCM_PATH (%.150s), "
+        "HIP_PATH (%.150s), the loader's path, /opt/rocm*, or the pip packages of PyTorch and ROCm",
+        has_driver ? "GPU present, " : "", shown("ROCM_PATH"), shown("HIP_PATH"));
 }
 
 kbit_status system_open_runtime(const kbit_host *host, void **library, char path[HIP_PATH_SIZE]) {
@@ -141,37 +153,15 @@ kbit_status system_open_runtime(const kbit_host *host, void **library, char path
     return KBIT_OK;
 }
 
-static void advise_joining(const kbit_host *host, gid_t owner) {
-    char storage[SYSFS_PAGE];
-    struct group entry;
-    struct group *group = NULL;
-    getgrgid_r(owner, &entry, storage, sizeof storage, &group);
-    host->set_remedy(host,
-                     "run `sudo usermod -aG %s $USER` and log in again; for a container, add "
-                     "`--device /dev/kfd --device /dev/dri --group-add %u`",
-                     group && owner ? group->gr_name : "render,video", (unsigned)owner);
-}
-
-/* 0, or why the device cannot be opened. */
-static int access_error(const kbit_host *host, const char *device) {
-    const sysfs_path path = sysfs_join("%s%s", host->sysroot, device);
-    return eaccess(path.text, R_OK | W_OK) == 0 ? 0 : errno;
-}
-
-static kbit_status refuse_access(const kbit_host *host, const char *device) {
-    const int error = access_error(host, device);
-    struct stat status;
-    if (stat(sysfs_join("%s%s", host->sysroot, device).text, &status) == 0)
-        advise_joining(host, status.st_gid);
-    else
-        host->set_remedy(host, "start the container with `--device /dev/kfd --device /dev/dri`; "
-                               "outside one, run `sudo modprobe amdgpu`");
-    return host->fail(KBIT_ERROR_NO_DEVICE, "runtime present, GPU inaccessible: %s: %s", device,
-                      strerror(error));
+static kbit_status refuse_access(const kbit_host *host, const char *file) {
+    const access_advice advice = device_access_advise(host->sysroot, file, AMD_CONTAINER_FLAGS);
+    host->set_remedy(host, "%s", advice.remedy);
+    return host->fail(KBIT_ERROR_NO_DEVICE, "runtime present, GPU inaccessible: %s %s", file,
+                      advice.reason);
 }
 
 kbit_status system_check_access(const kbit_host *host) {
-    if (access_error(host, "/dev/kfd"))
+    if (device_access_error(host->sysroot, "/dev/kfd"))
         return has_path(host, "/dev/dxg") ? KBIT_OK : refuse_access(host, "/dev/kfd");
     amd_gpu *gpus;
     const int count = amd_gpu_list(host->sysroot, &gpus);
@@ -179,7 +169,7 @@ kbit_status system_check_access(const kbit_host *host) {
     bool any_open = !count && has_path(host, closed.text);
     for (int i = 0; i < count && !any_open; i++) {
         closed = sysfs_join("/dev/dri/renderD%d", (int)gpus[i].render_minor);
-        any_open = !access_error(host, closed.text);
+        any_open = !device_access_error(host->sysroot, closed.text);
     }
     free(gpus);
     return any_open ? KBIT_OK : refuse_access(host, closed.text);
@@ -193,7 +183,9 @@ system_gpu system_describe_gpu(const kbit_host *host, const char *bus_id, const 
     const bool unified = gpu.unified || (!gpu.arch[0] && amd_arch_is_unified(chip));
     const int64_t larger = gpu.gtt_total > gpu.vram_total ? gpu.gtt_total : gpu.vram_total;
     const bool whole = unified && gpu.partitions <= 1 && larger > 0;
-    return (system_gpu){.unified = unified, .shared_bytes = whole ? (uint64_t)larger : 0};
+    system_gpu facts = {.unified = unified, .shared_bytes = whole ? (uint64_t)larger : 0};
+    memcpy(facts.chip, gpu.arch, sizeof facts.chip);
+    return facts;
 }
 
 void system_read_usage(const kbit_host *host, const char *bus_id, kbit_device_usage *usage) {

@@ -2,9 +2,12 @@
 
 import collections
 import contextlib
+import ctypes
 import functools
+import importlib.util
 from array import array
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, ClassVar
 
 from kbit import _native
@@ -33,8 +36,22 @@ _opened: dict[str, Device] = {}
 
 
 @functools.cache
+def _load_pytorchs_hip_runtime() -> None:
+    """The hip plugin takes a runtime that is loaded, so it shares that of a later `import torch`."""
+    for package in ("torch", "_rocm_sdk_core"):
+        with contextlib.suppress(ImportError, ValueError, OSError):
+            spec = importlib.util.find_spec(package)
+            for folder in (spec and spec.submodule_search_locations) or ():
+                for library in sorted(Path(folder).glob("lib/libamdhip64.so*")):
+                    ctypes.CDLL(str(library))
+                    return
+
+
+@functools.cache
 def device(spec: str | None = None) -> Device:
     """Opens the first device that works from a list such as "cuda:1,cpu"; None is the default."""
+    if spec != "cpu":
+        _load_pytorchs_hip_runtime()
     found = Device(*_native.open_device(spec))
     return _opened.setdefault(found.id, found)
 

@@ -9,6 +9,7 @@ from hip_clinic import HipClinic, cannot_run
 from machines import GIB, RX_7900_XTX, STRIX_HALO, STRIX_HALO_CARVED
 
 HIP_6_3, HIP_7_10 = 60342134, 71000000
+CODE_OBJECTS = Path(__file__).resolve().parents[2] / "backends/hip/code_objects.py"
 
 
 @pytest.fixture
@@ -30,12 +31,32 @@ def test_one_plugin_serves_every_version(hip, runtime, version):
     (device,) = next(p["devices"] for p in report["plugins"] if p["name"] == "hip")
     assert report["selected"] == "hip:0"
     assert (device["name"], device["arch"]) == ("Stand-in for gfx1151", "gfx1151")
-    assert (device["kind"], device["compute_units"]) == ("integrated-gpu", 2)
+    assert (device["kind"], device["compute_units"]) == ("integrated-gpu", 4)
+
+
+@pytest.mark.parametrize(
+    ("chip", "variables", "units"),
+    [("gfx1151", {}, 4), ("gfx1151", {"GPU_ENABLE_WGP_MODE": "0"}, 2), ("gfx942", {}, 2)],
+)
+def test_a_workgroup_processor_is_two_compute_units(hip, chip, variables, units):
+    hip.needs(chip)
+    assert hip.plugin(STAND_IN_GPUS=chip, **variables)["devices"][0]["compute_units"] == units
+
+
+@pytest.mark.parametrize("package", ["torch", "_rocm_sdk_core"])
+def test_a_wheel_takes_the_runtime_of_the_pytorch_beside_it(hip, package):
+    plugins = hip.folder / "site-packages/.kbit.libs/kbit"
+    plugins.mkdir(parents=True)
+    (hip.plugins / "kbit-hip.so").rename(plugins / "kbit-hip.so")
+    library = hip.folder / "site-packages" / package / "lib/libamdhip64.so"
+    library.parent.mkdir(parents=True)
+    library.symlink_to(hip.stand_in("6"))
+    assert hip.runtime_in_use(KBIT_PLUGIN_PATH=plugins) == str(library)
 
 
 def test_search_order(hip):
     places = {name: hip.install_runtime(name, "6") for name in ("hip [a]*", "path", "conda")}
-    pip = hip.install_runtime("venv/lib/python3.12/site-packages/_rocm_sdk_core", "6", major=7)
+    pip = hip.install_runtime("venv/lib/python3.12/site-packages/torch", "6", major=7)
     variables = {
         "LD_PRELOAD": hip.stand_in("5"),
         "ROCM_PATH": hip.rocm,
@@ -108,7 +129,7 @@ def test_variable_that_hides_the_gpu(hip, vendor, value):
     assert f"unset {name}" in remedy
 
 
-@pytest.mark.parametrize("chip", ["gfx803", "gfx1250"])
+@pytest.mark.parametrize("chip", ["gfx803", "gfx1310"])
 def test_unknown_chip(hip, chip):
     reason, remedy = hip.refusal(STAND_IN_GPUS=chip)
     assert f"({chip}) has no code object" in reason
@@ -122,7 +143,23 @@ def test_unknown_chip_of_a_known_family(hip):
     assert "hip:0 runs the code object gfx11-generic" in log
     reason, remedy = hip.refusal(STAND_IN_GPUS="gfx1154", STAND_IN_VERSION=HIP_6_3)
     assert "gfx11-generic, which HIP 6.3 cannot load" in reason
-    assert "ROCm 6.4" in remedy
+    assert remedy == "install ROCm 6.4 or later"
+
+
+@pytest.mark.parametrize(
+    ("chip", "advice"), [("gfx1012", "10.1.0"), ("gfx90c", "9.0.0"), ("gfx904", "6.4 or later")]
+)
+def test_an_override_is_advised_only_where_it_is_safe(hip, chip, advice):
+    hip.needs("gfx900", "gfx1010", "gfx9-generic", "gfx10-1-generic")
+    assert hip.refusal(STAND_IN_GPUS=chip, STAND_IN_VERSION=HIP_6_3)[1].endswith(advice)
+
+
+def test_rdna_1_in_disguise_is_refused(hip):
+    hip.needs("gfx1030")
+    rebuild(hip, RX_7900_XTX.but(address="0000:c5:00.0", target=100100, core=""))
+    reason, remedy = hip.refusal(STAND_IN_GPUS="gfx1030", HSA_OVERRIDE_GFX_VERSION="10.3.0")
+    assert "is really a gfx1010" in reason
+    assert "unset HSA_OVERRIDE_GFX_VERSION" in remedy
 
 
 def test_code_object_that_does_not_load(hip):
@@ -211,11 +248,10 @@ class TestTargetList:
         clang = tmp_path / "clang"
         clang.write_text("#!/bin/sh\necho gfx942 gfx1151 gfx11-generic >&2\n")
         clang.chmod(0o755)
-        tool = Path(__file__).resolve().parents[2] / "backends/hip/code_objects.py"
         python = type(hip.kbit)(sys.executable)
         environment = {"KBIT_SYSROOT": hip.root.root}
         return lambda *words, status=0: python(
-            tool, "choose", clang, *words, env=environment, status=status
+            CODE_OBJECTS, "choose", clang, *words, env=environment, status=status
         )
 
     def test_all_drops_what_the_compiler_lacks(self, choose):
@@ -235,3 +271,34 @@ class TestTargetList:
         assert choose("native").stdout == "gfx1151 gfx1151 4\n"
         chosen = choose("GFX942:xnack-; gfx1154").stdout
         assert chosen == "gfx942 gfx942 4\ngfx11-generic gfx11-generic 6\n"
+
+
+class TestAssembling:
+    """What the build does with a compiler's assembly."""
+
+    @pytest.fixture
+    def assemble(self, kbit, tmp_path):
+        """The compiler prints what it is given."""
+        clang = tmp_path / "clang"
+        clang.write_text("#!/bin/sh\ncat\n")
+        clang.chmod(0o755)
+
+        def run(text, *options, status=0):
+            (tmp_path / "in.s").write_text(text)
+            files = tmp_path / "in.s", tmp_path / "out"
+            return type(kbit)(sys.executable)(
+                CODE_OBJECTS, *options, "assemble", clang, "gfx1201", *files, status=status
+            )
+
+        return run
+
+    @pytest.mark.parametrize("triple", ["amdgcn-amd-amdhsa-", "amdgcn-amd-amdhsa-unknown"])
+    def test_the_target_is_replaced_in_each_compilers_spelling(self, assemble, triple):
+        assert assemble(f'.amdgcn_target "{triple}-gfx1200"').stdout.endswith(f'{triple}-gfx1201"')
+
+    def test_scratch_memory_is_reported(self, assemble):
+        kernel = ".amdhsa_kernel kbit_{}\n.amdhsa_private_segment_fixed_size {}\n"
+        text = kernel.format("lean", 0) + kernel.format("step8", 3904)
+        assert "for each lane: step8 3904." in assemble(text).stderr
+        assert assemble(text, "--werror", status=1).stderr.startswith("error")
+        assert not assemble(kernel.format("lean", 0), "--werror").stderr

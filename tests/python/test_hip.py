@@ -71,5 +71,14 @@ def test_the_binding_runs_on_hip(python, stand_in):
     assert "op=matmul4 device=hip:0 kernel=matrix_short" in trace
 
 
+def test_a_device_that_is_opened_first_gets_pytorchs_runtime(python, stand_in, tmp_path):
+    library = tmp_path / "torch/lib/libamdhip64.so"
+    library.parent.mkdir(parents=True)
+    library.symlink_to(stand_in.pop("LD_PRELOAD"))
+    (tmp_path / "torch/__init__.py").write_text("raise SystemExit('imported')")
+    program = f"import sys, kbit; sys.path.insert(0, {str(tmp_path)!r}); kbit.device('hip')"
+    assert f"from {library}" in python("-c", program, KBIT_LOG="info", **stand_in).stderr
+
+
 def test_the_adaptor_chooses_hip(python, stand_in):
     python("-c", ADAPTOR, **stand_in)

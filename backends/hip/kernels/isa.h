@@ -97,7 +97,7 @@ KB_FN matrix_sums matrix_multiply(int type, matrix_operand a, matrix_operand b, 
     return AS(f32x8, whole);
 }
 
-#elif defined(WMMA_RDNA4) || defined(__gfx908__) || defined(__gfx90a__) || defined(__gfx942__) ||   \
+#elif defined(WMMA_RDNA4) || defined(__gfx908__) || defined(__gfx90a__) || defined(__gfx942__) ||  \
     defined(__gfx950__) || defined(__gfx9_4_generic__)
 
 /* RDNA 4 and CDNA: each set of 16 lanes brings a chunk of its own. */

@@ -274,7 +274,7 @@ KB_FN void matrix_product8(const int8_product_params *p, uint32_t height, uint32
     KB_KERNEL(name, matmul_params, 2) {                                                            \
         KB_SHARED u32x4 stage[STAGE_CHUNKS(rows, columns)];                                        \
         KB_SHARED float values[16];                                                                \
-        matrix_product4(KB_PARAMS, dtype, rows, columns, stage, values);                                  \
+        matrix_product4(KB_PARAMS, dtype, rows, columns, stage, values);                           \
     }
 #define MATRIX_KERNELS(name, rows, columns)                                                        \
     MATRIX_KERNEL4(name##_f16, GPU_F16, rows, columns)                                             \

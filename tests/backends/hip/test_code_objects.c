@@ -18,8 +18,8 @@ static const expected_kernel kernels[] = {GPU_KERNELS(EXPECTED) HIP_DOT_KERNELS(
                                               HIP_MATRIX_KERNELS(EXPECTED)};
 
 static bool has_matrix_units(const char *target) {
-    static const char *const beginnings[] = {"gfx908", "gfx90a", "gfx94", "gfx95",
-                                             "gfx9-4", "gfx11", "gfx120", "gfx12-g", NULL};
+    static const char *const beginnings[] = {"gfx908", "gfx90a", "gfx94",   "gfx95", "gfx9-4",
+                                             "gfx11",  "gfx120", "gfx12-g", NULL};
     for (const char *const *beginning = beginnings; *beginning; beginning++)
         if (strncmp(target, *beginning, strlen(*beginning)) == 0)
             return true;
