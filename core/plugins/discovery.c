@@ -26,6 +26,23 @@ static bool read_backend_name(const char *file, char name[WORD_CAPACITY]) {
     return true;
 }
 
+/* A name that was meant for a plugin, such as the libkbit-x.so or kbit-x.so.1 that a build makes by
+ * default. libkbit-1.dll and libkbit-checkpoint are kbit's own libraries. */
+static bool is_misnamed_plugin(const char *file) {
+    char lower[WORD_CAPACITY * 4] = "";
+    for (size_t i = 0; file[i] && i + 1 < sizeof lower; i++)
+        lower[i] = ascii_lower(file[i]);
+    const char *stem = lower + (strncmp(lower, "lib", 3) == 0 ? 3 : 0);
+    if (strncmp(stem, "kbit-", 5) != 0 && strncmp(stem, "kbit_", 5) != 0)
+        return false;
+    const char *name = stem + 5;
+    const char *suffix = strstr(name, os_plugin_suffix);
+    if (!suffix || (*name >= '0' && *name <= '9') || strncmp(name, "checkpoint", 10) == 0)
+        return false;
+    const char *version = suffix + strlen(os_plugin_suffix);
+    return !version[strspn(version, ".0123456789")];
+}
+
 /* The suffix is left out, so that kbit-cuda.so comes before its variants. */
 static int compare_files(const void *left, const void *right) {
     const char *first = ((const plugin_file *)left)->path;
@@ -52,8 +69,15 @@ static bool is_listed(const kbit_context *context, const char *path) {
 static kbit_status add_file(void *user, const char *directory, const char *file) {
     kbit_context *context = user;
     plugin_file plugin = {.context = context};
-    if (!read_backend_name(file, plugin.name))
+    if (!read_backend_name(file, plugin.name)) {
+        if (is_misnamed_plugin(file))
+            context_log(
+                context, KBIT_LOG_WARN,
+                "skipping %.1024s%c%.256s: a plugin is named kbit-NAME%s, with a NAME of up "
+                "to %d lower-case letters, digits and underscores; rename it",
+                directory, os_directory_separator, file, os_plugin_suffix, LONGEST_NAME);
         return KBIT_OK;
+    }
     plugin_file *plugins =
         realloc(context->plugins, ((size_t)context->plugin_count + 1) * sizeof *plugins);
     if (!plugins)

@@ -57,6 +57,15 @@ def test_the_next_backend_serves(kbit, plugins, built, state, reason):
     assert entry(report, "gpu")["remedy"]
 
 
+def test_a_misnamed_plugin_is_named(kbit, tmp_path):
+    misnamed = ["libkbit-x.so", "kbit-x.so.1", "kbit-Acme.so", "kbit_x.so", "kbit-x.SO"]
+    for name in [*misnamed, "libkbit.so.1", "libkbit-checkpoint.so.1", "kbit-x.so.off", "kbit-x.c"]:
+        (tmp_path / name).touch()
+    report = kbit.json("doctor", "--backend", "cpu", env={"KBIT_PLUGIN_PATH": tmp_path})
+    named = [warning.split(": a plugin is named kbit-NAME.so")[0] for warning in report["warnings"]]
+    assert sorted(named) == sorted(f"skipping {tmp_path / name}" for name in misnamed)
+
+
 def test_variants_and_unwanted_backends(kbit, plugins):
     env = plugins(hip="crash", hip_a="two-gpus", hip_b="hang", other="hang")
     report = kbit.json("doctor", "--backend", " ROCm ", env=env)
