@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "cli/commands.h"
-#include "cli/doctor/gpus.h"
+#include "cli/inventory/gpus.h"
 #include "cli/os/system.h"
 #include "cli/support/device.h"
 #include "cli/support/interrupt.h"
@@ -16,8 +16,8 @@ static const double WATCH_SECONDS = 1.0;
 /* False for a file that is not wanted, is shadowed or has no device. */
 static bool start_plugin(kbit_context *context, int plugin, kbit_plugin_info *info) {
     return !kbit_plugin_get_info(context, plugin, info) && info->state != KBIT_PLUGIN_SHADOWED &&
-           inventory_wants(context, info->name, ANY_DEVICE) && !kbit_plugin_load(context, plugin) &&
-           !kbit_plugin_get_info(context, plugin, info);
+           kbit_context_lists(context, info->name, ANY_DEVICE) &&
+           !kbit_plugin_load(context, plugin) && !kbit_plugin_get_info(context, plugin, info);
 }
 
 static json_t *take_sample(kbit_device *selected) {
@@ -29,7 +29,7 @@ static json_t *take_sample(kbit_device *selected) {
             continue;
         for (int index = 0; index < info.device_count; index++) {
             kbit_device *device;
-            if (inventory_wants(context, info.name, index) &&
+            if (kbit_context_lists(context, info.name, index) &&
                 !kbit_plugin_device(context, plugin, index, &device))
                 json_array_append_new(devices, inventory_describe(device));
         }

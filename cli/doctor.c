@@ -28,10 +28,10 @@ int command_doctor(int argc, char **argv) {
     if (!report)
         return cli_fail("out of memory");
     doctor_report_variables(report);
-    examination exam = {.backend = arguments.backend,
-                        .time_limit = (int)time_limit,
-                        .warnings = json_object_get(report, "warnings")};
-    doctor_probe(&exam, report);
+    probe_run probe = {.backend = arguments.backend,
+                       .time_limit = (int)time_limit,
+                       .warnings = json_object_get(report, "warnings")};
+    doctor_probe(&probe, report);
     doctor_diagnose(report, doctor_sysroot());
     const bool ok = *member_text(report, "selected") && !*member_text(report, "error");
     json_object_set_new(report, "ok", json_boolean(ok));

@@ -2,9 +2,12 @@ cli_sources = files(
   'support/device.c',
   'support/interrupt.c',
   'main.c',
+  'support/members.c',
   'support/options.c',
   'support/output.c',
   'support/progress.c',
+  'support/status_line.c',
+  'os/clock.c',
   'os/system_@0@.c'.format(os),
 )
 cli_dependencies = [kbit_dep, dependency('jansson'), libdl, libm]
@@ -13,7 +16,8 @@ if windows
 endif
 
 # One line for each subcommand.
-cli_sources += files('devices.c', 'doctor/gpus.c', 'doctor/gpus_@0@.c'.format(system_name), 'doctor/inventory.c')
+cli_sources += files('devices.c', 'inventory/devices.c', 'inventory/gpus.c')
+cli_sources += files('inventory/match_@0@.c'.format(system_name))
 cli_dependencies += common_dep
 cli_sources += files('doctor.c', 'doctor/diagnosis.c', 'doctor/probe.c')
 cli_sources += files('doctor/text.c', 'doctor/variables.c', 'doctor/machine_@0@.c'.format(system_name))

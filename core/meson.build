@@ -12,6 +12,8 @@ core_sources = files(
   'runtime/device.c',
   'plugins/discovery.c',
   'ops/dispatch.c',
+  'gpus/gpus.c',
+  'gpus/survey_@0@.c'.format(system_name),
   'runtime/host_runtime.c',
   'plugins/loader.c',
   'os/loader_@0@.c'.format(os),

@@ -44,7 +44,7 @@ static const struct {
      "on the host, run: sudo systemctl start nvidia-fabricmanager"},
 };
 
-json_t *doctor_add_finding(const patient *subject, const char *code) {
+json_t *doctor_add_finding(const gpu_diagnosis *subject, const char *code) {
     json_t *finding = json_pack("{ss ss ss}", "code", code, "reason", "", "remedy", "");
     json_t *findings = json_object_get(subject->gpu, "findings");
     return json_array_append_new(findings, finding) == 0 ? finding : NULL;
@@ -61,7 +61,7 @@ static runtime_state runtime_of(const json_t *plugin) {
     return RUNTIME_PRESENT;
 }
 
-bool doctor_runtime_present(const patient *subject) {
+bool doctor_runtime_present(const gpu_diagnosis *subject) {
     return runtime_of(subject->plugin) == RUNTIME_PRESENT;
 }
 
@@ -87,7 +87,7 @@ static const json_t *find_plugin(const json_t *report, const char *backend) {
     return best;
 }
 
-static void pass_on(const patient *subject, const char *code, const char *reason) {
+static void pass_on(const gpu_diagnosis *subject, const char *code, const char *reason) {
     json_t *finding = doctor_add_finding(subject, code);
     member_format(finding, "reason", "%s", reason);
     const char *remedy = member_text(subject->plugin, "remedy");
@@ -98,7 +98,7 @@ static void pass_on(const patient *subject, const char *code, const char *reason
                       "for more detail, run: " SHELL_RUN_WITH("KBIT_LOG=debug", "kbit doctor"));
 }
 
-static void report_missing_libcuda(const patient *subject, json_t *finding) {
+static void report_missing_libcuda(const gpu_diagnosis *subject, json_t *finding) {
     const char *version = member_text(subject->gpu, "driver_version");
     const int series = (int)strspn(version, "0123456789");
     member_format(finding, "reason",
@@ -115,7 +115,7 @@ static void report_missing_libcuda(const patient *subject, json_t *finding) {
                       series ? series : (int)strlen("VERSION"), series ? version : "VERSION");
 }
 
-static void report_missing_runtime(const patient *subject) {
+static void report_missing_runtime(const gpu_diagnosis *subject) {
     json_t *finding = doctor_add_finding(subject, "runtime-missing");
     if (member_is(subject->gpu, "vendor", "nvidia")) {
         report_missing_libcuda(subject, finding);
@@ -128,7 +128,7 @@ static void report_missing_runtime(const patient *subject) {
     member_format(finding, "remedy", "%s", member_text(subject->plugin, "remedy"));
 }
 
-static void report_missing_plugin(const patient *subject) {
+static void report_missing_plugin(const gpu_diagnosis *subject) {
     json_t *finding = doctor_add_finding(subject, "plugin-missing");
     const char *backend = gpu_backend(subject->gpu);
     if (!doctor_can_build(backend)) {
@@ -144,7 +144,7 @@ static void report_missing_plugin(const patient *subject) {
                   backend);
 }
 
-static bool check_nvidia_library(const patient *subject) {
+static bool check_nvidia_library(const gpu_diagnosis *subject) {
     const char *reason = member_text(subject->plugin, "reason");
     for (size_t i = 0; i < sizeof nvidia_faults / sizeof *nvidia_faults; i++) {
         if (!member_is(subject->gpu, "vendor", "nvidia") ||
@@ -159,7 +159,7 @@ static bool check_nvidia_library(const patient *subject) {
 }
 
 /* `explained` is whether a fault outside the plugin already accounts for its lack of a device. */
-static void check_plugin(const patient *subject, bool explained) {
+static void check_plugin(const gpu_diagnosis *subject, bool explained) {
     const json_t *plugin = subject->plugin;
     if (!plugin) {
         report_missing_plugin(subject);
@@ -180,7 +180,7 @@ static void check_plugin(const patient *subject, bool explained) {
     }
 }
 
-static void check_devices(const patient *subject) {
+static void check_devices(const gpu_diagnosis *subject) {
     size_t i;
     const json_t *device;
     json_array_foreach(json_object_get(subject->plugin, "devices"), i, device) {
@@ -201,7 +201,7 @@ static bool has_device_without_address(const json_t *plugin) {
     return false;
 }
 
-static void diagnose(const patient *subject) {
+static void diagnose(const gpu_diagnosis *subject) {
     json_object_set_new(subject->gpu, "findings", json_array());
     if (member_count(subject->gpu, "devices")) {
         check_devices(subject);
@@ -228,9 +228,9 @@ void doctor_diagnose(json_t *report, const char *sysroot) {
     }
     gpus_mark_preferred(gpus);
     json_array_foreach(gpus, i, gpu) {
-        diagnose(&(patient){.gpu = gpu,
-                            .plugin = find_plugin(report, gpu_backend(gpu)),
-                            .report = report,
-                            .sysroot = sysroot});
+        diagnose(&(gpu_diagnosis){.gpu = gpu,
+                                  .plugin = find_plugin(report, gpu_backend(gpu)),
+                                  .report = report,
+                                  .sysroot = sysroot});
     }
 }

@@ -2,7 +2,7 @@
 #ifndef KBIT_CLI_DOCTOR_H
 #define KBIT_CLI_DOCTOR_H
 
-#include "cli/doctor/gpus.h"
+#include "cli/inventory/gpus.h"
 
 typedef struct {
     const char *backend;   /* as the option gives it, or NULL */
@@ -10,10 +10,10 @@ typedef struct {
     int time_limit;
     json_t *warnings; /* where the context's warnings go; NULL drops them */
     bool silent;      /* drops the rest of its log too */
-} examination;
+} probe_run;
 
-/* doctor_probe.c: sets "gpus", "plugins", "selected" and, if no device works, "error". */
-void doctor_probe(examination *exam, json_t *report);
+/* probe.c: sets "gpus", "plugins", "selected" and, if no device works, "error". */
+void doctor_probe(probe_run *probe, json_t *report);
 
 /* One GPU under diagnosis. */
 typedef struct {
@@ -21,33 +21,33 @@ typedef struct {
     const json_t *plugin; /* the entry for its backend; NULL if there is no such plugin */
     const json_t *report;
     const char *sysroot;
-} patient;
+} gpu_diagnosis;
 
-/* doctor_diagnosis.c: joins the plugins' results to "gpus", and gives each GPU its "findings". */
+/* diagnosis.c: joins the plugins' results to "gpus", and gives each GPU its "findings". */
 void doctor_diagnose(json_t *report, const char *sysroot);
 
 /* Adds a finding, whose "reason" and "remedy" are then to be set. */
-json_t *doctor_add_finding(const patient *subject, const char *code);
+json_t *doctor_add_finding(const gpu_diagnosis *subject, const char *code);
 
 /* Whether the plugin says that it found its vendor's runtime. */
-bool doctor_runtime_present(const patient *subject);
+bool doctor_runtime_present(const gpu_diagnosis *subject);
 
-/* doctor_linux.c or doctor_windows.c: the first two return whether they found a fault. */
-bool doctor_check_driver(const patient *subject);
-bool doctor_check_access(const patient *subject);
-void doctor_check_shared_pool(const patient *subject);
+/* machine_linux.c or machine_windows.c: the first two return whether they found a fault. */
+bool doctor_check_driver(const gpu_diagnosis *subject);
+bool doctor_check_access(const gpu_diagnosis *subject);
+void doctor_check_shared_pool(const gpu_diagnosis *subject);
 bool doctor_in_container(const char *sysroot);
 bool doctor_lacks_sysfs(const char *sysroot);
 bool doctor_can_build(const char *backend);
 extern const char doctor_driver_log_advice[];
 
-/* doctor_variables.c */
+/* variables.c */
 const char *doctor_sysroot(void);
 void doctor_report_variables(json_t *report);
-bool doctor_check_visibility(const patient *subject);
-void doctor_check_override(const patient *subject);
+bool doctor_check_visibility(const gpu_diagnosis *subject);
+void doctor_check_override(const gpu_diagnosis *subject);
 
-/* doctor_text.c */
+/* text.c */
 void doctor_print(const json_t *report);
 
 /* A C++ name, to be freed. NULL for any other, or where no C++ library is installed. */

@@ -82,7 +82,8 @@ bool doctor_in_container(const char *sysroot) {
     return in_container(sysroot);
 }
 
-static void report_wrong_driver(const patient *subject, const platform *system, const char *where) {
+static void report_wrong_driver(const gpu_diagnosis *subject, const platform *system,
+                                const char *where) {
     const char *driver = member_text(subject->gpu, "driver");
     json_t *finding = doctor_add_finding(subject, "wrong-driver");
     member_format(finding, "reason", "the %s driver holds this GPU, and kbit needs %s", driver,
@@ -103,7 +104,7 @@ static void report_wrong_driver(const patient *subject, const platform *system, 
                       where);
 }
 
-bool doctor_check_driver(const patient *subject) {
+bool doctor_check_driver(const gpu_diagnosis *subject) {
     const platform *system = platform_of(subject->gpu);
     if (member_is(subject->gpu, "driver", system->drivers[0]) ||
         member_is(subject->gpu, "driver", system->drivers[1]))
@@ -119,7 +120,8 @@ bool doctor_check_driver(const patient *subject) {
     return true;
 }
 
-static json_t *add_inaccessible(const patient *subject, const char *what, access_advice advice) {
+static json_t *add_inaccessible(const gpu_diagnosis *subject, const char *what,
+                                access_advice advice) {
     json_t *finding = doctor_add_finding(subject, "inaccessible");
     member_format(finding, "reason", "%sGPU inaccessible: %s %s",
                   doctor_runtime_present(subject) ? "Runtime present, " : "", what, advice.reason);
@@ -127,7 +129,7 @@ static json_t *add_inaccessible(const patient *subject, const char *what, access
     return finding;
 }
 
-static bool check_file(const patient *subject, const char *file) {
+static bool check_file(const gpu_diagnosis *subject, const char *file) {
     const int error = file && *file ? device_access_error(subject->sysroot, file) : 0;
     if (!error)
         return false;
@@ -155,7 +157,7 @@ static bool has_hidden_node(const char *sysroot) {
     return any;
 }
 
-bool doctor_check_access(const patient *subject) {
+bool doctor_check_access(const gpu_diagnosis *subject) {
     const platform *system = platform_of(subject->gpu);
     const bool lacks_node = member_number(subject->gpu, "partitions") == 0;
     const bool contained = doctor_in_container(subject->sysroot);
@@ -181,7 +183,7 @@ bool doctor_check_access(const patient *subject) {
     return lacks_node;
 }
 
-static bool check_kernel_shares_memory(const patient *subject) {
+static bool check_kernel_shares_memory(const gpu_diagnosis *subject) {
     char release[64];
     const bool too_old = sysfs_read_text(sysfs_join("%s/proc/sys/kernel", subject->sysroot).text,
                                          "osrelease", release, sizeof release) &&
@@ -201,7 +203,7 @@ static bool check_kernel_shares_memory(const patient *subject) {
     return true;
 }
 
-void doctor_check_shared_pool(const patient *subject) {
+void doctor_check_shared_pool(const gpu_diagnosis *subject) {
     if (!member_flag(subject->gpu, "unified") || !member_flag(subject->gpu, "preferred") ||
         check_kernel_shares_memory(subject))
         return;

@@ -1,5 +1,5 @@
 /* DXGI lists a GPU only once its driver runs, every user may open it, and Windows sizes the shared
- * pool itself, so the machine has none of the faults that doctor_linux.c looks for. */
+ * pool itself, so the machine has none of the faults that machine_linux.c looks for. */
 #include <string.h>
 
 #include "cli/doctor/doctor.h"
@@ -20,16 +20,16 @@ bool doctor_in_container(const char *sysroot) {
     return false;
 }
 
-bool doctor_check_driver(const patient *subject) {
+bool doctor_check_driver(const gpu_diagnosis *subject) {
     (void)subject;
     return false;
 }
 
-bool doctor_check_access(const patient *subject) {
+bool doctor_check_access(const gpu_diagnosis *subject) {
     (void)subject;
     return false;
 }
 
-void doctor_check_shared_pool(const patient *subject) {
+void doctor_check_shared_pool(const gpu_diagnosis *subject) {
     (void)subject;
 }

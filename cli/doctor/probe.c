@@ -12,17 +12,17 @@
 typedef enum { TASK_GPUS, TASK_PLUGIN, TASK_SELECTION } task;
 
 static void collect_log(void *user, kbit_log_level level, const char *message) {
-    const examination *exam = user;
+    const probe_run *probe = user;
     if (level <= KBIT_LOG_WARN)
-        json_array_append_new(exam->warnings, cli_json_text(message));
-    else if (!exam->silent)
+        json_array_append_new(probe->warnings, cli_json_text(message));
+    else if (!probe->silent)
         cli_line(stderr, "kbit: %s", message);
 }
 
-static kbit_status create_context(examination *exam) {
-    return kbit_context_create(KBIT_ARGS(kbit_context_options, .backend = exam->backend,
-                                         .log = collect_log, .log_user = exam),
-                               &exam->context);
+static kbit_status create_context(probe_run *probe) {
+    return kbit_context_create(KBIT_ARGS(kbit_context_options, .backend = probe->backend,
+                                         .log = collect_log, .log_user = probe),
+                               &probe->context);
 }
 
 static void set_text(json_t *object, const char *key, const char *text) {
@@ -40,16 +40,16 @@ static kbit_plugin_info plugin_info(kbit_context *context, int plugin) {
 }
 
 /* The request says why each plugin that this process has disabled must stay so. */
-static child_outcome run_task(const examination *exam, task work, int plugin) {
+static child_outcome run_task(const probe_run *probe, task work, int plugin) {
     json_t *faults = json_array();
-    for (int i = 0; exam->context && i < kbit_plugin_count(exam->context); i++) {
-        const kbit_plugin_info info = plugin_info(exam->context, i);
+    for (int i = 0; probe->context && i < kbit_plugin_count(probe->context); i++) {
+        const kbit_plugin_info info = plugin_info(probe->context, i);
         json_array_append_new(faults,
                               cli_json_text(info.state == KBIT_PLUGIN_FAILED ? info.reason : NULL));
     }
     json_t *request = json_pack("{si si so so}", "task", work, "plugin", plugin, "backend",
-                                cli_json_text(exam->backend), "faults", faults);
-    const child_outcome outcome = child_run(request, exam->time_limit);
+                                cli_json_text(probe->backend), "faults", faults);
+    const child_outcome outcome = child_run(request, probe->time_limit);
     json_decref(request);
     return outcome;
 }
@@ -66,9 +66,9 @@ static json_t *describe_plugin(kbit_context *context, int plugin) {
                      "warnings");
 }
 
-static void probe_plugin(examination *exam, int plugin) {
-    kbit_context *context = exam->context;
-    json_t *warnings = exam->warnings = json_array();
+static void probe_plugin(probe_run *probe, int plugin) {
+    kbit_context *context = probe->context;
+    json_t *warnings = probe->warnings = json_array();
     const bool loaded = kbit_plugin_load(context, plugin) == KBIT_OK;
     json_t *entry = describe_plugin(context, plugin);
     if (loaded) /* otherwise the warning repeats the reason */
@@ -107,9 +107,9 @@ static void explain_missing_symbol(json_t *entry) {
     free(readable);
 }
 
-static json_t *examine_plugin(examination *exam, int plugin) {
-    const child_outcome outcome = run_task(exam, TASK_PLUGIN, plugin);
-    json_t *entry = outcome.report ? outcome.report : describe_plugin(exam->context, plugin);
+static json_t *try_plugin(probe_run *probe, int plugin) {
+    const child_outcome outcome = run_task(probe, TASK_PLUGIN, plugin);
+    json_t *entry = outcome.report ? outcome.report : describe_plugin(probe->context, plugin);
     if (!outcome.failure[0]) {
         explain_missing_symbol(entry);
         return entry;
@@ -123,7 +123,7 @@ static json_t *examine_plugin(examination *exam, int plugin) {
                   "any program that opens it may do the same: set KBIT_BACKEND to another backend, "
                   "update the driver, or remove %s",
                   path);
-    kbit_plugin_disable(exam->context, plugin, member_text(entry, "reason"));
+    kbit_plugin_disable(probe->context, plugin, member_text(entry, "reason"));
     return entry;
 }
 
@@ -139,12 +139,12 @@ static const json_t *find_serving(const json_t *plugins, const char *name) {
     return NULL;
 }
 
-static json_t *report_on_plugin(examination *exam, const json_t *earlier, int plugin) {
-    const char *name = plugin_info(exam->context, plugin).name;
+static json_t *report_on_plugin(probe_run *probe, const json_t *earlier, int plugin) {
+    const char *name = plugin_info(probe->context, plugin).name;
     const json_t *serving = find_serving(earlier, name);
-    if (!serving && inventory_wants(exam->context, name, ANY_DEVICE))
-        return examine_plugin(exam, plugin);
-    json_t *entry = describe_plugin(exam->context, plugin);
+    if (!serving && kbit_context_lists(probe->context, name, ANY_DEVICE))
+        return try_plugin(probe, plugin);
+    json_t *entry = describe_plugin(probe->context, plugin);
     if (serving) {
         set_state(entry, KBIT_PLUGIN_SHADOWED);
         member_format(entry, "reason", "%s comes first and has a device",
@@ -156,10 +156,10 @@ static json_t *report_on_plugin(examination *exam, const json_t *earlier, int pl
     return entry;
 }
 
-static void probe_selection(const examination *exam) {
+static void probe_selection(const probe_run *probe) {
     json_t *choice = json_object();
     kbit_device *device;
-    if (kbit_device_open(exam->context, NULL, &device) == KBIT_OK)
+    if (kbit_device_open(probe->context, NULL, &device) == KBIT_OK)
         set_text(choice, "selected", kbit_device_id(device));
     else
         set_text(choice, "error", kbit_last_error());
@@ -169,25 +169,28 @@ static void probe_selection(const examination *exam) {
 void child_work(const json_t *request) {
     const task work = (task)member_number(request, "task");
     if (work == TASK_GPUS) {
-        child_report(gpus_list(doctor_sysroot()));
+        json_t *gpus = gpus_list(doctor_sysroot());
+        if (!gpus)
+            _Exit(cli_fail("out of memory"));
+        child_report(gpus);
         return;
     }
     /* The parent has shown what making a context logs. */
-    static examination exam = {.silent = true};
-    exam.backend = json_string_value(json_object_get(request, "backend"));
-    if (create_context(&exam) != KBIT_OK)
+    static probe_run probe = {.silent = true};
+    probe.backend = json_string_value(json_object_get(request, "backend"));
+    if (create_context(&probe) != KBIT_OK)
         _Exit(cli_fail_from_library());
     size_t plugin;
     const json_t *fault;
     json_array_foreach(json_object_get(request, "faults"), plugin, fault) {
         if (json_is_string(fault))
-            kbit_plugin_disable(exam.context, (int)plugin, json_string_value(fault));
+            kbit_plugin_disable(probe.context, (int)plugin, json_string_value(fault));
     }
-    exam.silent = false;
+    probe.silent = false;
     if (work == TASK_PLUGIN)
-        probe_plugin(&exam, (int)member_number(request, "plugin"));
+        probe_plugin(&probe, (int)member_number(request, "plugin"));
     else
-        probe_selection(&exam);
+        probe_selection(&probe);
 }
 
 /* A device that cannot be prepared is still selected, and then every op on it fails. */
@@ -203,13 +206,13 @@ static void note_unusable_selection(json_t *report) {
     }
 }
 
-static void probe_plugins(examination *exam, json_t *report) {
+static void probe_plugins(probe_run *probe, json_t *report) {
     json_t *plugins = json_object_get(report, "plugins");
-    exam->warnings = NULL;
-    for (int plugin = 0; plugin < kbit_plugin_count(exam->context); plugin++)
-        json_array_append_new(plugins, report_on_plugin(exam, plugins, plugin));
+    probe->warnings = NULL;
+    for (int plugin = 0; plugin < kbit_plugin_count(probe->context); plugin++)
+        json_array_append_new(plugins, report_on_plugin(probe, plugins, plugin));
 
-    const child_outcome outcome = run_task(exam, TASK_SELECTION, 0);
+    const child_outcome outcome = run_task(probe, TASK_SELECTION, 0);
     if (outcome.failure[0])
         member_format(report, "error", "with the plugins loaded together, one %s", outcome.failure);
     json_object_update(report, outcome.report);
@@ -218,8 +221,8 @@ static void probe_plugins(examination *exam, json_t *report) {
 }
 
 /* In a child too, since reading the sensors of a hung GPU can block. */
-static void list_gpus(const examination *exam, json_t *report) {
-    const child_outcome outcome = run_task(exam, TASK_GPUS, 0);
+static void list_gpus(const probe_run *probe, json_t *report) {
+    const child_outcome outcome = run_task(probe, TASK_GPUS, 0);
     if (outcome.report)
         json_object_set_new(report, "gpus", outcome.report);
     if (outcome.failure[0])
@@ -228,11 +231,11 @@ static void list_gpus(const examination *exam, json_t *report) {
                                            outcome.failure, doctor_driver_log_advice));
 }
 
-void doctor_probe(examination *exam, json_t *report) {
-    list_gpus(exam, report);
-    if (create_context(exam) == KBIT_OK)
-        probe_plugins(exam, report);
+void doctor_probe(probe_run *probe, json_t *report) {
+    list_gpus(probe, report);
+    if (create_context(probe) == KBIT_OK)
+        probe_plugins(probe, report);
     else
         set_text(report, "error", kbit_last_error());
-    kbit_context_destroy(exam->context);
+    kbit_context_destroy(probe->context);
 }

@@ -112,7 +112,7 @@ void doctor_report_variables(json_t *report) {
     }
 }
 
-static int64_t count_like(const patient *subject) {
+static int64_t count_like(const gpu_diagnosis *subject) {
     int64_t count = 0;
     size_t i;
     const json_t *gpu;
@@ -125,7 +125,7 @@ static int64_t count_like(const patient *subject) {
 }
 
 /* For a GPU that has no device. NULL if the variable is not to blame. */
-static const char *effect_of(const patient *subject, const char *name, const char *value) {
+static const char *effect_of(const gpu_diagnosis *subject, const char *name, const char *value) {
     if (hides_every_gpu(name, value))
         return "hides every GPU";
     if (strtoll(value, NULL, 10) >= count_like(subject))
@@ -136,7 +136,7 @@ static const char *effect_of(const patient *subject, const char *name, const cha
                                                                             : NULL;
 }
 
-bool doctor_check_visibility(const patient *subject) {
+bool doctor_check_visibility(const gpu_diagnosis *subject) {
     const json_t *variables = json_object_get(subject->report, "variables");
     bool hidden = false;
     for (size_t i = 0; i < sizeof filters / sizeof *filters; i++) {
@@ -165,7 +165,7 @@ static bool are_alike(const char *arch, const char *other) {
            strncmp(arch, other, length - 1) == 0;
 }
 
-void doctor_check_override(const patient *subject) {
+void doctor_check_override(const gpu_diagnosis *subject) {
     const char *value = cli_variable(OVERRIDE);
     const char *arch = member_text(subject->gpu, "arch");
     gfx_version claimed;

@@ -13,8 +13,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "cli/support/interrupt.h"
-#include "cli/support/progress.h"
+#include "cli/os/clock.h"
 
 /* A process that is stuck in a driver ignores even SIGKILL, so no wait for one is unbounded. */
 static const double EXIT_SECONDS = 1.0;
@@ -40,7 +39,7 @@ static bool reap(pid_t child, double seconds, int *status) {
     const double deadline = cli_now() + seconds;
     pid_t ended;
     while ((ended = waitpid(child, status, WNOHANG)) == 0 && cli_now() < deadline)
-        cli_sleep(EXIT_POLL_SECONDS);
+        cli_nap(EXIT_POLL_SECONDS);
     return ended != 0;
 }
 

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cli/support/progress.h"
+#include "cli/os/clock.h"
 #include "common/platform/utf8_windows.h"
 
 /* A process that is stuck in a driver cannot be ended, so no wait for one is unbounded. */

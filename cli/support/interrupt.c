@@ -2,10 +2,9 @@
 
 #include <math.h>
 #include <stdatomic.h>
-#include <time.h>
 
+#include "cli/os/clock.h"
 #include "cli/os/system.h"
-#include "cli/support/progress.h"
 
 /* The signal may go to another thread, so a sleeper looks this often. */
 static const double LONGEST_NAP_SECONDS = 0.05;
@@ -27,6 +26,5 @@ bool cli_interrupted(void) {
 void cli_sleep(double seconds) {
     const double end = cli_now() + seconds;
     for (double left; !interrupted && (left = end - cli_now()) > 0;)
-        nanosleep(&(struct timespec){.tv_nsec = (long)(fmin(left, LONGEST_NAP_SECONDS) * 1e9)},
-                  NULL);
+        cli_nap(fmin(left, LONGEST_NAP_SECONDS));
 }

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cli/support/progress.h"
+#include "cli/support/status_line.h"
 
 enum { LINE_CAPACITY = 16384, JSON_DIGITS = 9, MINUTE = 60, HOUR = 3600 };
 

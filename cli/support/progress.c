@@ -3,42 +3,15 @@
 #include <inttypes.h>
 #include <math.h>
 #include <string.h>
-#include <time.h>
 
 #include "cli/os/system.h"
 #include "cli/support/output.h"
 
-enum { DEFAULT_COLUMNS = 80, LINE_CAPACITY = 256 };
+enum { LINE_CAPACITY = 256 };
 static const double REDRAW_SECONDS = 0.1;
-
-static int drawn_width;
-
-double cli_now(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
-}
 
 cli_progress cli_progress_start(const char *label, const char *unit) {
     return (cli_progress){label, unit, cli_now(), -INFINITY, cli_is_terminal(stderr)};
-}
-
-void cli_progress_erase(void) {
-    if (drawn_width)
-        fprintf(stderr, "\r%*s\r", drawn_width, "");
-    drawn_width = 0;
-}
-
-/* Only ASCII, so that a byte is a column and the line never wraps. */
-static void draw(char *line) {
-    const int columns = cli_terminal_columns();
-    const int room = (columns > 0 ? columns : DEFAULT_COLUMNS) - 1;
-    int width = 0;
-    for (; line[width] && width < room; width++)
-        if (line[width] < ' ' || line[width] > '~')
-            line[width] = '?';
-    fprintf(stderr, "\r%-*.*s", drawn_width < room ? drawn_width : room, width, line);
-    drawn_width = width;
 }
 
 void cli_progress_update(cli_progress *progress, uint64_t done, uint64_t total, const char *item) {
@@ -61,5 +34,5 @@ void cli_progress_update(cli_progress *progress, uint64_t done, uint64_t total, 
     char line[LINE_CAPACITY];
     snprintf(line, sizeof line, "%s %3.0f%%%s  %s", progress->label,
              total ? floor(100.0 * (double)done / (double)total) : 0.0, pace, item ? item : "");
-    draw(line);
+    cli_draw_status(line);
 }

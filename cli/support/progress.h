@@ -6,6 +6,9 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "cli/os/clock.h"
+#include "cli/support/status_line.h"
+
 typedef struct {
     const char *label;
     const char *unit;
@@ -18,12 +21,5 @@ cli_progress cli_progress_start(const char *label, const char *unit);
 
 /* Cheap enough to call for every item. `item`, which may be NULL, names the work in hand. */
 void cli_progress_update(cli_progress *progress, uint64_t done, uint64_t total, const char *item);
-
-/* Removes the line, if there is one. Call it when the work ends; output.h does so before it writes.
- */
-void cli_progress_erase(void);
-
-/* A monotonic clock, in seconds. */
-double cli_now(void);
 
 #endif

@@ -149,3 +149,18 @@ kbit_status kbit_device_open(kbit_context *context, const char *spec, kbit_devic
                 (*device)->info.name, search.reasons[0] ? ", passing over" : "", search.reasons);
     return KBIT_OK;
 }
+
+int kbit_context_lists(kbit_context *context, const char *backend, int index) {
+    if (!context || !backend)
+        return 0;
+    char word[WORD_CAPACITY];
+    preference entry;
+    for (const char *rest = context->options.backend; text_next_word(&rest, word);) {
+        /* A bad index still names its backend, whose state helps to explain the error. */
+        const bool any_index = !parse_preference(word, &entry) || entry.index == BEST_DEVICE;
+        if (is_auto(&entry) || (strcmp(entry.backend, backend) == 0 &&
+                                (any_index || index < 0 || entry.index == index)))
+            return 1;
+    }
+    return 0;
+}

@@ -4,6 +4,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "core/gpus/budget.h"
+
 static const char *const portable_only[] = {"portable", NULL};
 
 /* The tier that `word` names for this backend, as "avx2" or "cpu:avx2"; -1 if none. */
@@ -53,6 +55,7 @@ static void complete_info(kbit_device *device, const plugin_file *plugin, int32_
     info->name = info->name ? info->name : "";
     info->arch = info->arch ? info->arch : "";
     info->bus_id = info->bus_id ? info->bus_id : "";
+    info->advised_budget = advised_budget(info->kind, (int64_t)info->memory_total);
     info->tiers =
         plugin->table.tiers && plugin->table.tiers[0] ? plugin->table.tiers : portable_only;
     int32_t usable = 1;

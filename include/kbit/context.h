@@ -73,6 +73,10 @@ KBIT_API kbit_status kbit_context_get_options(kbit_context *context, kbit_contex
 KBIT_API kbit_status kbit_device_open(kbit_context *context, const char *spec,
                                       kbit_device **device);
 
+/* 1 if the context's preference list has `auto`, or names that backend with that index or with
+ * none; a negative `index` stands for any. It loads nothing. Since ABI 1.1. */
+KBIT_API int kbit_context_lists(kbit_context *context, const char *backend, int index);
+
 /* Does the device's one-time work: loading modules, uploading tables, the self-test. Any call that
  * needs it does it, except during a graph capture, where that call is refused. */
 KBIT_API kbit_status kbit_device_prepare(kbit_device *device);
@@ -106,6 +110,10 @@ typedef struct kbit_device_info {
     const char *const *tiers; /* their names, from "portable" upwards */
     int32_t unsupported;      /* 1 if its plugin cannot run on it: only its index selects it */
     uint32_t reserved;
+    /* A value for memory_budget that leaves room for the rest of the program and the system: 90% of
+     * a discrete GPU's memory, and 80% of an integrated one's. -1 for a CPU, or if the memory is
+     * unknown. The library sets it. Since ABI 1.1. */
+    int64_t advised_budget;
 } kbit_device_info;
 
 KBIT_API kbit_status kbit_device_get_info(kbit_device *device, kbit_device_info *info);

@@ -5,6 +5,7 @@
 #include "kbit/adopt.h"
 #include "kbit/base.h"
 #include "kbit/context.h"
+#include "kbit/gpus.h"
 #include "kbit/memory.h"
 #include "kbit/ops.h"
 

@@ -71,10 +71,10 @@ def test_data():
 
 
 @pytest.fixture
-def clinic(kbit, build_dir, tmp_path, monkeypatch):
-    from clinic import Clinic  # here, since tests/interop runs this file without its neighbours
+def sandbox(kbit, build_dir, tmp_path, monkeypatch):
+    from sandbox import Sandbox  # here, since tests/interop runs this file without its neighbours
 
     for name in list(os.environ):
         if name.endswith(GPU_VARIABLES):
             monkeypatch.delenv(name)
-    return Clinic(kbit, build_dir, tmp_path)
+    return Sandbox(kbit, build_dir, tmp_path)

@@ -37,9 +37,9 @@ def holds(entry, **wanted):
     ids=["strix-halo", "strix-halo-carved", "rx-7900-xtx", "mi300x"],
 )
 @pytest.mark.parametrize("command", ["doctor", "devices"])
-def test_amd_machines(clinic, command, gpu, arch, unified, total, budget, free):
-    clinic.machine(gpu)
-    (found,) = clinic.report(command)["gpus"]
+def test_amd_machines(sandbox, command, gpu, arch, unified, total, budget, free):
+    sandbox.machine(gpu)
+    (found,) = sandbox.report(command)["gpus"]
     holds(found, vendor="amd", arch=arch, unified=unified, bus_id=gpu.address, driver="amdgpu")
     holds(found, memory_total=total, advised_budget=budget, memory_free=free, **SENSORS)
     holds(
@@ -50,23 +50,23 @@ def test_amd_machines(clinic, command, gpu, arch, unified, total, budget, free):
     holds(found, compute_units=gpu.units, wave_size=gpu.wave, render_node="/dev/dri/renderD128")
 
 
-def test_the_text_shows_both_pools(clinic):
-    clinic.machine(STRIX_HALO_CARVED, ram=62 * GIB)
-    text = clinic.text("doctor")
+def test_the_text_shows_both_pools(sandbox):
+    sandbox.machine(STRIX_HALO_CARVED, ram=62 * GIB)
+    text = sandbox.text("doctor")
     assert "68.7 GB unified, advised budget 55.0 GB" in text
     assert "68.7 GB dedicated (VRAM), 33.3 GB shared (GTT)" in text
 
 
-def test_names(clinic):
-    clinic.machine(RX_7900_XTX, H100, MI300X, STRIX_HALO)
-    names = [gpu["name"] for gpu in clinic.report()["gpus"]]
+def test_names(sandbox):
+    sandbox.machine(RX_7900_XTX, H100, MI300X, STRIX_HALO)
+    names = [gpu["name"] for gpu in sandbox.report()["gpus"]]
     assert names == [
         "AMD Radeon RX 7900 XTX",
         "NVIDIA H100 80GB HBM3",
         "AMD Instinct MI300X OAM",
         None,
     ]
-    assert "AMD GPU 1002:1586, integrated" in clinic.text("doctor")
+    assert "AMD GPU 1002:1586, integrated" in sandbox.text("doctor")
 
 
 @pytest.mark.parametrize(
@@ -83,47 +83,47 @@ def test_names(clinic):
         ({"target": 0, "core": "13.0.0"}, None, None),
     ],
 )
-def test_chips(clinic, changes, arch, unified):
-    clinic.machine(RX_7900_XTX.but(**changes))
-    holds(clinic.gpu(), arch=arch, unified=unified)
+def test_chips(sandbox, changes, arch, unified):
+    sandbox.machine(RX_7900_XTX.but(**changes))
+    holds(sandbox.gpu(), arch=arch, unified=unified)
 
 
-def test_kfd_alone_is_enough(clinic):
-    machine = clinic.machine()
+def test_kfd_alone_is_enough(sandbox):
+    machine = sandbox.machine()
     machine.remove("dev")
     machine.add_node(gfx_target_version=110501, drm_render_minor=129)
     machine.write("sys/class/drm/renderD129/device/mem_info_vram_total", 536870912)
     machine.write("sys/class/drm/renderD129/device/mem_info_gtt_total", 130023424000)
-    holds(clinic.gpu(), arch="gfx1151", unified=True, memory_total=130023424000, bus_id=None)
-    assert list(clinic.findings()) == ["plugin-missing"]
+    holds(sandbox.gpu(), arch="gfx1151", unified=True, memory_total=130023424000, bus_id=None)
+    assert list(sandbox.findings()) == ["plugin-missing"]
 
 
-def test_partitions_are_one_gpu(clinic):
+def test_partitions_are_one_gpu(sandbox):
     split = MI300X.but(partitions=8)
-    clinic.machine(split, split.but(address="0001:05:00.0"))
-    clinic.install("hip")
+    sandbox.machine(split, split.but(address="0001:05:00.0"))
+    sandbox.install("hip")
     devices = " ".join(f"d000{domain}:05:00.{part}" for domain in (0, 1) for part in range(8))
-    first, second = clinic.report(SCRIPTED_DEVICES=devices)["gpus"]
+    first, second = sandbox.report(SCRIPTED_DEVICES=devices)["gpus"]
     holds(first, partitions=8, compute_units=304, memory_total=206141652992, findings=[])
     holds(second, bus_id="0001:05:00.0", devices=[f"hip:{index}" for index in range(8, 16)])
 
 
-def test_the_discrete_gpu_is_the_default(clinic):
-    clinic.machine(RAPHAEL, RX_7900_XTX)
-    assert [gpu["preferred"] for gpu in clinic.report()["gpus"]] == [False, True]
-    clinic.install("hip")
-    report = clinic.report(SCRIPTED_DEVICES="i0000:01:00.0 d0000:03:00.0")
+def test_the_discrete_gpu_is_the_default(sandbox):
+    sandbox.machine(RAPHAEL, RX_7900_XTX)
+    assert [gpu["preferred"] for gpu in sandbox.report()["gpus"]] == [False, True]
+    sandbox.install("hip")
+    report = sandbox.report(SCRIPTED_DEVICES="i0000:01:00.0 d0000:03:00.0")
     integrated, discrete = report["gpus"]
     assert report["selected"] == "hip:1"
     holds(integrated, arch="gfx1036", unified=True, devices=["hip:0"], findings=[])
     holds(discrete, arch="gfx1100", unified=False, devices=["hip:1"], findings=[])
 
 
-def test_a_plugin_tells_what_sysfs_cannot(clinic):
-    clinic.machine(INTEL_IGPU, H100)
-    holds(clinic.report()["gpus"][1], memory_total=0, arch=None, driver_version="580.95.05")
-    clinic.install("cuda")
-    intel, nvidia = clinic.report(SCRIPTED_DEVICES="d0000:04:00.0")["gpus"]
+def test_a_plugin_tells_what_sysfs_cannot(sandbox):
+    sandbox.machine(INTEL_IGPU, H100)
+    holds(sandbox.report()["gpus"][1], memory_total=0, arch=None, driver_version="580.95.05")
+    sandbox.install("cuda")
+    intel, nvidia = sandbox.report(SCRIPTED_DEVICES="d0000:04:00.0")["gpus"]
     holds(nvidia, memory_total=10**9, advised_budget=9 * 10**8, arch="chip1", unified=False)
     holds(intel, unified=True, preferred=False, devices=[])
 
@@ -138,8 +138,8 @@ def test_a_plugin_tells_what_sysfs_cannot(clinic):
     ],
 )
 @pytest.mark.parametrize("fault", ["missing", "unreadable", "pipe", "", "N/A", "12x", "9" * 30])
-def test_a_bad_sensor_is_left_out(clinic, name, key, fault):
-    machine = clinic.machine(
+def test_a_bad_sensor_is_left_out(sandbox, name, key, fault):
+    machine = sandbox.machine(
         RX_7900_XTX.but({name: None if fault in ("missing", "pipe") else fault})
     )
     path = f"{machine.directory(RX_7900_XTX)}/{name}"
@@ -147,20 +147,20 @@ def test_a_bad_sensor_is_left_out(clinic, name, key, fault):
         machine.make_unreadable(path)
     if fault == "pipe":
         os.mkfifo(machine.root / path)
-    (gpu,) = clinic.report("devices", PATH="")["gpus"]
+    (gpu,) = sandbox.report("devices", PATH="")["gpus"]
     holds(gpu, **SENSORS | {"memory_free": 25484591104, key: None})
     assert key not in gpu
 
 
-def test_a_sleeping_gpu_is_not_woken(clinic):
-    clinic.machine(RX_7900_XTX.but({"power/runtime_status": "suspended"}))
-    assert not SENSORS.keys() & clinic.gpu().keys()
+def test_a_sleeping_gpu_is_not_woken(sandbox):
+    sandbox.machine(RX_7900_XTX.but({"power/runtime_status": "suspended"}))
+    assert not SENSORS.keys() & sandbox.gpu().keys()
 
 
-def test_the_table_has_served_and_unserved_gpus(clinic):
-    clinic.machine(RX_7900_XTX, STRIX_HALO)
-    clinic.install("hip")
-    text = clinic.text("devices", SCRIPTED_DEVICES="d0000:03:00.0")
+def test_the_table_has_served_and_unserved_gpus(sandbox):
+    sandbox.machine(RX_7900_XTX, STRIX_HALO)
+    sandbox.install("hip")
+    text = sandbox.text("devices", SCRIPTED_DEVICES="d0000:03:00.0")
     rows = [" ".join(row.split()) for row in text.splitlines()]
     assert "* hip:0 1.00 GB - 37 % 54 C 85 W Scripted (chip1)" in rows
     assert (
@@ -170,10 +170,10 @@ def test_the_table_has_served_and_unserved_gpus(clinic):
     assert "0000:03:00.0" not in text
 
 
-def test_watch_follows_the_sensors(clinic):
-    machine = clinic.machine(STRIX_HALO)
+def test_watch_follows_the_sensors(sandbox):
+    machine = sandbox.machine(STRIX_HALO)
     arguments = ("devices", "--watch", "--json")
-    with clinic.kbit.start(*arguments, env=clinic.environment({}), stdout=subprocess.PIPE) as watch:
+    with sandbox.kbit.start(*arguments, env=sandbox.environment({}), stdout=subprocess.PIPE) as watch:
         try:
             loads = (json.loads(line)["gpus"][0].get("load_percent") for line in watch.stdout)
             assert next(loads) == 37
@@ -184,9 +184,9 @@ def test_watch_follows_the_sensors(clinic):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_a_damaged_tree_still_gives_a_report(clinic, seed):
+def test_a_damaged_tree_still_gives_a_report(sandbox, seed):
     chance = random.Random(seed)
-    machine = clinic.machine(RAPHAEL, MI300X.but(partitions=2), H100)
+    machine = sandbox.machine(RAPHAEL, MI300X.but(partitions=2), H100)
     junk = [b"", b"\xff\x1b[2J", b"-1", b"%d" % (2**63 - 1), b"7" * 9000, b"%s%n"]
     for path in sorted(machine.root.rglob("*")):
         if path.is_file() and (NODES in str(path) or chance.random() < 0.3):
@@ -198,11 +198,11 @@ def test_a_damaged_tree_still_gives_a_report(clinic, seed):
                 for line in words
             )
             path.write_bytes(b"\n".join(damaged))
-    report = clinic.report()
+    report = sandbox.report()
     assert report["warnings"] == []
     assert all(0 <= (gpu["advised_budget"] or 0) <= gpu["memory_total"] for gpu in report["gpus"])
-    assert "\x1b" not in clinic.text("doctor") + clinic.text("devices")
+    assert "\x1b" not in sandbox.text("doctor") + sandbox.text("devices")
 
 
-def test_a_mistyped_sysroot_is_named(clinic):
-    assert "KBIT_SYSROOT has no sys" in clinic.report()["warnings"][0]
+def test_a_mistyped_sysroot_is_named(sandbox):
+    assert "KBIT_SYSROOT has no sys" in sandbox.report()["warnings"][0]

@@ -15,9 +15,9 @@ PR_CAPBSET_DROP, CAP_DAC_OVERRIDE = 24, 1
 
 
 @pytest.fixture
-def hip(clinic):
-    clinic.install("hip")
-    return clinic
+def hip(sandbox):
+    sandbox.install("hip")
+    return sandbox
 
 
 def only(findings, code):
@@ -44,18 +44,18 @@ def test_a_broken_runtime_is_not_called_present(hip):
     assert findings["inaccessible"]["reason"].startswith("GPU inaccessible")
 
 
-def test_the_state_of_the_plugin(clinic, build_dir):
-    clinic.machine(RX_7900_XTX)
-    assert "-Dhip=enabled" in only(clinic.findings(), "plugin-missing")["remedy"]
-    clinic.install("hip")
-    assert "--backend hip" in only(clinic.findings(KBIT_BACKEND="cpu"), "not-selected")["remedy"]
-    assert only(clinic.findings(SCRIPTED_REASON="no code"), "refused")["reason"] == "no code"
-    unprepared = clinic.findings(
+def test_the_state_of_the_plugin(sandbox, build_dir):
+    sandbox.machine(RX_7900_XTX)
+    assert "-Dhip=enabled" in only(sandbox.findings(), "plugin-missing")["remedy"]
+    sandbox.install("hip")
+    assert "--backend hip" in only(sandbox.findings(KBIT_BACKEND="cpu"), "not-selected")["remedy"]
+    assert only(sandbox.findings(SCRIPTED_REASON="no code"), "refused")["reason"] == "no code"
+    unprepared = sandbox.findings(
         SCRIPTED_DEVICES="d0000:03:00.0", SCRIPTED_REASON="no code", options={"status": 1}
     )
     assert "no code" in only(unprepared, "refused")["reason"]
-    clinic.install("hip", build_dir / "tests/core/plugins/crash.so")
-    assert "crashed" in only(clinic.findings(), "plugin-failed")["reason"]
+    sandbox.install("hip", build_dir / "tests/core/plugins/crash.so")
+    assert "crashed" in only(sandbox.findings(), "plugin-failed")["reason"]
 
 
 def test_a_container_without_access(hip):
@@ -78,10 +78,10 @@ def test_a_container_without_access(hip):
     ("gpu", "backend", "flags"),
     [(H100, "cuda", "--gpus all"), (INTEL_IGPU, "xpu", "--device /dev/dri")],
 )
-def test_other_vendors_in_a_container(clinic, gpu, backend, flags):
-    clinic.machine(gpu).contain()
-    clinic.install(backend)
-    assert only(clinic.findings(), "inaccessible")["remedy"].endswith(f"with: {flags}")
+def test_other_vendors_in_a_container(sandbox, gpu, backend, flags):
+    sandbox.machine(gpu).contain()
+    sandbox.install(backend)
+    assert only(sandbox.findings(), "inaccessible")["remedy"].endswith(f"with: {flags}")
 
 
 def test_each_gpu_needs_its_own_render_node_and_kfd_node(hip):
@@ -224,17 +224,17 @@ def test_the_default_shared_pool_can_be_raised(hip):
 
 
 @pytest.fixture
-def cuda(clinic, build_dir):
+def cuda(sandbox, build_dir):
     """With the real plugin."""
     plugin = build_dir / "backends/cuda/kbit-cuda.so"
     if not plugin.is_file():
         pytest.skip("the plugin for NVIDIA GPUs is not built")
-    clinic.install("cuda", plugin)
-    return clinic
+    sandbox.install("cuda", plugin)
+    return sandbox
 
 
-def library_folder(clinic, name, target):
-    folder = clinic.folder / name
+def library_folder(sandbox, name, target):
+    folder = sandbox.folder / name
     folder.mkdir()
     (folder / "libcuda.so.1").symlink_to(target)
     return folder

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from hip_clinic import HipClinic, cannot_run
+from hip_sandbox import HipSandbox, cannot_run
 from machines import GIB, RX_7900_XTX, STRIX_HALO, STRIX_HALO_CARVED
 
 HIP_6_3, HIP_7_10 = 60342134, 71000000
@@ -14,7 +14,7 @@ CODE_OBJECTS = Path(__file__).resolve().parents[2] / "backends/hip/code_objects.
 
 @pytest.fixture
 def hip(kbit, build_dir, tmp_path):
-    return HipClinic(kbit, build_dir, tmp_path)
+    return HipSandbox(kbit, build_dir, tmp_path)
 
 
 def rebuild(hip, *gpus):

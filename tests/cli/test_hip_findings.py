@@ -3,14 +3,14 @@
 from pathlib import Path
 
 import pytest
-from hip_clinic import HipClinic
+from hip_sandbox import HipSandbox
 
 NO_RUNTIME = {"ROCM_PATH": "", "HIP_PATH": "", "VIRTUAL_ENV": "", "CONDA_PREFIX": ""}
 
 
 @pytest.fixture
 def rocm(kbit, build_dir, tmp_path):
-    return HipClinic(kbit, build_dir, tmp_path)
+    return HipSandbox(kbit, build_dir, tmp_path)
 
 
 def test_the_device_is_joined_to_its_gpu(rocm):

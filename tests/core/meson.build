@@ -13,6 +13,7 @@ core_tests = {
   'arguments': [],
   'convert': [],
   'fallback': [check_dep],
+  'gpus': [],
   'loading': [ltdl],
   'runtime': [],
   'selection': [],

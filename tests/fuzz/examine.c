@@ -19,7 +19,7 @@ static bool describe_device(kbit_context *context) {
     kbit_device *device;
     if (!accepted(kbit_device_open(context, NULL, &device)))
         return false;
-    EXPECT(inventory_wants(context, "cpu", 0));
+    EXPECT(kbit_context_lists(context, "cpu", 0));
     json_t *entry = inventory_describe(device);
     EXPECT(member_number(entry, "compute_units") >= 1 && member_count(entry, "tiers") >= 1);
     json_decref(entry);

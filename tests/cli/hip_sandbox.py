@@ -5,7 +5,7 @@ import os
 import subprocess
 
 import pytest
-from clinic import Clinic
+from sandbox import Sandbox
 from machines import STRIX_HALO
 
 # The address sanitizer refuses to start after a preloaded library.
@@ -16,7 +16,7 @@ def cannot_run(reason):
     (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
 
 
-class HipClinic(Clinic):
+class HipSandbox(Sandbox):
     """By default a Strix Halo, whose runtime is the stand-in for HIP 6 in ROCM_PATH."""
 
     def __init__(self, kbit, build_dir, folder):

@@ -6,7 +6,7 @@ import shutil
 from machines import Machine
 
 
-class Clinic:
+class Sandbox:
     """Runs kbit with only the plugins that a test installs, by default a scripted one."""
 
     def __init__(self, kbit, build_dir, folder):
