@@ -43,7 +43,8 @@ libkbit_checkpoint = shared_library(
   c_args: ['-DKBIT_BUILDING_CHECKPOINT', '-D_FILE_OFFSET_BITS=64'],
   include_directories: includes,
   dependencies: [kbit_dep, jansson, libm, pcre2, utf8_dep],
-  link_args: version_script,
+  link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'exports.map',
+  link_depends: 'exports.map',
   install_rpath: '$ORIGIN',
   kwargs: versioned_library,
 )

@@ -36,10 +36,8 @@ core_sources = files(
 ltdl = cc.find_library('ltdl', has_headers: 'ltdl.h')
 
 # Both libraries have the ABI's major version in their SONAME, and export only kbit_ symbols.
-version_script = '-Wl,--version-script=' + meson.current_source_dir() / 'exports.map'
 versioned_library = {
   'gnu_symbol_visibility': 'hidden',
-  'link_depends': files('exports.map'),
   'soversion': 1,
   # A wheel cannot hold links, so there the file has the name that programs ask for.
   'version': get_option('python') ? '1' : '1.0.0',
@@ -47,7 +45,7 @@ versioned_library = {
 }
 
 elf_link_args = [
-  version_script,
+  '-Wl,--version-script=' + meson.current_source_dir() / 'exports.map',
   '-Wl,-Bsymbolic-functions',
   # libltdl keeps pointers to the loader in this library.
   '-Wl,-z,nodelete',
@@ -61,6 +59,7 @@ libkbit = shared_library(
   c_args: ['-DKBIT_BUILDING_CORE', '-fno-semantic-interposition'],
   dependencies: [common_dep, threads, ltdl, libdl],
   link_args: windows ? [] : elf_link_args,
+  link_depends: 'exports.map',
   kwargs: versioned_library,
 )
 
