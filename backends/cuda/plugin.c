@@ -40,7 +40,7 @@ static kbit_status tuned_matmul4(gpu_device *device, const matmul_params *produc
                                  kbit_call *call) {
     if (!gpu_is_aligned(product->x, 16) || !gpu_is_aligned(product->weight.codes, 16) ||
         product->ld_x % (product->dtype == KBIT_F32 ? 4 : 8) || product->ld_w % 32 ||
-        product->depth == 0)
+        product->k == 0)
         return gpu_decline(device, "the tensor core kernel",
                            "rows of x and of the weights must start on 16 bytes");
     cuda_device *cuda = (cuda_device *)device;

@@ -101,7 +101,7 @@ typedef struct {
 #define GEMV_ROWS 16
 #define GEMV_BATCH 4
 
-/* Every floating-point product: y[m, width] = x[m, depth] times weights, plus bias. */
+/* Every floating-point product: y[m, width] = x[m, k] times weights, plus bias. */
 typedef struct {
     weight_params weight;
     KB_GLOBAL const void *dense; /* used instead of `weight` if is_dense */
@@ -110,10 +110,10 @@ typedef struct {
     KB_GLOBAL void *y;
     KB_GLOBAL const int64_t *offsets; /* NULL: one group of all the rows */
     int64_t groups;
-    int64_t m, width, depth;
+    int64_t m, width, k;
     int64_t ld_x, ld_w, ld_y;
     int32_t dtype;
-    uint32_t transposed; /* the weights are [depth, width] rather than [width, depth] */
+    uint32_t transposed; /* the weights are [k, width] rather than [width, k] */
     uint32_t is_dense;
     uint32_t reserved;
 } matmul_params;
@@ -122,10 +122,10 @@ typedef struct {
 #define ROW_TILE_SLOTS(p, height)                                                                  \
     ((p)->offsets ? (p)->m / (height) + (p)->groups : ((p)->m + (height)-1) / (height))
 
-#define INT8_STRIP 2048       /* columns that a group covers at once */
-#define INT8_COLUMN_STRIP 32  /* the same, for int8_quantize_columns */
-#define INT8_DIRECT_WIDTH 64  /* outputs of one row that int8_linear_direct takes at once */
-#define INT8_MAX_DEPTH 131072 /* KBIT_INT8_MAX_K */
+#define INT8_STRIP 2048      /* columns that a group covers at once */
+#define INT8_COLUMN_STRIP 32 /* the same, for int8_quantize_columns */
+#define INT8_DIRECT_WIDTH 64 /* outputs of one row that int8_linear_direct takes at once */
+#define INT8_MAX_K 131072    /* KBIT_INT8_MAX_K */
 
 /* For the int8 ops on one matrix. */
 typedef struct {

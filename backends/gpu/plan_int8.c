@@ -1,7 +1,7 @@
 /* Launches of the LLM.int8 ops. */
 #include "backends/gpu/plan.h"
 
-_Static_assert(INT8_MAX_DEPTH == KBIT_INT8_MAX_K, "int8_linear_direct has a bit for each column");
+_Static_assert(INT8_MAX_K == KBIT_INT8_MAX_K, "int8_linear_direct has a bit for each column");
 
 enum {
     ROWS_IN_ONE_BAND = 16, /* up to here a second launch costs more than it saves */

@@ -36,12 +36,11 @@ kbit_status gpu_multiply(gpu_device *device, const matmul_params *params, kbit_c
 /* The plain and the grouped op of each direction name these fields alike. */
 #define FORWARD_FIELDS(args)                                                                       \
     .x = (args)->x, .ld_x = (args)->ld_x, .bias = (args)->bias, .y = (args)->y,                    \
-    .ld_y = (args)->ld_y, .m = (args)->m, .width = (args)->n, .depth = (args)->k,                  \
+    .ld_y = (args)->ld_y, .m = (args)->m, .width = (args)->n, .k = (args)->k,                      \
     .dtype = (args)->dtype
 #define BACKWARD_FIELDS(args)                                                                      \
     .x = (args)->dy, .ld_x = (args)->ld_dy, .y = (args)->dx, .ld_y = (args)->ld_dx,                \
-    .m = (args)->m, .width = (args)->k, .depth = (args)->n, .dtype = (args)->dtype,                \
-    .transposed = 1
+    .m = (args)->m, .width = (args)->k, .k = (args)->n, .dtype = (args)->dtype, .transposed = 1
 #define WEIGHT_FIELDS(args) .weight = gpu_weight_params((args)->weight), .ld_w = (args)->k
 
 kbit_status gpu_matmul(void *device, const kbit_matmul_args *args, kbit_call *call) {

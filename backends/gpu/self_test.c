@@ -93,7 +93,7 @@ static kbit_status enqueue(const tester *t, trial which, bool tuned, bool query)
                             .groups = 1,
                             .m = which.rows,
                             .width = SIDE,
-                            .depth = SIDE,
+                            .k = SIDE,
                             .ld_x = SIDE,
                             .ld_w = SIDE,
                             .ld_y = SIDE,

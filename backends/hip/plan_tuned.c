@@ -7,7 +7,7 @@ enum {
     DOT_ROWS_BEFORE_MATRIX = DOT_BATCH,
     DOT_ROWS_BEFORE_PORTABLE = 8 * DOT_BATCH,
     MOST_SHORT_TILE_ROWS = 3 * SHORT_TILE_ROWS,
-    MOST_DEPTH = 1 << 30,                /* the kernels count along a row in 32 bits */
+    MOST_K = 1 << 30,                    /* the kernels count along a row in 32 bits */
     MOST_GROUPS = INT32_MAX / GPU_GROUP, /* and so does the grid, in threads */
 };
 
@@ -36,8 +36,7 @@ static kbit_status launch4(gpu_device *device, const matmul_params *product, kbi
         return gpu_decline(device, tile.name, "it has no exact f32 product");
     if (!gpu_is_aligned(product->x, CHUNK_BYTES) ||
         !gpu_is_aligned(product->weight.codes, CHUNK_BYTES) || product->ld_w % CHUNK_CODES ||
-        2 * product->ld_x % CHUNK_BYTES || 2 * product->depth % CHUNK_BYTES ||
-        product->depth > MOST_DEPTH)
+        2 * product->ld_x % CHUNK_BYTES || 2 * product->k % CHUNK_BYTES || product->k > MOST_K)
         return gpu_decline(device, tile.name, "rows of x and of the weights must fill 16 bytes");
     tile.kernel += product->dtype - KBIT_F16;
     return launch(device, call, tile, ROW_TILE_SLOTS(product, tile.rows), product->width, product,

@@ -2,7 +2,7 @@
  *
  * One dpas multiplies 8 rows of 32 bytes, spread over the lanes, by 32 bytes that each lane holds
  * for its own column. So in either form a thread owns one column of a 64 x 128 tile and half of its
- * rows. A group stages 64 bytes of depth in shared memory, with 4-bit weights decoded, in the order
+ * rows. A group stages 64 bytes of K in shared memory, with 4-bit weights decoded, in the order
  * that lets a lane fetch each operand whole. Any shape and alignment works. */
 #include "backends/gpu/kernels/groups.h"
 #include "backends/gpu/kernels/int8_product.h"
@@ -64,10 +64,10 @@ KB_FN u32x4 decode_chunk(const matmul_params *p, int dtype, KB_LOCAL const float
                          int64_t group, int64_t column, int64_t k, int pass) {
     enum { ROW_CHUNKS = XMX_TILE_COLUMNS / 8 };
     const uint32_t piece = thread_id() + pass * GPU_GROUP;
-    const int64_t rows = p->transposed ? p->depth : p->width;
+    const int64_t rows = p->transposed ? p->k : p->width;
     const int64_t row = p->transposed ? k + piece / ROW_CHUNKS : column + staged_row(pass);
     const int64_t at = p->transposed ? column + piece % ROW_CHUNKS * 8 : k + staged_chunk() * 8;
-    const int valid = row < rows ? valid_part((p->transposed ? p->width : p->depth) - at, 8) : 0;
+    const int valid = row < rows ? valid_part((p->transposed ? p->width : p->k) - at, 8) : 0;
     float w[8];
     decode_run4(&p->weight, values, weight_offset(&p->weight), (group * rows + row) * p->ld_w + at,
                 valid, w);
@@ -95,9 +95,9 @@ KB_FN void multiply4(const matmul_params *p, int dtype, KB_LOCAL xmx_shared *sha
     KB_UNROLL
     for (int block = 0; block < THREAD_BLOCKS; block++)
         sums[block] = 0.0F;
-    for (int64_t k = 0; k < p->depth; k += 8 * SLICE_CHUNKS) {
+    for (int64_t k = 0; k < p->k; k += 8 * SLICE_CHUNKS) {
         const int64_t at = k + 8 * staged_chunk();
-        const int valid = (int)staged_row(0) < rows.count ? valid_part(p->depth - at, 8) : 0;
+        const int valid = (int)staged_row(0) < rows.count ? valid_part(p->k - at, 8) : 0;
         const raw8 x = load_raw8(dtype, p->x, (rows.first + staged_row(0)) * p->ld_x + at, valid);
         group_barrier();
         stage_x(shared, x.low);
@@ -153,8 +153,8 @@ KB_KERNEL(xmx4_bf16, matmul_params, 1) {
 }
 
 KB_FN u32x4 load_codes(KB_GLOBAL const int8_t *codes, int64_t ld, int64_t row, int64_t rows,
-                       int64_t at, int64_t depth) {
-    const int valid = row < rows ? valid_part(depth - at, 16) : 0;
+                       int64_t at, int64_t k_end) {
+    const int valid = row < rows ? valid_part(k_end - at, 16) : 0;
     return load_chunk((KB_GLOBAL const uint8_t *)codes + row * ld + at, valid);
 }
 

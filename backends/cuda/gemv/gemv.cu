@@ -43,8 +43,8 @@ struct block_share {
         first_x = blockIdx.x % params.batches * most_x_rows;
         rows = valid_part(p.width - first_row, most_rows);
         x_rows = valid_part(p.m - first_x, most_x_rows);
-        k = (int)p.depth;
-        const int64_t first_value = first_row * p.depth;
+        k = (int)p.k;
+        const int64_t first_value = first_row * p.k;
         codes = p.weight.codes + first_value / 2;
         first_scale = first_value >> p.weight.block_shift & -GEMV_SCALE_RUN;
         scale_phase = (uint32_t)(first_value - (first_scale << p.weight.block_shift));

@@ -34,7 +34,7 @@ static int64_t sum_bytes(int64_t warps, int64_t x_rows, uint32_t shift) {
 }
 
 static int64_t scale_bytes(const matmul_params *product, int64_t units) {
-    const int64_t values = units * GEMV_UNIT * product->depth;
+    const int64_t values = units * GEMV_UNIT * product->k;
     /* A block's scales are read in whole runs, from the start of one. */
     const int64_t scales = (values >> product->weight.block_shift) + 3 * (int64_t)GEMV_SCALE_RUN;
     return (product->dtype == KBIT_F32 ? 4 : 2) * GEMV_SCALE_POSITION(scales);
@@ -69,7 +69,7 @@ kbit_status gemv_matmul4(cuda_device *device, const matmul_params *product, kbit
     const int64_t units = gpu_divide_up(product->width, GEMV_UNIT);
     int64_t share = gpu_divide_up(units * params.batches, device->gpu.compute_units);
     while (params.scales_at + scale_bytes(product, share) > device->shared_bytes ||
-           share * GEMV_UNIT * product->depth > MOST_BLOCK_VALUES) {
+           share * GEMV_UNIT * product->k > MOST_BLOCK_VALUES) {
         if (share == 1)
             return gpu_decline(&device->gpu, kernel->name, "the rows are too long");
         share = gpu_divide_up(share, 2);

@@ -35,7 +35,7 @@ static int64_t rows_taken(const slab_kernel *kernel) {
 }
 
 static int64_t stage_count(const matmul_params *product) {
-    return gpu_divide_up(product->depth, SLAB_STAGE_K);
+    return gpu_divide_up(product->k, SLAB_STAGE_K);
 }
 
 /* Every multiprocessor gets the same number of blocks, even if they are not full: the next kernel
@@ -98,14 +98,14 @@ static uint32_t lay_out(const slab_choice *choice, int64_t box_rows, slab_params
 
 static kbit_status map_operands(const cuda_device *device, uint32_t box_rows, slab_params *params) {
     const matmul_params *product = &params->product;
-    const uint64_t row_bytes = (uint64_t)product->depth / 2;
+    const uint64_t row_bytes = (uint64_t)product->k / 2;
     const cuda_boxes w = {.base = product->weight.codes,
                           .extent = {row_bytes, (uint64_t)product->width},
                           .pitch = {row_bytes},
                           .box = {SLAB_BOX_BYTES, box_rows}};
     const cuda_boxes x = {
         .base = product->x,
-        .extent = {SLAB_BOX_BYTES, (uint64_t)product->m, (uint64_t)product->depth / SLAB_STEP_K},
+        .extent = {SLAB_BOX_BYTES, (uint64_t)product->m, (uint64_t)product->k / SLAB_STEP_K},
         .pitch = {2 * (uint64_t)product->ld_x, SLAB_BOX_BYTES},
         .box = {SLAB_BOX_BYTES, (uint32_t)product->m, SLAB_STAGE_K / SLAB_STEP_K}};
     const kbit_status status = cuda_map_boxes(device, &w, &params->w);
@@ -114,9 +114,9 @@ static kbit_status map_operands(const cuda_device *device, uint32_t box_rows, sl
 
 kbit_status slab_matmul4(cuda_device *device, const matmul_params *product, kbit_call *call) {
     if (product->weight.traits & ~(uint32_t)SLAB_TRAITS || product->transposed ||
-        product->offsets || product->depth % SLAB_STEP_K ||
-        product->weight.block_shift < STEP_SHIFT || product->depth > MOST_EXTENT ||
-        product->ld_x > INT32_MAX || (double)product->width * (double)product->depth > MOST_WEIGHTS)
+        product->offsets || product->k % SLAB_STEP_K || product->weight.block_shift < STEP_SHIFT ||
+        product->k > MOST_EXTENT || product->ld_x > INT32_MAX ||
+        (double)product->width * (double)product->k > MOST_WEIGHTS)
         return KBIT_ERROR_UNSUPPORTED;
     const slab_choice choice = choose(device, product);
     if (!choice.kernel || (product->m > ROWS_AT_ANY_LENGTH && choice.cycles > LONG_RUN_CYCLES))

@@ -26,7 +26,7 @@ template <int DTYPE, int UNITS> struct slab_scales {
     uint32_t row_steps, first_row, last_row;
 
     KB_MEMBER slab_scales(const matmul_params &p, const pair_table &table, int first, int rows)
-        : decoder(p.weight, table), row_steps((uint32_t)p.depth >> STEP_SHIFT),
+        : decoder(p.weight, table), row_steps((uint32_t)p.k >> STEP_SHIFT),
           first_row(first + lane_id() / STEPS * 4 * SLAB_UNIT), last_row(first + rows - 1) {}
 
     /* A warp fills the entries of COUNT quads, STRIDE apart. Past the edges it repeats the last

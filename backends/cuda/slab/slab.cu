@@ -57,8 +57,8 @@ template <int UNITS> KB_FN void copy_stages(const slab_params &p, const slab &s)
 /* Each block of a cluster asks for its share of the slab's scales. */
 KB_FN void prefetch_scales(const slab_params &p, const slab &s) {
     const weight_params &weight = p.product.weight;
-    const int64_t slab_first = s.first_row * p.product.depth >> weight.block_shift;
-    const int count = (s.rows * (int)p.product.depth >> weight.block_shift) / p.splits;
+    const int64_t slab_first = s.first_row * p.product.k >> weight.block_shift;
+    const int count = (s.rows * (int)p.product.k >> weight.block_shift) / p.splits;
     const int64_t first = slab_first + s.rank * count;
     prefetch_range(scale_decoder::address(weight, first),
                    count * scale_decoder::bytes_each(weight));

@@ -101,7 +101,7 @@ static bool too_large(const tile_problem *problem, int64_t ld_x) {
 }
 
 static int64_t stored_rows(const matmul_params *product) {
-    return product->groups * (product->transposed ? product->depth : product->width);
+    return product->groups * (product->transposed ? product->k : product->width);
 }
 
 static kbit_status multiply_4bit(cuda_device *device, const tile_problem *problem,
@@ -122,10 +122,10 @@ static kbit_status multiply_4bit(cuda_device *device, const tile_problem *proble
 static kbit_status multiply_f32(cuda_device *device, tile_problem problem, matmul_params product,
                                 kbit_call *call) {
     const int64_t m = product.m;
-    const int64_t steps = gpu_divide_up(product.depth, TILE_STEP_K);
+    const int64_t steps = gpu_divide_up(product.k, TILE_STEP_K);
     const int64_t pitch = steps * TILE_F32_TERMS * TILE_ROW_BYTES;
     const int64_t allowed =
-        SPARE_WORKSPACE + m * (product.depth + product.width) * (int64_t)sizeof(float);
+        SPARE_WORKSPACE + m * (product.k + product.width) * (int64_t)sizeof(float);
     const int64_t rows = m * pitch > allowed && !problem.groups ? gpu_divide_up(m, 2) : m;
     if (rows * pitch > allowed)
         return gpu_decline(&device->gpu, "the tile kernel", "f32 would need too much workspace");
@@ -138,7 +138,7 @@ static kbit_status multiply_f32(cuda_device *device, tile_problem problem, matmu
         const split_params split = {(const float *)product.x + first * product.ld_x,
                                     terms,
                                     problem.m,
-                                    product.depth,
+                                    product.k,
                                     product.ld_x,
                                     steps};
         const int64_t blocks = gpu_divide_up(problem.m * steps * TILE_STEP_K / 8, GPU_GROUP);
@@ -164,7 +164,7 @@ kbit_status tile_matmul4(cuda_device *device, const matmul_params *product, kbit
               KBIT_F32,
         .m = product->m,
         .width = product->width,
-        .k = product->depth,
+        .k = product->k,
         .groups = product->offsets ? product->groups : 0,
     };
     if (too_large(&problem, product->ld_x) || stored_rows(product) > MOST_STORED_ROWS ||
@@ -173,7 +173,7 @@ kbit_status tile_matmul4(cuda_device *device, const matmul_params *product, kbit
                            "a size or the group count is too large");
     if (product->dtype == KBIT_F32)
         return multiply_f32(device, problem, *product, call);
-    const tile_source x = source_of(product->x, product->m, 2 * product->depth, 2 * product->ld_x);
+    const tile_source x = source_of(product->x, product->m, 2 * product->k, 2 * product->ld_x);
     return multiply_4bit(device, &problem, product, &x, call);
 }
 

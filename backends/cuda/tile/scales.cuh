@@ -28,7 +28,7 @@ template <int DTYPE, bool BACKWARD, int WINDOWS> struct scale_ring {
     }
 
     static KB_MEMBER int stored_rows(const tile_params &p) {
-        return BACKWARD ? (int)p.product.depth : p.width;
+        return BACKWARD ? (int)p.product.k : p.width;
     }
 
     KB_MEMBER void start_barriers() {

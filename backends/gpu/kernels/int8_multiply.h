@@ -6,7 +6,7 @@
 #include "backends/gpu/kernels/int8_codec.h"
 #include "backends/gpu/kernels/int8_product.h"
 
-#define INT8_TILE_WORDS 16 /* of four codes, along the depth */
+#define INT8_TILE_WORDS 16 /* of four codes, along K */
 
 typedef struct {
     uint32_t x[INT8_TILE_WORDS][MATMUL_TILE + 4];
@@ -14,11 +14,11 @@ typedef struct {
 } int8_tile_shared;
 
 KB_FN u32x4 load_slice_codes(KB_GLOBAL const int8_t *codes, int64_t ld, int64_t first_row,
-                             int64_t rows, int64_t k, int64_t depth) {
+                             int64_t rows, int64_t k, int64_t k_end) {
     const int64_t row = first_row + thread_id() / 4;
     const int64_t at = k + thread_id() % 4 * 16;
     return load_chunk((KB_GLOBAL const uint8_t *)codes + row * ld + at,
-                      row < rows ? valid_part(depth - at, 16) : 0);
+                      row < rows ? valid_part(k_end - at, 16) : 0);
 }
 
 KB_FN void multiply_int8_tile(const int8_product_params *p, KB_LOCAL int8_tile_shared *shared,
@@ -88,7 +88,7 @@ KB_KERNEL(int8_rescale, int8_product_params, GPU_CODEC_RESIDENT) {
 
 typedef struct {
     uint64_t codes[INT8_STRIP / 8];
-    uint8_t outlier_bits[INT8_MAX_DEPTH / 8];
+    uint8_t outlier_bits[INT8_MAX_K / 8];
     uint32_t scratch[GPU_TEAMS];
 } direct_shared;
 

@@ -1,6 +1,6 @@
 /* Products in plain f32 arithmetic, for any shape, type and alignment.
  *
- * gemv4, for a few rows of x: 64 threads split the depth of four weight rows, so that each load of
+ * gemv4, for a few rows of x: 64 threads split K of four weight rows, so that each load of
  * x serves four rows. matmul_tile, for the rest: a group decodes 64 x 32 slices of both operands
  * into shared memory, and each thread keeps 4 x 4 sums. */
 #include "backends/gpu/kernels/groups.h"
@@ -18,12 +18,12 @@ typedef struct {
 KB_FN void gemv_accumulate(const matmul_params *p, int batch, KB_LOCAL const float *values,
                            int64_t row, int64_t column, float *sums) {
     const float offset = weight_offset(&p->weight);
-    for (int64_t k = 8 * (thread_id() % GEMV_LANES); k < p->depth; k += 8 * GEMV_LANES) {
-        const int valid = valid_part(p->depth - k, 8);
+    for (int64_t k = 8 * (thread_id() % GEMV_LANES); k < p->k; k += 8 * GEMV_LANES) {
+        const int valid = valid_part(p->k - k, 8);
         float w[GEMV_THREAD_ROWS][8];
         KB_UNROLL
         for (int c = 0; c < GEMV_THREAD_ROWS; c++) {
-            const int64_t index = min_i64(column + c, p->width - 1) * p->depth + k;
+            const int64_t index = min_i64(column + c, p->width - 1) * p->k + k;
             decode_run4(&p->weight, values, offset, index, valid, w[c]);
         }
         KB_UNROLL
@@ -84,21 +84,21 @@ KB_KERNEL(gemv4_batch, matmul_params, 2) {
     gemv4(KB_PARAMS, GEMV_BATCH, &shared);
 }
 
-#define TILE_DEPTH 32
+#define TILE_K 32
 #define TILE_PITCH (MATMUL_TILE + 4)
 
 typedef struct {
-    float x[TILE_DEPTH][TILE_PITCH];
-    float w[TILE_DEPTH][TILE_PITCH];
+    float x[TILE_K][TILE_PITCH];
+    float w[TILE_K][TILE_PITCH];
     float values[16];
 } tile_shared;
 
-/* This thread's eight weights of the slice at depth k: a piece of one stored row. */
+/* This thread's eight weights of the slice that starts at k: a piece of one stored row. */
 KB_FN void load_tile_weights(const matmul_params *p, KB_LOCAL const float *values, int64_t group,
                              int64_t column, int64_t k, float *out) {
     const uint32_t thread = thread_id();
-    const int64_t rows = p->transposed ? p->depth : p->width;
-    const int64_t length = p->transposed ? p->width : p->depth;
+    const int64_t rows = p->transposed ? p->k : p->width;
+    const int64_t length = p->transposed ? p->width : p->k;
     const int64_t row = p->transposed ? k + thread / 8 : column + thread / 4;
     const int64_t at = p->transposed ? column + thread % 8 * 8 : k + thread % 4 * 8;
     const int valid = row < rows ? valid_part(length - at, 8) : 0;
@@ -116,7 +116,7 @@ KB_FN void multiply_slice(KB_LOCAL const tile_shared *shared, float *sums) {
     for (int i = 0; i < 16; i++)
         slice[i] = 0.0F;
     KB_UNROLL_8
-    for (int k = 0; k < TILE_DEPTH; k++) {
+    for (int k = 0; k < TILE_K; k++) {
         const u32x4 x = *(KB_LOCAL const u32x4 *)&shared->x[k][thread_id() / 16 * 4];
         const u32x4 w = *(KB_LOCAL const u32x4 *)&shared->w[k][thread_id() % 16 * 4];
         KB_UNROLL
@@ -136,9 +136,9 @@ KB_FN void multiply_tile(const matmul_params *p, KB_LOCAL tile_shared *shared, r
     KB_UNROLL
     for (int i = 0; i < 16; i++)
         sums[i] = 0.0F;
-    for (int64_t k = 0; k < p->depth; k += TILE_DEPTH) {
+    for (int64_t k = 0; k < p->k; k += TILE_K) {
         const int64_t at = k + thread % 4 * 8;
-        const int valid = (int)(thread / 4) < rows.count ? valid_part(p->depth - at, 8) : 0;
+        const int valid = (int)(thread / 4) < rows.count ? valid_part(p->k - at, 8) : 0;
         const raw8 raw = load_raw8(p->dtype, p->x, (rows.first + thread / 4) * p->ld_x + at, valid);
         float x[8];
         float w[8];

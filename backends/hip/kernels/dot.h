@@ -131,7 +131,7 @@ KB_FN void dot_product4(const matmul_params *p, int dtype, int batch) {
         weight_rows[c] = (rows.group * p->width + min_i64(column + c, p->width - 1)) * p->ld_w;
 
     uint32_t sums[DOT_SUMS] = {0};
-    for (uint32_t k = lane_id() * CHUNK_CODES; k < (uint32_t)p->depth; k += WAVE * CHUNK_CODES)
+    for (uint32_t k = lane_id() * CHUNK_CODES; k < (uint32_t)p->k; k += WAVE * CHUNK_CODES)
         dot_chunks(p, dtype, batch, &tables, x, weight_rows, offset, k, sums);
     const uint32_t sum = reduce_to_lanes(REDUCE_ADD_FLOAT, sums, batch * DOT_WAVE_COLUMNS);
     const int r = (int)(lane_id() / DOT_WAVE_COLUMNS);

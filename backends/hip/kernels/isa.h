@@ -1,8 +1,8 @@
 /* What differs between AMD's architectures, so that the tuned kernels need not know.
  *
- * matrix_multiply adds a · bᵀ to a wave's 16 x 16 sums, over MATRIX_STEP_BYTES of depth. Lane l
+ * matrix_multiply adds a · bᵀ to a wave's 16 x 16 sums, over MATRIX_STEP_BYTES of K. Lane l
  * brings a piece of row l % 16 of each operand, and holds sums of column l % 16. Both operands
- * order the depth alike, so which part of it a lane brings does not matter. */
+ * order K alike, so which part of it a lane brings does not matter. */
 #ifndef KBIT_HIP_ISA_H
 #define KBIT_HIP_ISA_H
 

@@ -147,33 +147,31 @@ KB_FN KB_LOCAL const uint32_t *share_band(const matrix_tile *tile, wave_sums sum
         }                                                                                          \
     }
 
-/* A thread's chunk of codes runs along a stored row: the depth, or the columns if transposed. */
+/* A thread's chunk of codes runs along a stored row: K, or the columns if transposed. */
 typedef struct {
-    uint32_t column, depth; /* of its first weight, within the slice */
+    uint32_t column, k; /* of its first weight, within the slice */
     u32x4 codes;
     float scale;
 } weight_chunk;
 
 KB_FN weight_chunk place_chunk(const matmul_params *p, const matrix_tile *tile) {
-    const uint32_t slice_depth = tile->slice_chunks * 8;
-    const uint32_t per_column = slice_depth / CHUNK_CODES;
+    const uint32_t slice_k = tile->slice_chunks * 8;
+    const uint32_t per_column = slice_k / CHUNK_CODES;
     weight_chunk chunk;
-    chunk.column =
-        p->transposed ? thread_id() / slice_depth * CHUNK_CODES : thread_id() / per_column;
-    chunk.depth =
-        p->transposed ? thread_id() % slice_depth : thread_id() % per_column * CHUNK_CODES;
+    chunk.column = p->transposed ? thread_id() / slice_k * CHUNK_CODES : thread_id() / per_column;
+    chunk.k = p->transposed ? thread_id() % slice_k : thread_id() % per_column * CHUNK_CODES;
     return chunk;
 }
 
 KB_FN void fetch_weights(const matmul_params *p, float offset, int64_t group, int64_t first_column,
-                         uint32_t first_depth, weight_chunk *chunk) {
+                         uint32_t first_k, weight_chunk *chunk) {
     const int64_t column = first_column + chunk->column;
-    const int64_t k = first_depth + chunk->depth;
+    const int64_t k = first_k + chunk->k;
     chunk->codes = make_chunk(0, 0, 0, 0);
     chunk->scale = 0.0F;
-    if (column >= p->width || k >= p->depth)
+    if (column >= p->width || k >= p->k)
         return;
-    const int64_t index = p->transposed ? (group * p->depth + k) * p->ld_w + column
+    const int64_t index = p->transposed ? (group * p->k + k) * p->ld_w + column
                                         : (group * p->width + column) * p->ld_w + k;
     chunk->codes = *(KB_GLOBAL const u32x4 *)(p->weight.codes + (index >> 1));
     chunk->scale = weight_scale(&p->weight, offset, index >> p->weight.block_shift);
@@ -194,12 +192,12 @@ KB_FN void stage_weights(const matmul_params *p, const matrix_tile *tile,
     if (p->transposed) {
         KB_UNROLL
         for (int i = 0; i < CHUNK_CODES; i++)
-            ((KB_LOCAL uint16_t *)staged_row(tile, row + i))[chunk->depth] =
+            ((KB_LOCAL uint16_t *)staged_row(tile, row + i))[chunk->k] =
                 (uint16_t)(decoded[i / 8][i / 2 % 4] >> (16 * (i % 2)));
     } else {
         KB_UNROLL
         for (int word = 0; word < 4; word++)
-            staged_row(tile, row)[chunk->depth / 8 + word] = decoded[word];
+            staged_row(tile, row)[chunk->k / 8 + word] = decoded[word];
     }
 }
 
@@ -211,7 +209,7 @@ KB_FN void matrix_product4(const matmul_params *p, int dtype, uint32_t height, u
     if (!rows.count)
         return;
     const dense_rows x = {(KB_GLOBAL const uint8_t *)p->x + 2 * rows.first * p->ld_x, 2 * p->ld_x,
-                          2 * (uint32_t)p->depth, (uint32_t)rows.count, height};
+                          2 * (uint32_t)p->k, (uint32_t)rows.count, height};
     const float offset = weight_offset(&p->weight);
     matrix_tile tile;
     wave_sums sums;
