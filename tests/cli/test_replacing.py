@@ -99,8 +99,8 @@ def test_a_files_link_and_mode_stay(kbit, tmp_path, source):
 
 def test_read_only_folders_leave_no_remnant(kbit, tmp_path, source):
     out = fill(tmp_path / "out", [*MODEL, "docs/deep/card.md"])
-    remnant = fill(tmp_path / ".out.kbit-partial", ["new/docs/card.md"])
-    for folder in (out / "docs/deep", out / "docs", out, remnant / "new/docs"):
+    remnant = fill(tmp_path / ".out.kbit-partial", ["new/notes/card.md"])
+    for folder in (out / "docs/deep", out / "docs", out, remnant / "new/notes"):
         folder.chmod(0o555)
     # Permissions bind root only once it gives up its right to override them.
     bound = ["--bounding-set=-dac_override,-dac_read_search,-fowner", "--inh-caps=-all", kbit.path]
