@@ -6,7 +6,8 @@
 
 #include "kbit/base.h"
 
-/* Members of a JSON object, which may be NULL. One that is missing reads as "", -1, false or empty. */
+/* Members of a JSON object, which may be NULL. One that is missing reads as "", -1, false or empty.
+ */
 const char *member_text(const json_t *object, const char *key);
 int64_t member_number(const json_t *object, const char *key);
 bool member_flag(const json_t *object, const char *key);

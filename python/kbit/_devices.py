@@ -37,7 +37,7 @@ _opened: dict[str, Device] = {}
 
 @functools.cache
 def _load_pytorchs_hip_runtime() -> None:
-    """The hip plugin takes a runtime that is loaded, so it shares that of a later `import torch`."""
+    """The hip plugin takes a loaded runtime, so it shares that of a later `import torch`."""
     for package in ("torch", "_rocm_sdk_core"):
         with contextlib.suppress(ImportError, ValueError, OSError):
             spec = importlib.util.find_spec(package)

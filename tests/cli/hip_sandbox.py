@@ -5,8 +5,8 @@ import os
 import subprocess
 
 import pytest
-from sandbox import Sandbox
 from machines import STRIX_HALO
+from sandbox import Sandbox
 
 # The address sanitizer refuses to start after a preloaded library.
 PRELOAD_OPTIONS = {"ASAN_OPTIONS": "verify_asan_link_order=0"}

@@ -173,7 +173,9 @@ def test_the_table_has_served_and_unserved_gpus(sandbox):
 def test_watch_follows_the_sensors(sandbox):
     machine = sandbox.machine(STRIX_HALO)
     arguments = ("devices", "--watch", "--json")
-    with sandbox.kbit.start(*arguments, env=sandbox.environment({}), stdout=subprocess.PIPE) as watch:
+    with sandbox.kbit.start(
+        *arguments, env=sandbox.environment({}), stdout=subprocess.PIPE
+    ) as watch:
         try:
             loads = (json.loads(line)["gpus"][0].get("load_percent") for line in watch.stdout)
             assert next(loads) == 37
