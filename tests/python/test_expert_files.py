@@ -121,6 +121,24 @@ def test_quantize_experts_then_save_is_a_round_trip(moe, tmp_path, family, optio
     assert error(logits(moe, moe.load(tmp_path / "dense")), logits(moe, model)) < MODEL_ERROR
 
 
+@pytest.mark.filterwarnings("ignore:Merg")
+def test_an_adapter_loads_through_transformers_and_a_merge_is_saved(moe, stored, tmp_path):
+    model = moe.with_lora(moe.in_4bit(stored("qwen3_moe")))
+    model.save_pretrained(tmp_path / "adapter")
+    assert torch.equal(logits(moe, moe.in_4bit(tmp_path / "adapter")), logits(moe, model))
+    merged = model.merge_and_unload()
+    merged.save_pretrained(tmp_path / "merged")
+    assert torch.equal(logits(moe, moe.load(tmp_path / "merged")), logits(moe, merged))
+
+
+def test_a_checkpoint_loads_in_another_type(moe, stored, tmp_path):
+    model = moe.in_4bit(stored("mixtral"))
+    model.save_pretrained(tmp_path)
+    rounded = moe.load(tmp_path, dtype=torch.bfloat16)
+    assert {param.dtype for param in rounded.parameters()} == {torch.bfloat16, torch.uint8}
+    assert logits(moe, rounded).isfinite().all()
+
+
 def test_state_dicts_keep_their_layout(moe, stored):
     model, blank = moe.dense("gpt_oss"), moe.dense("gpt_oss", initializer_range=0.5)
     dense = model.get_parameter(f"{LAYER}.down_proj").detach().mT
@@ -137,6 +155,10 @@ def test_state_dicts_keep_their_layout(moe, stored):
     assert torch.equal(logits(moe, blank), logits(moe, model))
     with pytest.raises(kbit.ArgumentError, match="load_state_dict"):
         type(model).from_pretrained(None, config=model.config, state_dict=model.state_dict())
+
+    loaded = moe.in_4bit(stored("gpt_oss")).get_submodule(LAYER)
+    loaded.load_state_dict(blank.get_submodule(LAYER).state_dict())
+    assert torch.equal(loaded.down_proj.dequantize(), kbit.dequantize4(weight))
 
     first, second = (layer.mlp.experts for layer in moe.in_4bit(stored("qwen3_moe")).model.layers)
     second.load_state_dict(first.state_dict())

@@ -53,8 +53,8 @@ def _adapt(y: Tensor, x: Tensor, owners: Any, adapter: Adapter) -> Tensor:
     """
     tiles, count = owners.shape
     rank = adapter.a.shape[0] // count
-    a = (owners @ adapter.a.to(x.dtype).reshape(count, -1)).view(tiles, rank, x.shape[2])
-    b = (owners @ adapter.b.to(x.dtype).reshape(-1, count).T).view(tiles, y.shape[2], rank)
+    a = (owners @ adapter.a.to(x).reshape(count, -1)).view(tiles, rank, x.shape[2])
+    b = (owners @ adapter.b.to(x).reshape(-1, count).T).view(tiles, y.shape[2], rank)
     return y.baddbmm_(torch.bmm(x, a.mT), b.mT, alpha=adapter.scale)
 
 

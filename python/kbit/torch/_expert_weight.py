@@ -10,7 +10,7 @@ from kbit import _native
 from kbit._blockwise import pack_weight
 from kbit._frameworks.pytorch import DTYPES, TorchCall, place_of
 from kbit._types import FLOATS
-from kbit.torch._ops import needs_dispatcher, product4, stored_weight
+from kbit.torch._ops import differentiable4, needs_dispatcher, product4, stored_weight
 
 _FEW_ROWS = 16
 _DTYPE_NUMBERS = {DTYPES[name]: number for name, number in FLOATS.items()}
@@ -36,7 +36,7 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
         offsets, parts = ctx.saved
         if torch.is_grad_enabled() or needs_dispatcher(dy):
-            return torch.ops.kbit.matmul4(dy, None, offsets, True, *parts), None, None
+            return differentiable4(dy, None, offsets, True, *parts), None, None
         return product4(dy, stored_weight(*parts), None, offsets, True), None, None
 
 
@@ -119,7 +119,7 @@ class ExpertWeight4(nn.Module):
     def forward(self, x: Tensor, offsets: Tensor) -> Tensor:
         """Rows offsets[e] to offsets[e + 1] go through expert e. Other rows give zeros."""
         if needs_dispatcher(x):
-            return torch.ops.kbit.matmul4(x, None, offsets, False, *self._parts())
+            return differentiable4(x, None, offsets, False, *self._parts())
         if x.requires_grad and torch.is_grad_enabled():
             return _Product.apply(x, offsets, self._parts())
         y = self._multiply_few(x, offsets)

@@ -21,8 +21,9 @@ def _wrap_dequantize(original: Callable[..., Any]) -> Callable[..., Any]:
     def dequantize(self: Any, dtype: Any = None) -> Any:
         if not (layers := quantized_experts(self)):
             return original(self, dtype)
+        dtype = dtype or self.dtype
         for experts in layers.values():
-            dequantize_experts(experts, dtype or self.dtype)
+            dequantize_experts(experts, dtype)
         self._weight_conversions = saving.reversible(getattr(self, "_weight_conversions", None))
         if (quantizer := getattr(self, "hf_quantizer", None)) is None:
             return self

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import kbit
 from kbit._blockwise import BLOCK_SIZES4, NESTED_BLOCK
-from kbit._types import Shape
+from kbit._types import Shape, blocks_of
 from kbit.torch._expert_weight import ExpertWeight4, quantize_finite
 from kbit.torch._ops import stored_weight
 from kbit.transformers._moe.modules import plain_scales
@@ -86,17 +86,35 @@ class JoinedWeight4(ExpertWeight4):
         destination.update({prefix + name: scales for name, scales in self._held().items()})
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
+        """Takes scales in any layout, and so a state dict from quantize_experts too."""
         *_, missing_keys, _, errors = arguments
-        for name, scales in self._held().items():
-            given = state_dict.pop(prefix + name, None)
-            if given is None:
-                missing_keys.append(prefix + name)
-            elif (given.shape, given.dtype) != (scales.shape, scales.dtype):
-                errors.append(f"{prefix}{name} is not of the model's layout")
-            elif not torch.equal(given.to(scales.device), scales):
-                scales.copy_(given)
-                self.nested_apart = []
+        given = [state_dict.pop(prefix + name, None) for name in _SCALES]
+        blocks = prod(self.shape) // self.block_size
+        nested = blocks_of(blocks, NESTED_BLOCK)
+        layouts = (blocks, None, None), (nested, blocks, 1), (nested, blocks, nested)
+        if given[0] is None:
+            missing_keys.append(prefix + _SCALES[0])
+        elif tuple(None if part is None else part.numel() for part in given) not in layouts:
+            errors.append(f"the scales of {prefix}codes do not fit {self.extra_repr()}")
+        else:
+            for name, part in zip(_SCALES, given, strict=True):
+                self._take_scales(name, part)
+        if (codes := state_dict.get(prefix + "codes")) is not None and codes.dim() == 1:
+            state_dict[prefix + "codes"] = codes.view(self.codes.dtype)[:, None]
         super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+    def _take_scales(self, name: str, given: Tensor | None) -> None:
+        held = getattr(self, name)
+        if given is None or held is None or held.shape != given.shape:
+            held = None if given is None else given.to(self.absmax_bits.device, copy=True)
+            setattr(self, name, held)
+        elif not torch.equal(held, given.to(held.device)):
+            # In place, since a captured graph may hold the address.
+            held.copy_(given)
+        else:
+            return
+        if given is not None:
+            self.nested_apart = []
 
     def _requantize(self, name: str, dense: Tensor) -> None:
         nested = self.scale_codes is not None or bool(self.nested_apart)

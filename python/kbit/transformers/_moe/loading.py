@@ -5,6 +5,7 @@ transformers' converters would hold a dense stack twice, and do not tell which e
 
 import contextlib
 import logging
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from math import prod
@@ -151,6 +152,16 @@ class _Loader:
                 self.checkpoint.drop(key)
                 self.checkpoint.tensors[key] = dense.to(param.dtype)
 
+    def cast_the_rest(self) -> None:
+        """From a 4-bit checkpoint, transformers leaves some dense weights in their stored type."""
+        planned = [
+            re.compile(glob.replace("*", ".*")) for glob in self.load_config.dtype_plan or ()
+        ]
+        for name, param in self.model.named_parameters():
+            is_dense = type(param) is nn.Parameter and param.is_floating_point()
+            if is_dense and not any(pattern.search(name) for pattern in planned):
+                param.data = param.data.to(self.checkpoint.expected[name].dtype)
+
     def report(self) -> None:
         for reason, paths in self.left_dense.items():
             size = sum(
@@ -216,6 +227,8 @@ def wrap_load(original: Callable[..., Any]) -> Callable[..., Any]:
             if name.rpartition(".")[0] in layers and name not in info.conversion_errors:
                 raise modules.missing(name)
         info.missing_keys -= loader.loaded
+        if quantizer.pre_quantized and loader.loaded:
+            loader.cast_the_rest()
         for path in later:
             if any(param.is_meta for param in layers[path].parameters()):
                 loader.left_dense["transformers did not load them onto a device"].append(path)

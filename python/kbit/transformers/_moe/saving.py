@@ -109,7 +109,8 @@ def wrap_save(original: Callable[..., None]) -> Callable[..., None]:
                 f"4-bit experts cannot be saved beside the layers of a {type(quantizer).__name__}"
             )
         call = signature.bind(self, *args, **kwargs)
-        tensors = call.arguments.get("state_dict") or self.state_dict()
+        if (tensors := call.arguments.get("state_dict")) is None:
+            tensors = self.state_dict()
         call.arguments["state_dict"] = _by_expert(self, tensors, config.bnb_4bit_quant_storage)
         rules = reversible(getattr(self, "_weight_conversions", None))
         # With a quantizer, transformers would ignore the state dict that it is given.
