@@ -53,6 +53,10 @@ pytorch.loaded_libraries = lambda: libraries
 assert kbit.bnb._refusal("cuda", 1) is None
 assert pytorch.place_of(torch.device("cuda", 0)).device.id == "hip:0"
 assert "hip:1" in kbit.bnb._refusal("cuda", 2)
+
+import played_gpu
+
+played_gpu.check(played_gpu.routes(kbit.device("hip:0")))
 """
 
 
@@ -80,5 +84,5 @@ def test_a_device_that_is_opened_first_gets_pytorchs_runtime(python, stand_in, t
     assert f"from {library}" in python("-c", program, KBIT_LOG="info", **stand_in).stderr
 
 
-def test_the_adaptor_chooses_hip(python, stand_in):
+def test_the_adaptor_chooses_hip_and_the_vendor_route(python, stand_in):
     python("-c", ADAPTOR, **stand_in)

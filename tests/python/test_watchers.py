@@ -13,6 +13,7 @@ from bitsandbytes import functional as F
 from helpers import ERRORS, decoded, error, exact, linear4, linear8
 from kbit import _devices
 from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
 
 ERROR = ERRORS[torch.float32]
 
@@ -184,7 +185,7 @@ def test_a_states_own_quant_map_counts_everywhere(device, nested):
     assert error(F.gemv_4bit(x[:1].detach(), codes, state=state) + layer.bias, y[:1]) <= ERROR
     assert torch.equal(F.dequantize_4bit(codes, state), weights.float())
     assert torch.equal(F.dequantize_4bit(codes.t(), state), weights.float().T)
-    with torch.utils.flop_counter.FlopCounterMode(display=False):
+    with FlopCounterMode(display=False):
         assert torch.equal(F.dequantize_4bit(codes, state), weights.float())
 
 

@@ -1,5 +1,6 @@
 """Differentiable PyTorch operators: the form that torch.compile and dispatch modes can see."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -109,20 +110,29 @@ class _Transformed4(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, dims: tuple[Any, ...], *inputs: Any) -> tuple[Tensor, int]:
-        batched = [dim if isinstance(dim, int) else None for dim in dims]
-        if inputs[1] is None and all(dim is None for dim in batched[1:]):
-            return _transformed4(inputs[0].movedim(dims[0], 0), *inputs[1:]), 0
-        pairs = list(zip(inputs, batched, strict=True))
-        results = [
-            _transformed4(*(it if dim is None else it.select(dim, index) for it, dim in pairs))
-            for index in range(info.batch_size)
-        ]
-        return torch.stack(results), 0
+        return _batched(_transformed4, info, dims, inputs, can_fold=inputs[1] is None)
 
 
-def _transformed4(*inputs: Any) -> Tensor:
-    result: Tensor = _Transformed4.apply(*inputs)  # type: ignore[no-untyped-call]
-    return result
+_transformed4: Callable[..., Tensor] = _Transformed4.apply
+
+
+def _batched(
+    product: Callable[..., Tensor],
+    info: Any,
+    dims: tuple[Any, ...],
+    inputs: tuple[Any, ...],
+    can_fold: bool,
+) -> tuple[Tensor, int]:
+    """A batch of the first input alone can become more rows of it."""
+    batched = [dim if isinstance(dim, int) else None for dim in dims]
+    if can_fold and all(dim is None for dim in batched[1:]):
+        return product(inputs[0].movedim(dims[0], 0), *inputs[1:]), 0
+    pairs = list(zip(inputs, batched, strict=True))
+    results = [
+        product(*(it if dim is None else it.select(dim, index) for it, dim in pairs))
+        for index in range(info.batch_size)
+    ]
+    return torch.stack(results), 0
 
 
 def differentiable4(
@@ -189,6 +199,36 @@ def _differentiate_int8_linear(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...
 int8_linear.register_autograd(_differentiate_int8_linear, setup_context=_save_int8_linear)
 
 
+class _Transformed8(torch.autograd.Function):
+    """The layer without a bias, with the derivatives of the product with its decoded weights."""
+
+    @staticmethod
+    def forward(x: Tensor, *weight: Any) -> Tensor:
+        result: Tensor = torch.ops.kbit.int8_linear(x, None, *weight)
+        return result
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _, ctx.w, ctx.w_absmax, _ = inputs
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *_: Any) -> Tensor:
+        with torch.autocast(tangent.device.type, enabled=False):
+            return tangent @ _decoded8(ctx.w, ctx.w_absmax, tangent.dtype).t()
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        return dy @ _decoded8(ctx.w, ctx.w_absmax, dy.dtype), None, None, None
+
+    @staticmethod
+    def vmap(info: Any, dims: tuple[Any, ...], *inputs: Any) -> tuple[Tensor, int]:
+        # The rows of one call share its outlier columns.
+        return _batched(_transformed8, info, dims, inputs, can_fold=not inputs[3])
+
+
+_transformed8: Callable[..., Tensor] = _Transformed8.apply
+
+
 def differentiable8(
     x: Tensor, bias: Tensor | None, w: Tensor, w_absmax: Tensor, threshold: float
 ) -> Tensor:
@@ -196,7 +236,5 @@ def differentiable8(
     if not _is_transformed():
         result: Tensor = torch.ops.kbit.int8_linear(x, bias, w, w_absmax, threshold)
         return result
-    # Zeros, which have the derivatives of the product with the decoded weights.
-    slope = torch.nn.functional.linear(x - x.detach(), _decoded8(w, w_absmax, x.dtype))
-    result = torch.ops.kbit.int8_linear(x.detach(), None, w, w_absmax, threshold) + slope
+    result = _transformed8(x, w, w_absmax, threshold)
     return result if bias is None else result + bias

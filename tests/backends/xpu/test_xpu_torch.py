@@ -46,6 +46,17 @@ def test_only_the_first_adapter_makes_ops_wait(report):
     assert report["blocking"] == [True, False]
 
 
+@pytest.mark.parametrize("product", ["forward", "backward", "int8"])
+def test_many_rows_take_the_vendor_route(report, product):
+    by_vendor, error = report["routes"][f"{product} 512"]
+    assert by_vendor and error < 1e-3
+
+
+def test_one_row_takes_a_fused_kernel(report):
+    by_vendor, error = report["routes"]["forward 1"]
+    assert not by_vendor and error < 1e-3
+
+
 def test_a_graph_capture_is_refused(report):
     assert "an XPU graph cannot record" in report["capture"]
 

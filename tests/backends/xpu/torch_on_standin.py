@@ -6,7 +6,9 @@ Its argument is the fake libsycl. Importing PyTorch is slow, so one process trie
 import ctypes
 import json
 import os
+import runpy
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -81,6 +83,8 @@ report["same_codes"] = quantizes_between_pytorchs_copies(place)
 report["same_stream"] = place.stream() == place.stream_of(queue)
 report["paged"] = "cget_managed_ptr" in vars(bitsandbytes.functional.lib)
 report["blocking"] = [blocks_on(adapter) for adapter in (FIRST_ADAPTER, SECOND_ADAPTER)]
+played_gpu = runpy.run_path(str(Path(__file__).parents[2] / "python" / "played_gpu.py"))
+report["routes"] = played_gpu["routes"](place.device, place.stream)
 torch.xpu.is_current_stream_capturing.return_value = True
 try:
     place.stream()
