@@ -41,6 +41,7 @@ assert numpy.linalg.norm(error) < 6e-4 * numpy.linalg.norm(want)
 ADAPTOR = """
 import sys, torch
 
+distributed = torch.distributed
 del torch.distributed
 sys.modules["torch.distributed"] = None
 import kbit.bnb
@@ -54,6 +55,8 @@ assert kbit.bnb._refusal("cuda", 1) is None
 assert pytorch.place_of(torch.device("cuda", 0)).device.id == "hip:0"
 assert "hip:1" in kbit.bnb._refusal("cuda", 2)
 
+# A dispatch mode needs it.
+torch.distributed = sys.modules["torch.distributed"] = distributed
 import played_gpu
 
 played_gpu.check(played_gpu.routes(kbit.device("hip:0")))

@@ -96,6 +96,31 @@ def test_what_cannot_be_served_gets_one_warning(monkeypatch, caplog, name, repla
     assert len(caplog.messages) == 1 and warning in caplog.text and not kbit.bnb.status.devices
 
 
+LATER_RELEASES = """
+import importlib.metadata, json, torch._dynamo, transformers.generation.utils
+
+version = importlib.metadata.version
+importlib.metadata.version = lambda name: "0.51.0" if name == "bitsandbytes" else version(name)
+del torch._C._is_any_autocast_enabled
+import peft.tuners.lora.bnb
+from kbit.bnb import status
+
+print(json.dumps([status.patches, status.skipped, len(status.operators)]))
+from helpers import error, exact, linear4
+
+layer, x = linear4("cpu"), torch.ones(2, 96)
+assert error(layer(x), exact(layer, x)) < 1e-5
+"""
+
+
+def test_later_releases_keep_all_that_fits(python, models):
+    """Here peft is what imports bitsandbytes, and its patch is in force before any forward pass."""
+    patches, skipped, operators = json.loads(python("-c", LATER_RELEASES).stdout)
+    assert operators == len(kbit.bnb.status.operators)
+    assert list(skipped) == ["linear_4bit"] and "_is_any_autocast_enabled" in skipped["linear_4bit"]
+    assert {*patches, *skipped} == {*kbit.bnb.status.patches, "peft_lora"}
+
+
 def test_a_rocm_build_is_known_by_its_runtime(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(
