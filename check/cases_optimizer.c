@@ -1,4 +1,5 @@
 /* Cases for the optimizer step: every rule, state width and flag, on lists of tensors. */
+#include <float.h>
 #include <inttypes.h>
 #include <math.h>
 
@@ -137,6 +138,36 @@ static int state_code(const step_case *s, int slot, double state, double absmax)
     return code;
 }
 
+/* If the largest mean had the size of the lowest code and only decayed, the absmax only decays.
+ * Where rounding leaves that in doubt, either absmax will do. */
+static void allow_for_idle_block(const step_case *s, const tensor *t, state_part part,
+                                 int64_t block, const step_result *results, double range[2]) {
+    const kbit_optimizer_step_args *args = s->args;
+    const bool skips = args->flags & KBIT_STEP_SKIP_ZEROS;
+    const bool coupled =
+        (args->rule == KBIT_MOMENTUM || args->rule == KBIT_LARS) && args->weight_decay > 0.0;
+    const double beta = part == STATE_S           ? args->beta3
+                        : args->rule == KBIT_LION ? args->beta2
+                                                  : args->beta1;
+    const float decay = skips ? 1.0F : (float)beta;
+    const float old_absmax = (float)buffer_get(t->absmax[0], row_of(part), block);
+    const float old_largest = -book_get(s->books[0])->values[0] * old_absmax;
+    const float largest = decay * old_largest;
+    const float absmax = decay * old_absmax;
+    if (absmax <= largest || largest < range[0] || largest > range[1])
+        return;
+    bool certain = true;
+    const int64_t end = smaller((block + 1) * KBIT_STATE_BLOCK, t->param->columns);
+    for (int64_t i = block * KBIT_STATE_BLOCK; i < end; i++) {
+        const bounded state = results[i].state[part];
+        const bool idle = buffer_get(t->grad, 0, i) == 0.0 && (skips || !coupled) &&
+                          fabs(old_state(s, t, part, i)) == old_largest;
+        certain = certain && (idle || fabs(state.value) + state.error < largest);
+    }
+    range[0] = certain ? absmax : range[0];
+    range[1] = certain ? absmax : fmax(range[1], absmax);
+}
+
 /* Each code may be any that a state within its bound would get. */
 static void expect_block(const step_case *s, const tensor *t, state_part part, int64_t block,
                          const step_result *results) {
@@ -144,16 +175,19 @@ static void expect_block(const step_case *s, const tensor *t, state_part part, i
     const int slot = slot_of(part);
     const int64_t first = block * KBIT_STATE_BLOCK;
     const int64_t end = smaller(first + KBIT_STATE_BLOCK, t->param->columns);
-    double least = 0.0;
-    double most = 0.0;
+    double range[2] = {0.0, 0.0}; /* of the absmax */
     for (int64_t i = first; i < end; i++) {
         const bounded state = results[i].state[part];
-        least = fmax(least, fabs(state.value) - state.error);
-        most = fmax(most, fabs(state.value) + state.error);
+        range[0] = fmax(range[0], fabs(state.value) - state.error);
+        range[1] = fmax(range[1], fabs(state.value) + state.error);
     }
-    const double absmax = (least + most) / 2;
-    expect_near(t->absmax[slot], row_of(part), block, absmax, (most - least) / 2);
-    const double drift = (most - least) / absmax + SCALING_ROUNDINGS * F32_ROUNDOFF;
+    if (!holds_squares(s, slot))
+        allow_for_idle_block(s, t, part, block, results, range);
+    const double absmax = (range[0] + range[1]) / 2;
+    /* The answer may be an end of the range, which rounding the middle must not shut out. */
+    expect_near(t->absmax[slot], row_of(part), block, absmax,
+                (range[1] - range[0]) / 2 + DBL_EPSILON * absmax);
+    const double drift = (range[1] - range[0]) / absmax + SCALING_ROUNDINGS * F32_ROUNDOFF;
     for (int64_t i = first; i < end; i++) {
         const bounded state = results[i].state[part];
         const double reach = state.value != 0.0 ? state.error + drift * fabs(state.value) : 0.0;

@@ -23,13 +23,30 @@ typedef struct {
     uint32_t first_positive; /* the lowest code whose value is positive; 0 if none is */
 } code_search;
 
+/* A block of an optimizer's mean whose largest value had the lowest code and has only decayed.
+ * That code may stand for less than 1 in size, so the largest value, taken as the absmax, would
+ * shrink the block again in each step. The old absmax decays instead. */
+typedef struct {
+    float largest, absmax;
+} idle_block;
+
+KB_FN idle_block idle_block_for(float decay, float lowest_value, float old_absmax) {
+    const idle_block idle = {decay * (-lowest_value * old_absmax), decay * old_absmax};
+    return idle;
+}
+
+KB_FN float absmax_unless_idle(float largest, idle_block idle) {
+    return largest == idle.largest && idle.absmax > largest ? idle.absmax : largest;
+}
+
 /* No negative value gets a code above last_negative, and no positive one below first_positive. */
 typedef struct {
     uint32_t last_negative, first_positive;
+    idle_block idle;
 } code_limits;
 
 KB_FN code_limits no_code_limits(void) {
-    const code_limits limits = {CODE_TABLE_SIZE - 1, 0};
+    const code_limits limits = {CODE_TABLE_SIZE - 1, 0, {0.0F, 0.0F}};
     return limits;
 }
 

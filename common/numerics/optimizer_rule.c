@@ -34,6 +34,10 @@ step_constants step_constants_from(const kbit_optimizer_step_args *args) {
          * of steps with next to no gradient. */
         .s_weight = (float)fmin(0.5, square_weight(fmin(args->beta3, args->beta2), args->beta2)),
     };
+    const float m_beta = constants.rule == RULE_LION ? constants.beta2 : constants.beta1;
+    if (!rule_squares_m(constants.rule))
+        constants.m_decay = constants.skip_zeros ? 1.0F : m_beta;
+    constants.s_decay = constants.skip_zeros ? 1.0F : constants.beta3;
     step_set_lr(&constants, (float)args->lr);
     step_set_time(&constants, args->beta1, args->beta2, args->step);
     return constants;

@@ -19,6 +19,7 @@ typedef struct {
     float beta1, rest1, beta2, rest2, beta3, rest3; /* rest = 1 - beta, taken in f64 */
     float alpha, eps, weight_decay, gnorm_scale, max_unorm;
     float m_weight, s_weight; /* see raise_square */
+    float m_decay, s_decay;   /* what a gradient of 0 multiplies a mean by; 0 for squares */
     /* Set by step_set_lr and step_set_time. */
     float lr, decay, correction1, correction2, s_weight_now;
     int32_t first_step;

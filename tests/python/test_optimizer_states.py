@@ -7,7 +7,7 @@ import pytest
 import torch
 from bitsandbytes import functional, optim
 from helpers import error
-from test_optimizers import one_by_one, ones, parameters, train
+from test_optimizers import KINDS, one_by_one, ones, parameters, train
 
 
 @pytest.mark.parametrize("kind", [optim.Adam8bit, optim.AdEMAMix8bit])
@@ -34,6 +34,23 @@ def test_no_gradients_make_a_long_step(device, start, dtype):
         optimizer.step()
         optimizer.state[param]["step"] = start + step + 1
         assert (param - before).abs().max() < 7.3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("kind", [optim.Adam, optim.AdEMAMix, KINDS["sgd"]])
+def test_a_mean_fades_no_faster_for_being_negative(device, kind, dtype):
+    """The signed codebook has 1 but not -1, which once cost an unused row 0.7% in each step."""
+
+    def moved(least):
+        param = torch.zeros(4096 + 100, device=device, dtype=dtype, requires_grad=True)
+        optimizer = kind([param])
+        optimizer.args.optim_bits, optimizer.args.min_8bit_size = 8, least
+        for step in range(40):
+            param.grad = torch.full_like(param, -1.0 * (step == 0))
+            optimizer.step()
+        return param
+
+    assert 0 < error(moved(1), moved(1 << 20)) < 0.008
 
 
 @pytest.mark.parametrize("step", [None, one_by_one], ids=["together", "operator"])

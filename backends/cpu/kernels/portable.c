@@ -141,7 +141,8 @@ void portable_encode8(uint8_t *codes, const void *src, kbit_dtype dtype, int64_t
 
 static float quantize8(uint8_t *codes, const void *src, kbit_dtype dtype, int64_t count,
                        const code_table *table, code_limits limits) {
-    const float absmax = absmax_from_bits(portable_largest(src, dtype, count));
+    const float largest = absmax_from_bits(portable_largest(src, dtype, count));
+    const float absmax = absmax_unless_idle(largest, limits.idle);
     portable_encode8(codes, src, dtype, count, table, limits, absmax);
     return absmax;
 }

@@ -129,12 +129,16 @@ static void step_block(const step_job *job, const tensor_view *view, int64_t fir
     }
     kernels->optimizer.step(&job->constants, &span);
     close_param(job, view, p, first, count);
+    const float decays[STATE_PARTS] = {job->constants.m_decay, 0.0F, job->constants.s_decay};
     for (int i = 0; i < STATE_PARTS; i++) {
         const state_part *part = &view->parts[i];
-        if (part->table)
-            part->absmax[first / KBIT_STATE_BLOCK] =
-                kernels->codec.quantize8((uint8_t *)part->values + first, state[i], KBIT_F32, count,
-                                         part->table, part->limits);
+        if (!part->table)
+            continue;
+        float *absmax = part->absmax + first / KBIT_STATE_BLOCK;
+        code_limits limits = part->limits;
+        limits.idle = idle_block_for(decays[i], part->table->values[0], *absmax);
+        *absmax = kernels->codec.quantize8((uint8_t *)part->values + first, state[i], KBIT_F32,
+                                           count, part->table, limits);
     }
 }
 

@@ -88,7 +88,7 @@ static float quantize8(uint8_t *codes, const void *src, kbit_dtype dtype, int64_
     if (whole < count)
         largest =
             max64(largest, portable_largest(input_at(src, dtype, whole), dtype, count - whole));
-    const float absmax = absmax_from_bits((uint32_t)largest);
+    const float absmax = absmax_unless_idle(absmax_from_bits((uint32_t)largest), limits.idle);
     const block_scaling scaling = block_scaling_for(absmax, 1.0F);
     const bool is_usual = f32_is_finite(absmax) && (scaling.boost == 1.0F || absmax == 0.0F);
     const int64_t done = is_usual && table->search.bucket_count ? whole : 0;

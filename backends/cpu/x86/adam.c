@@ -47,7 +47,8 @@ CPU_INLINE void advance(const step_constants *c, const cpu_adam8_block *block, m
         m_largest = v_max_words(m_largest, (vu)new_m & F32_MAGNITUDE);
         v_largest = v_max_words(v_largest, (vu)new_v);
     }
-    m->absmax = absmax_from_bits(v_largest_word(m_largest));
+    m->absmax = absmax_unless_idle(absmax_from_bits(v_largest_word(m_largest)),
+                                   idle_block_for(c->m_decay, block->m.table->values[0], m_scale));
     v->absmax = absmax_from_bits(v_largest_word(v_largest));
 }
 

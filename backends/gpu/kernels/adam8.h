@@ -48,10 +48,8 @@ KB_FN void store_halves(const state_run *run, u32x4 codes) {
 }
 
 /* encode_state_run, with its limits on the keys instead of the codes, where they cost less. */
-KB_FN u32x4 encode_ordinary_run(const state_run *run, const codebook_params *codebook, int search,
-                                KB_LOCAL const uint32_t *table, const float *values,
-                                KB_LOCAL uint32_t *scratch) {
-    const float absmax = store_absmax(run, GPU_RUN, values, scratch);
+KB_FN u32x4 encode_ordinary_run(const codebook_params *codebook, int search,
+                                KB_LOCAL const uint32_t *table, const float *values, float absmax) {
     const key_scaling keys = key_scaling_for(codebook, block_scaling_for(absmax, 1.0F));
     uint32_t codes[GPU_RUN];
     KB_UNROLL
@@ -112,10 +110,13 @@ KB_FN bool step_ordinary_tile(const step_params *p, const step_constants *c, int
         return false;
     store8(dtype, param, 0, 8, params);
     store8(dtype, param, HALF_BLOCK, 8, params + 8);
-    store_halves(&run_m, encode_ordinary_run(&run_m, &p->codebook1, SEARCH_SIGNED, tables->search1,
-                                             m, scratch));
-    store_halves(&run_v, encode_ordinary_run(&run_v, &p->codebook2, SEARCH_POSITIVE,
-                                             tables->search2, v, scratch));
+    const idle_block idle = idle_mean(&run_m, c->m_decay, tables->values1);
+    const float m_absmax = store_absmax(&run_m, idle, GPU_RUN, m, scratch);
+    store_halves(&run_m,
+                 encode_ordinary_run(&p->codebook1, SEARCH_SIGNED, tables->search1, m, m_absmax));
+    const float v_absmax = store_absmax(&run_v, never_idle(), GPU_RUN, v, scratch);
+    store_halves(&run_v,
+                 encode_ordinary_run(&p->codebook2, SEARCH_POSITIVE, tables->search2, v, v_absmax));
     return true;
 }
 

@@ -132,17 +132,20 @@ KB_FN void step_tile8(const step_params *p, stepper *s, const step_tensor_params
         return;
     const int search1 = s->plain ? SEARCH_SIGNED : SEARCH_ANY;
     const int search2 = s->plain ? SEARCH_POSITIVE : SEARCH_ANY;
+    const idle_block idle_m = idle_mean(&run_m, s->constants.m_decay, tables->values1);
     store_chunk(run_m.codes, valid,
-                encode_state_run(&run_m, &p->codebook1, search1, tables->search1,
-                                 rule_squares_m(s->rule), valid, m, scratch));
+                encode_state_run(&p->codebook1, search1, tables->search1, rule_squares_m(s->rule),
+                                 m, store_absmax(&run_m, idle_m, valid, m, scratch)));
     if (has_v)
         store_chunk(run_v.codes, valid,
-                    encode_state_run(&run_v, &p->codebook2, search2, tables->search2, true, valid,
-                                     v, scratch));
-    if (has_slow)
+                    encode_state_run(&p->codebook2, search2, tables->search2, true, v,
+                                     store_absmax(&run_v, never_idle(), valid, v, scratch)));
+    if (has_slow) {
+        const idle_block idle = idle_mean(&run_slow, s->constants.s_decay, tables->values1);
         store_chunk(run_slow.codes, valid,
-                    encode_state_run(&run_slow, &p->codebook1, search1, tables->search1, false,
-                                     valid, slow, scratch));
+                    encode_state_run(&p->codebook1, search1, tables->search1, false, slow,
+                                     store_absmax(&run_slow, idle, valid, slow, scratch)));
+    }
 }
 
 KB_FN uint32_t find_tensor(const step_params *p, uint32_t segment) {

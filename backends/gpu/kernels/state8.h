@@ -37,25 +37,34 @@ KB_FN float state_value(const state_run *run, KB_LOCAL const float *values, int 
     return *(KB_LOCAL const float *)(middle + offset) * run->old_absmax;
 }
 
-KB_FN float store_absmax(const state_run *run, int valid, const float *values,
+KB_FN idle_block never_idle(void) {
+    return no_code_limits().idle;
+}
+
+/* `values` is the codebook as state_value takes it. */
+KB_FN idle_block idle_mean(const state_run *run, float decay, KB_LOCAL const float *values) {
+    return idle_block_for(decay, values[CODE_TABLE_SIZE / 2], run->old_absmax);
+}
+
+/* Stores the new absmax of the block, and gives it. */
+KB_FN float store_absmax(const state_run *run, idle_block idle, int valid, const float *values,
                          KB_LOCAL uint32_t *scratch) {
     float largest = 0.0F;
     KB_UNROLL
     for (int i = 0; i < GPU_RUN; i++)
         largest = __builtin_fmaxf(largest, __builtin_fabsf(values[i]));
-    const float absmax = f32_from_bits(reduce(REDUCE_MAX, f32_bits(largest), GPU_TEAM, scratch));
+    largest = f32_from_bits(reduce(REDUCE_MAX, f32_bits(largest), GPU_TEAM, scratch));
+    const float absmax = absmax_unless_idle(largest, idle);
     if (valid && thread_id() % GPU_TEAM == 0)
         *run->absmax = absmax;
     return absmax;
 }
 
-/* Stores the new absmax of the block, and gives the codes. */
-KB_FN u32x4 encode_state_run(const state_run *run, const codebook_params *codebook, int search,
-                             KB_LOCAL const uint32_t *table, bool squares, int valid,
-                             const float *values, KB_LOCAL uint32_t *scratch) {
+KB_FN u32x4 encode_state_run(const codebook_params *codebook, int search,
+                             KB_LOCAL const uint32_t *table, bool squares, const float *values,
+                             float absmax) {
     uint32_t codes[GPU_RUN];
-    find_run_codes(codebook, search, table, values, store_absmax(run, valid, values, scratch),
-                   codes);
+    find_run_codes(codebook, search, table, values, absmax, codes);
     KB_UNROLL
     for (int i = 0; i < GPU_RUN; i++)
         codes[i] = squares ? keep_positive(codes[i], values[i], codebook->search.first_positive)

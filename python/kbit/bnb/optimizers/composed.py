@@ -107,6 +107,7 @@ class _Step:
     ) -> None:
         self.step, self.settings, self.count = step, settings, param.numel()
         self.written: list[tuple[Tensor, Tensor]] = []
+        # The state and the update are f32, but a wider parameter keeps its digits.
         self.dtype = torch.float64 if param.dtype == torch.float64 else torch.float32
         for name, tensor in (("param", param), ("grad", grad)):
             if not tensor.is_floating_point() or tensor.layout != torch.strided:
@@ -134,6 +135,15 @@ class _Step:
         self.written.append((tensor, dense := tensor.contiguous()))
         return [dense.view(rows, size)[row] for row in range(rows)]
 
+    def _decay(self, mean: str) -> float:
+        s = self.settings
+        betas = {
+            "m": s.beta2 if s.rule == "lion" else s.beta1,
+            "s": s.beta3,
+            "velocity": s.momentum,
+        }
+        return 1.0 if s.skip_zeros else betas[mean]
+
     def _slots(
         self, state: State, number: int, names: tuple[str, ...], squares: bool
     ) -> dict[str, Slot]:
@@ -145,7 +155,9 @@ class _Step:
             return dict(zip(names, map(Slot, values), strict=True))
         scales = rows(f"absmax{number}", blocks_of(self.count, STATE_BLOCK))
         return {
-            name: Slot(codes, absmax, state[f"qmap{number}"], squares)
+            name: Slot(
+                codes, absmax, state[f"qmap{number}"], squares, 0 if squares else self._decay(name)
+            )
             for name, codes, absmax in zip(names, values, scales, strict=True)
         }
 
@@ -154,26 +166,26 @@ class _Step:
 
     def advance(self, span: slice) -> tuple[Tensor, Tensor, Tensor | None, Averages]:
         """The parameter, its update, where it stays as it is, and the new state. Writes nothing."""
-        s, p, g = self.settings, self.param[span].to(self.dtype), self.grad[span].to(self.dtype)
+        s, p, g = self.settings, self.param[span].to(self.dtype), self.grad[span].float()
         g = g if s.gnorm_scale == 1 else g * s.gnorm_scale
         frozen = g == 0 if s.skip_zeros else None
         if s.weight_decay and not self.decoupled:
-            g = g.add(p, alpha=s.weight_decay)
-        old = {name: slot.read(span, p.device).to(self.dtype) for name, slot in self.slots.items()}
+            g = g.add(p.float(), alpha=s.weight_decay)
+        old = {name: slot.read(span, p.device) for name, slot in self.slots.items()}
         new = dict(old)
         update = _UPDATES[s.rule](new, g, self.step, s, self.quantized)
         if frozen is not None:
             new = {name: torch.where(frozen, old[name], new[name]) for name in new}
         if self.quantized:
-            spoilt = torch.stack([values.float() * 0 for values in new.values()]).sum(0).isnan()
+            spoilt = torch.stack([values * 0 for values in new.values()]).sum(0).isnan()
             new = {name: values.masked_fill(spoilt, 0) for name, values in new.items()}
             frozen = spoilt if frozen is None else frozen | spoilt
         return p, update if frozen is None else update.masked_fill(frozen, 0), frozen, new
 
     def squared_norms(self) -> Tensor:
-        total = self.param.new_zeros(2, dtype=self.dtype)
+        total = self.param.new_zeros(2, dtype=torch.float32)
         for span in self.spans():
-            total += torch.stack([values.square().sum() for values in self.advance(span)[:2]])
+            total += torch.stack([each.float().square().sum() for each in self.advance(span)[:2]])
         return total
 
     def apply(self, span: slice, rate: float | Tensor) -> None:

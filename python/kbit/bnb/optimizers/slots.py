@@ -17,6 +17,8 @@ class Slot(NamedTuple):
     absmax: Tensor | None = None
     codebook: Tensor | None = None
     squares: bool = False
+    decay: float = 0.0
+    """For a mean, what a gradient of 0 multiplies it by."""
 
     def read(self, span: slice, where: torch.device) -> Tensor:
         values = self.values[span].to(where)
@@ -28,14 +30,24 @@ class Slot(NamedTuple):
         return decoded
 
     def write(self, span: slice, values: Tensor) -> None:
+        """Codes them as the kernels do, by the rules in docs/formats.md."""
         if self.absmax is None or self.codebook is None:
             self.values[span] = values
             return
-        values = values.float()
-        codes, absmax = torch.ops.bitsandbytes.quantize_blockwise(
-            values, self.codebook, STATE_BLOCK
+        blocks = torch.nn.functional.pad(values, (0, -len(values) % STATE_BLOCK))
+        blocks = blocks.view(-1, STATE_BLOCK)
+        absmax = blocks.abs().amax(1)
+        if self.decay:
+            old = self.absmax[_blocks(span)]
+            idle = absmax == self.decay * (-self.codebook.min() * old)
+            absmax = torch.where(idle, absmax.maximum(self.decay * old), absmax)
+        # The operator finds its own absmax, so each block gets a second half that holds ours.
+        doubled = torch.cat([blocks, absmax[:, None].expand_as(blocks)], 1)
+        codes, _ = torch.ops.bitsandbytes.quantize_blockwise(
+            doubled, self.codebook, 2 * STATE_BLOCK
         )
-        # As in the kernels, a positive square and a negative mean keep their signs.
+        codes = codes.view_as(doubled)[:, :STATE_BLOCK].flatten()[: len(values)]
+        # A positive square and a negative mean keep their signs.
         sign = 1 if self.squares else -1
         sizes = sign * self.codebook
         nearest = sizes.masked_fill(sizes <= 0, math.inf).argmin().to(torch.uint8)
