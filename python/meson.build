@@ -24,6 +24,7 @@ install_subdir(
   install_dir: python.get_install_dir(),
   exclude_directories: [
     '__pycache__',
+    '_architectures/__pycache__',
     '_compare/__pycache__',
     '_frameworks/__pycache__',
     '_graph/__pycache__',
