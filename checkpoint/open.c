@@ -15,7 +15,7 @@ static kbit_status read_model(kbit_checkpoint *model, const char *path) {
         TRY(safetensors_add_shard(model, shard));
         TRY(model_sort_tensors(model));
     }
-    model_identify_architecture(model);
+    TRY(model_identify_architecture(model));
     return model_find_modules(model);
 }
 
@@ -49,6 +49,8 @@ void kbit_checkpoint_close(kbit_checkpoint *checkpoint) {
     free(checkpoint->tensors);
     free(checkpoint->shards);
     free(checkpoint->metadata_entries);
+    architecture_free(checkpoint->architecture);
+    json_decref(checkpoint->vocabulary);
     json_decref(checkpoint->metadata);
     json_decref(checkpoint->config);
     json_text_free(&checkpoint->config_text);

@@ -10,7 +10,8 @@ static int dequantize(const cli_conversion *conversion, kbit_dtype dtype, const 
     const char *folder = adapter;
     cli_model_path room;
     if (cli_locate_model(&folder, &room) ||
-        kbit_checkpoint_dequantize(conversion->source, conversion->device, &conversion->destination,
+        kbit_checkpoint_dequantize(conversion->sources->model, conversion->device,
+                                   &conversion->destination,
                                    KBIT_ARGS(kbit_dequantize_options, .dtype = dtype,
                                              .lora_adapter = folder, .merged_count = &merged)))
         return cli_fail_from_library();
@@ -20,7 +21,7 @@ static int dequantize(const cli_conversion *conversion, kbit_dtype dtype, const 
     if (json && json_object_set_new(report, "merged_count", json_integer(merged)) == 0)
         return cli_print_json(report) ? cli_conversion_fail_report(conversion, NULL) : EXIT_SUCCESS;
     if (!json) {
-        printf("dequantized %lld modules\n", (long long)conversion->source_info.module_count);
+        printf("dequantized %lld modules\n", (long long)conversion->sources->info.module_count);
         if (adapter)
             cli_line(stdout, "merged %s into %lld modules", adapter, (long long)merged);
         cli_conversion_print(report);
@@ -48,7 +49,8 @@ int command_dequantize(int argc, char **argv) {
         options};
     const cli_arguments arguments = cli_parse(&syntax, argc, argv);
     cli_conversion conversion;
-    int status = cli_conversion_open(&conversion, &arguments, "dequantizing", force);
+    int status = cli_conversion_open(&conversion, &arguments,
+                                     &(cli_request){"dequantizing", force, adapter != NULL, NULL});
     if (status == EXIT_SUCCESS)
         status = dequantize(&conversion, dtype < 0 ? 0 : dtypes[dtype], adapter, arguments.json);
     cli_conversion_close(&conversion);

@@ -1,7 +1,7 @@
 #include <math.h>
 
 #include "checkpoint/convert/row_reader.h"
-#include "checkpoint/model/architecture.h"
+#include "checkpoint/model/expert_matrices.h"
 
 static bool holds_weights(const kbit_checkpoint *model, const stored_tensor *tensor) {
     return tensor->module >= 0 ? model->modules[tensor->module].codes == tensor
@@ -16,8 +16,11 @@ static const stored_tensor *find_counterpart(const kbit_checkpoint *model,
         return found;
     module_paths paths;
     module_paths_of(model->architecture ? model : original, tensor, &paths);
-    return model_tensor_beside(original, paths.forms[1], strlen(paths.forms[1]),
-                               ends_with(tensor->name, WEIGHT_SUFFIX) ? WEIGHT_SUFFIX : "");
+    found = model_tensor_beside(original, paths.forms[1], strlen(paths.forms[1]),
+                                ends_with(tensor->name, WEIGHT_SUFFIX) ? WEIGHT_SUFFIX : "");
+    const architecture *known = original->architecture;
+    return !found && known && is_module_listed(known->heads, &paths) ? tied_embeddings(original)
+                                                                     : found;
 }
 
 static kbit_status add_errors(const row_reader *readers, float *const *values,
@@ -66,6 +69,9 @@ kbit_status kbit_checkpoint_compare(const kbit_checkpoint *checkpoint, int64_t t
         return FAIL(KBIT_ERROR_ARGUMENT, "tensor '%s' is not floating-point, nor a module's codes",
                     ours->name);
     const stored_tensor *theirs = find_counterpart(checkpoint, ours, original);
+    expert_matrix part;
+    if (!theirs && find_expert_matrix(original, ours, &part))
+        theirs = &part.tensor;
     if (!theirs || !holds_weights(original, theirs))
         return MALFORMED("%s has no weights named '%s': is it the same model?", original->path,
                          ours->name);

@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "checkpoint/convert/conversion.h"
+#include "checkpoint/convert/dense_view.h"
 #include "checkpoint/convert/lora.h"
 #include "checkpoint/convert/row_reader.h"
 #include "checkpoint/convert/transpose.h"
@@ -196,13 +197,18 @@ static json_t *make_config_changes(const kbit_checkpoint *source, kbit_dtype dty
     return NULL;
 }
 
+/* Other libraries' formats are decoded on the way in. */
+static kbit_status unpack_source(conversion *job, dense_view *view) {
+    const char *method = model_quant_method(job->source);
+    if (!*method || same_text(method, "bitsandbytes"))
+        return KBIT_OK;
+    TRY(dense_view_open(view, job->source, job->device));
+    job->source = &view->model;
+    return KBIT_OK;
+}
+
 static kbit_status check_source(const kbit_checkpoint *source, bool merging) {
-    const json_t *settings = json_object_get(source->config, QUANTIZATION_KEY);
-    const char *method = json_text_of(settings, "quant_method");
-    if (*method && !same_text(method, "bitsandbytes"))
-        return FAIL(KBIT_ERROR_UNSUPPORTED, "%s is quantized with '%s', not with bitsandbytes",
-                    source->path, method);
-    if (source->module_count || merging)
+    if (source->module_count || source->is_unpacked || merging)
         return KBIT_OK;
     return MALFORMED("%s is not quantized: it has no 4-bit or int8 module", source->path);
 }
@@ -234,11 +240,15 @@ kbit_status kbit_checkpoint_dequantize(const kbit_checkpoint *source, kbit_devic
                       .declare = declare_tensor,
                       .write = write_tensor,
                       .state = &settings};
-    kbit_status status = plan(&job, &settings);
+    dense_view view = {0};
+    kbit_status status = unpack_source(&job, &view);
+    if (status == KBIT_OK)
+        status = plan(&job, &settings);
     if (status == KBIT_OK)
         status = conversion_run(&job, destination);
     if (status == KBIT_OK && settings.options.merged_count)
         *settings.options.merged_count = settings.adapter.merged_count;
+    dense_view_close(&view);
     json_decref(job.config_changes);
     lora_close(&settings.adapter);
     return status;

@@ -2,14 +2,20 @@
 #include <math.h>
 
 #include "checkpoint/convert/conversion.h"
+#include "checkpoint/convert/head.h"
 #include "checkpoint/convert/selection.h"
+#include "checkpoint/convert/skip_list.h"
 #include "checkpoint/convert/transpose.h"
 #include "checkpoint/model/device.h"
+#include "checkpoint/model/expert_matrices.h"
 #include "checkpoint/schemes/bnb4.h"
 #include "checkpoint/schemes/bnb8.h"
 #include "checkpoint/schemes/config.h"
 
-enum { DEFAULT_BLOCK_SIZE = 64 };
+enum {
+    DEFAULT_BLOCK_SIZE = 64,
+    ALL_FLAGS = KBIT_QUANTIZE_PLAIN_SCALES | KBIT_QUANTIZE_EXPERTS | KBIT_QUANTIZE_HEAD
+};
 static const double INT8_OUTLIER_THRESHOLD = 6.0;
 
 /* No f32 prints longer. The header fixes a state's length before its offset is known. */
@@ -29,21 +35,41 @@ typedef struct {
     int64_t n, k, blocks, nested_blocks;
 } matrix;
 
-static bool matrix_of(const conversion *job, const stored_tensor *tensor, matrix *weights) {
+typedef kbit_status (*matrix_step)(conversion *job, const matrix *weights);
+
+static kbit_choice choice_of(const conversion *job, const stored_tensor *tensor) {
     const quantizer *settings = job->state;
-    const kbit_choice choice = settings->choices[tensor - job->source->tensors];
-    if (!is_quantized_choice(choice))
-        return false;
-    const bool transposed = choice == KBIT_CHOICE_CONV1D;
+    return settings->choices[tensor - job->source->tensors];
+}
+
+static matrix matrix_of(const conversion *job, const stored_tensor *tensor, bool transposed) {
+    const quantizer *settings = job->state;
     const int64_t blocks = ceil_div(tensor->count, settings->options.block_size);
-    *weights = (matrix){.settings = settings,
-                        .tensor = tensor,
-                        .transposed = transposed,
-                        .n = tensor->shape[transposed],
-                        .k = tensor->shape[!transposed],
-                        .blocks = blocks,
-                        .nested_blocks = ceil_div(blocks, KBIT_NESTED_BLOCK)};
-    return true;
+    return (matrix){.settings = settings,
+                    .tensor = tensor,
+                    .transposed = transposed,
+                    .n = tensor->shape[transposed],
+                    .k = tensor->shape[!transposed],
+                    .blocks = blocks,
+                    .nested_blocks = ceil_div(blocks, KBIT_NESTED_BLOCK)};
+}
+
+/* A chosen tensor is one matrix, or a stack of experts. */
+static kbit_status each_matrix(conversion *job, const stored_tensor *tensor, matrix_step step) {
+    stack_layout stack;
+    if (!stack_layout_of(job->source, tensor, &stack)) {
+        const matrix weights = matrix_of(job, tensor, choice_of(job, tensor) == KBIT_CHOICE_CONV1D);
+        return step(job, &weights);
+    }
+    for (int64_t i = 0; i < stack.count; i++) {
+        expert_matrix part;
+        expert_matrix_at(job->source, &stack, i, &part);
+        const matrix weights = matrix_of(job, &part.tensor, false);
+        TRY(step(job, &weights));
+        if (job->writer.started)
+            TRY(conversion_progress(job, tensor->name, (i + 1) * part.tensor.bytes));
+    }
+    return KBIT_OK;
 }
 
 static void add_state(text_buffer *text, const matrix *weights, double offset) {
@@ -105,11 +131,11 @@ static kbit_status declare8(conversion *job, const matrix *weights) {
 }
 
 static kbit_status declare_tensor(conversion *job, const stored_tensor *tensor) {
-    matrix weights;
-    if (!matrix_of(job, tensor, &weights))
+    const quantizer *settings = job->state;
+    if (!is_quantized_choice(choice_of(job, tensor)))
         return shard_writer_declare_copy(&job->writer, tensor);
-    return weights.settings->options.format == KBIT_FORMAT_INT8 ? declare8(job, &weights)
-                                                                : declare4(job, &weights);
+    return each_matrix(job, tensor,
+                       settings->options.format == KBIT_FORMAT_INT8 ? declare8 : declare4);
 }
 
 static kbit_status refuse_nonfinite(const conversion *job, const stored_tensor *tensor) {
@@ -222,28 +248,29 @@ static kbit_status load_matrix(const conversion *job, const matrix *weights, dev
     return status;
 }
 
-static kbit_status write_tensor(conversion *job, const stored_tensor *tensor) {
-    matrix weights;
-    if (!matrix_of(job, tensor, &weights))
-        return conversion_copy_tensor(job, tensor);
+static kbit_status write_matrix(conversion *job, const matrix *weights) {
     device_pool pool = {.device = job->device};
     const void *input;
-    kbit_status status = load_matrix(job, &weights, &pool, &input);
+    kbit_status status = load_matrix(job, weights, &pool, &input);
     if (status == KBIT_OK)
-        status = weights.settings->options.format == KBIT_FORMAT_INT8
-                     ? write8(job, &weights, input, &pool)
-                     : write4(job, &weights, input, &pool);
+        status = weights->settings->options.format == KBIT_FORMAT_INT8
+                     ? write8(job, weights, input, &pool)
+                     : write4(job, weights, input, &pool);
     device_pool_release(&pool);
     return status;
 }
 
+static kbit_status write_tensor(conversion *job, const stored_tensor *tensor) {
+    return is_quantized_choice(choice_of(job, tensor)) ? each_matrix(job, tensor, write_matrix)
+                                                       : conversion_copy_tensor(job, tensor);
+}
+
 /* With int8 the 4-bit keys hold transformers' defaults, as they do in the files that it writes. */
-static json_t *make_config_changes(const kbit_checkpoint *source, const quantizer *settings,
-                                   json_t *skip_list) {
+static json_t *make_config(const kbit_checkpoint *source, const quantizer *settings,
+                           json_t *skip_list) {
     const bool int8 = settings->options.format == KBIT_FORMAT_INT8;
     // clang-format off
-    return json_pack("{s:{s:b, s:b, s:s, s:s, s:s, s:b, s:b, s:b, s:O, s:f, s:b, s:b, s:s}}",
-        QUANTIZATION_KEY,
+    return json_pack("{s:b, s:b, s:s, s:s, s:s, s:b, s:b, s:b, s:O, s:f, s:b, s:b, s:s}",
         "_load_in_4bit", !int8,
         "_load_in_8bit", int8,
         "bnb_4bit_compute_dtype", dtype_torch_name(int8 ? KBIT_F32 : source->dtype),
@@ -266,13 +293,18 @@ static kbit_status take_options(quantizer *settings, const kbit_quantize_options
         TRY(struct_read(options, sizeof *options, given, "kbit_quantize_options"));
     if (!options->format)
         options->format = KBIT_FORMAT_NF4;
-    if (!kbit_format_name(options->format) || options->flags & ~KBIT_QUANTIZE_PLAIN_SCALES)
+    if (!kbit_format_name(options->format) || options->flags & ~ALL_FLAGS)
         return FAIL(KBIT_ERROR_ARGUMENT, "format %d or flags %#x are unknown", options->format,
                     options->flags);
     if (options->skip_count < 0 || (options->skip_count && !options->skip))
         return FAIL(KBIT_ERROR_ARGUMENT, "skip_count is %lld, but `skip` is no such list",
                     (long long)options->skip_count);
+    if (options->include_count < 0 || (options->include_count && !options->include))
+        return FAIL(KBIT_ERROR_ARGUMENT, "include_count is %lld, but `include` is no such list",
+                    (long long)options->include_count);
     const bool int8 = options->format == KBIT_FORMAT_INT8;
+    if (int8 && options->flags & KBIT_QUANTIZE_EXPERTS)
+        return FAIL(KBIT_ERROR_ARGUMENT, "experts are quantized to 4 bits, not to int8");
     if (int8 && options->block_size)
         return FAIL(KBIT_ERROR_ARGUMENT, "int8 has one scale for each row, so no block_size");
     if (!options->block_size)
@@ -284,27 +316,30 @@ static kbit_status take_options(quantizer *settings, const kbit_quantize_options
     return KBIT_OK;
 }
 
-static kbit_status refuse_quantized(const kbit_checkpoint *source) {
-    if (source->module_count)
-        return MALFORMED(
-            "%s is already quantized: module '%s' is %s. Start from the original model",
-            source->path, source->modules->name, kbit_format_name(source->modules->format));
-    const json_t *settings = json_object_get(source->config, QUANTIZATION_KEY);
-    const char *method = json_text_of(settings, "quant_method");
-    if (json_object_size(settings) == 0 || same_text(method, "bitsandbytes"))
-        return KBIT_OK;
-    return MALFORMED("%s is already quantized: %s has a " QUANTIZATION_KEY " with quant_method "
-                     "'%s'. Start from the original model",
-                     source->path, CONFIG_NAME, method);
+/* Makes the job's source the view, where the model's own tensors will not do. */
+static kbit_status prepare_source(conversion *job, dense_view *view, bool with_head) {
+    if (!with_head && !*model_quant_method(job->source))
+        return refuse_stray_parts(job->source);
+    TRY(dense_view_open(view, job->source, job->device));
+    job->source = &view->model;
+    return with_head ? untie_head(view, job->config_changes) : KBIT_OK;
 }
 
-static kbit_status plan(conversion *job, quantizer *settings) {
+static kbit_status plan(conversion *job, quantizer *settings, dense_view *view) {
+    TRY(prepare_source(job, view, settings->options.flags & KBIT_QUANTIZE_HEAD));
+    settings->choices = calloc(job->source->tensor_count + 1, sizeof *settings->choices);
+    if (!settings->choices)
+        return OUT_OF_MEMORY();
     TRY(choose_tensors(job->source, &settings->options, settings->choices));
     json_t *skip_list;
-    const kbit_status status = make_skip_list(job->source, settings->choices, &skip_list);
-    job->config_changes = make_config_changes(job->source, settings, skip_list);
+    kbit_status status =
+        make_skip_list(job->source, &settings->options, settings->choices, &skip_list);
+    if (status == KBIT_OK &&
+        json_object_set_new(job->config_changes, QUANTIZATION_KEY,
+                            make_config(job->source, settings, skip_list)) != 0)
+        status = OUT_OF_MEMORY();
     json_decref(skip_list);
-    return status == KBIT_OK && !job->config_changes ? OUT_OF_MEMORY() : status;
+    return status;
 }
 
 kbit_status kbit_checkpoint_quantize(const kbit_checkpoint *source, kbit_device *device,
@@ -314,17 +349,18 @@ kbit_status kbit_checkpoint_quantize(const kbit_checkpoint *source, kbit_device 
     REQUIRE(device);
     quantizer settings = {0};
     TRY(take_options(&settings, options));
-    TRY(refuse_quantized(source));
     conversion job = {.source = source,
                       .device = device,
                       .declare = declare_tensor,
                       .write = write_tensor,
                       .state = &settings,
+                      .config_changes = json_object(),
                       .mark_conv1d = source->has_conv1d && !source->architecture};
-    settings.choices = calloc(source->tensor_count + 1, sizeof *settings.choices);
-    kbit_status status = settings.choices ? plan(&job, &settings) : OUT_OF_MEMORY();
+    dense_view view = {0};
+    kbit_status status = job.config_changes ? plan(&job, &settings, &view) : OUT_OF_MEMORY();
     if (status == KBIT_OK)
         status = conversion_run(&job, destination);
+    dense_view_close(&view);
     json_decref(job.config_changes);
     free(settings.choices);
     return status;

@@ -1,10 +1,6 @@
 #include "checkpoint/convert/selection.h"
 
-#include <stdio.h>
-
-#include "checkpoint/model/architecture.h"
-
-#define REGEX_OPERATORS "\\^$*+?()[]{}|"
+#include "checkpoint/model/expert_matrices.h"
 
 const char *kbit_choice_name(kbit_choice choice) {
     static const char *const names[] = {
@@ -17,6 +13,8 @@ const char *kbit_choice_name(kbit_choice choice) {
         [KBIT_CHOICE_ROUTER] = "router",
         [KBIT_CHOICE_SKIPPED] = "skipped",
         [KBIT_CHOICE_OTHER] = "other",
+        [KBIT_CHOICE_DOUBTFUL] = "doubtful",
+        [KBIT_CHOICE_EXPERT_LINEAR] = "expert-linear",
     };
     return (size_t)choice < COUNT_OF(names) ? names[choice] : NULL;
 }
@@ -34,33 +32,167 @@ static bool has_parts(const char *path, const char *parts) {
     return false;
 }
 
-static kbit_status apply_skip(const kbit_checkpoint *model, const char *skip,
-                              kbit_choice *choices) {
-    REQUIRE(skip);
-    bool matched = same_text(model_head_paths(model), skip) || same_text("lm_head", skip);
-    for (size_t i = 0; i < model->tensor_count; i++) {
-        module_paths paths;
-        module_paths_of(model, &model->tensors[i], &paths);
-        if (!has_parts(paths.forms[0], skip) && !has_parts(paths.forms[1], skip))
-            continue;
-        matched = true;
-        if (is_quantized_choice(choices[i]))
-            choices[i] = KBIT_CHOICE_SKIPPED;
-    }
-    if (matched)
-        return KBIT_OK;
-    return FAIL(KBIT_ERROR_ARGUMENT,
-                "%s has no module '%s' to skip: give whole parts of a path, such as "
-                "model.layers.1 or down_proj",
-                model->path, skip);
+static bool is_named(const kbit_checkpoint *model, const stored_tensor *tensor, const char *parts) {
+    module_paths paths;
+    module_paths_of(model, tensor, &paths);
+    return has_parts(paths.forms[0], parts) || has_parts(paths.forms[1], parts);
 }
 
-kbit_status choose_tensors(const kbit_checkpoint *model, const kbit_quantize_options *options,
-                           kbit_choice *choices) {
+bool names_a_module(const kbit_checkpoint *model, const char *parts) {
     for (size_t i = 0; i < model->tensor_count; i++)
-        choices[i] = model->tensors[i].rank < 2 ? 0 : default_choice(model, &model->tensors[i]);
-    for (int64_t i = 0; i < options->skip_count; i++)
-        TRY(apply_skip(model, options->skip[i], choices));
+        if (is_named(model, &model->tensors[i], parts))
+            return true;
+    return same_text(model_head_paths(model), parts) || same_text("lm_head", parts);
+}
+
+static kbit_status check_named(const kbit_checkpoint *model, const char *parts, const char *verb) {
+    REQUIRE(parts);
+    if (names_a_module(model, parts))
+        return KBIT_OK;
+    return FAIL(KBIT_ERROR_ARGUMENT,
+                "%s has no module '%s' to %s: give whole parts of a path, such as "
+                "model.layers.1 or down_proj",
+                model->path, parts, verb);
+}
+
+static kbit_status apply_skip(const kbit_checkpoint *model, const char *skip,
+                              kbit_choice *choices) {
+    TRY(check_named(model, skip, "skip"));
+    for (size_t i = 0; i < model->tensor_count; i++)
+        if ((is_quantized_choice(choices[i]) || choices[i] == KBIT_CHOICE_DOUBTFUL) &&
+            is_named(model, &model->tensors[i], skip))
+            choices[i] = KBIT_CHOICE_SKIPPED;
+    return KBIT_OK;
+}
+
+static kbit_status apply_include(const kbit_checkpoint *model, const char *include,
+                                 kbit_choice *choices) {
+    TRY(check_named(model, include, "include"));
+    bool any = false;
+    for (size_t i = 0; i < model->tensor_count; i++) {
+        if (!is_named(model, &model->tensors[i], include))
+            continue;
+        if (choices[i] == KBIT_CHOICE_DOUBTFUL)
+            choices[i] = KBIT_CHOICE_LINEAR;
+        any = any || is_quantized_choice(choices[i]);
+    }
+    return any ? KBIT_OK
+               : FAIL(KBIT_ERROR_ARGUMENT,
+                      "%s: '%s' cannot be included, since it is no layer in doubt; --head "
+                      "quantizes the head, and --experts the experts",
+                      model->path, include);
+}
+
+static bool fits_4bit_experts(const kbit_checkpoint *model, const stored_tensor *tensor,
+                              int64_t block_size) {
+    char path[MODULE_PATH_BYTES];
+    stack_layout stack;
+    if (!*experts_layout(model) || !experts_path(tensor, path))
+        return false;
+    if (tensor->rank == 2)
+        return tensor->dtype && tensor->count > 0 && tensor->count % block_size == 0;
+    return stack_layout_of(model, tensor, &stack) && stack.n * stack.k % block_size == 0;
+}
+
+static kbit_choice first_choice(const kbit_checkpoint *model, const kbit_quantize_options *options,
+                                const stored_tensor *tensor) {
+    const kbit_choice choice = default_choice(model, tensor);
+    if (choice == KBIT_CHOICE_EXPERTS && options->flags & KBIT_QUANTIZE_EXPERTS)
+        return fits_4bit_experts(model, tensor, options->block_size) ? KBIT_CHOICE_EXPERT_LINEAR
+                                                                     : choice;
+    if (choice == KBIT_CHOICE_HEAD && options->flags & KBIT_QUANTIZE_HEAD)
+        return is_output_head(model, tensor) ? KBIT_CHOICE_LINEAR : choice;
+    if (!is_quantized_choice(choice) || options->format != KBIT_FORMAT_INT8 || !model->architecture)
+        return choice;
+    module_paths paths;
+    module_paths_of(model, tensor, &paths);
+    return is_module_listed(model->architecture->dense_in_int8, &paths) ? KBIT_CHOICE_OTHER
+                                                                        : choice;
+}
+
+/* Gives `choice` to the quantized matrices of the layer whose experts are at `path`. They lie
+ * about tensor `number`, since the tensors are sorted. */
+static void leave_experts_dense(const kbit_checkpoint *model, const char *path, size_t number,
+                                kbit_choice *choices) {
+    const size_t stem = length_without(path, "experts");
+    size_t i = number;
+    while (i > 0 && strncmp(model->tensors[i - 1].name, path, stem) == 0)
+        i--;
+    for (; i < model->tensor_count && strncmp(model->tensors[i].name, path, stem) == 0; i++)
+        if (choices[i] == KBIT_CHOICE_EXPERT_LINEAR)
+            choices[i] = choices[number];
+}
+
+/* A layer's experts are multiplied as one, so they are all quantized or all dense. */
+static void keep_experts_together(const kbit_checkpoint *model, kbit_choice *choices) {
+    char done[MODULE_PATH_BYTES] = "";
+    for (size_t i = 0; i < model->tensor_count; i++) {
+        char path[MODULE_PATH_BYTES];
+        if ((choices[i] != KBIT_CHOICE_EXPERTS && choices[i] != KBIT_CHOICE_SKIPPED) ||
+            !experts_path(&model->tensors[i], path) || same_text(path, done))
+            continue;
+        leave_experts_dense(model, path, i, choices);
+        memcpy(done, path, sizeof done);
+    }
+}
+
+/* diffusers applies a listed path to every module of that name, and to all below such a one. */
+static void follow_diffusers_list(const kbit_checkpoint *model, kbit_choice *choices) {
+    for (size_t i = 0; i < model->tensor_count; i++) {
+        const stored_tensor *dense = &model->tensors[i];
+        const bool is_listed =
+            choices[i] == KBIT_CHOICE_SKIPPED || choices[i] == KBIT_CHOICE_DOUBTFUL ||
+            (!model->architecture && dense->rank == 2 && !is_quantized_choice(choices[i]));
+        if (!is_listed || strpbrk(dense->name, "0123456789"))
+            continue;
+        module_paths paths;
+        module_paths_of(model, dense, &paths);
+        const char *entry = paths.forms[0];
+        for (size_t j = 0; j < model->tensor_count; j++) {
+            const char *name = model->tensors[j].name;
+            const char *at = is_quantized_choice(choices[j]) && *entry ? strstr(name, entry) : NULL;
+            for (; at; at = strstr(at + 1, entry)) {
+                const char *rest = at + strlen(entry);
+                const bool is_own_name = !strchr(entry, '.') && at > name && at[-1] == '.';
+                if (same_text(rest, WEIGHT_SUFFIX) ? is_own_name : *rest == '.')
+                    choices[j] = KBIT_CHOICE_SKIPPED;
+            }
+        }
+    }
+}
+
+/* Where experts are stacked when they are dense, the separate ones of a 4-bit model would not load.
+ */
+static kbit_status refuse_loose_experts(const kbit_checkpoint *model, const kbit_choice *choices) {
+    for (size_t i = 0; model->is_unpacked && *experts_layout(model) && i < model->tensor_count;
+         i++) {
+        const stored_tensor *tensor = &model->tensors[i];
+        char path[MODULE_PATH_BYTES];
+        if (!is_quantized_choice(choices[i]) && experts_path(tensor, path) &&
+            is_undescribed(model, tensor))
+            return FAIL(KBIT_ERROR_UNSUPPORTED,
+                        "%s: '%s' would not load as a dense matrix: quantize all experts with "
+                        "--experts, or run `kbit dequantize` first",
+                        model->path, tensor->name);
+    }
+    return KBIT_OK;
+}
+
+static kbit_status refuse_empty_choice(const kbit_checkpoint *model, const kbit_choice *choices) {
+    for (size_t i = 0; i < model->tensor_count; i++)
+        if (choices[i] == KBIT_CHOICE_DOUBTFUL)
+            return MALFORMED(
+                "%s has nothing that is known to be a linear layer; if '%s' and others "
+                "are, name them with --include",
+                model->path, model->tensors[i].name);
+    return MALFORMED("%s has nothing to quantize: no f32, f16 or bf16 matrix named *" WEIGHT_SUFFIX
+                     " is left that could be a linear layer",
+                     model->path);
+}
+
+static kbit_status report_choices(const kbit_checkpoint *model,
+                                  const kbit_quantize_options *options,
+                                  const kbit_choice *choices) {
     bool any = false;
     for (size_t i = 0; i < model->tensor_count; i++) {
         any = any || is_quantized_choice(choices[i]);
@@ -70,105 +202,25 @@ kbit_status choose_tensors(const kbit_checkpoint *model, const kbit_quantize_opt
         TRY(kbit_checkpoint_get_tensor(model, (int64_t)i, &info));
         options->choice(options->user, &info, choices[i]);
     }
-    if (any)
-        return KBIT_OK;
-    return MALFORMED("%s has nothing to quantize: no f32, f16 or bf16 matrix named *" WEIGHT_SUFFIX
-                     " is left that could be a linear layer",
-                     model->path);
+    return any ? KBIT_OK : refuse_empty_choice(model, choices);
 }
 
-/* Whether transformers would quantize this dense module, or might, unless told otherwise. */
-static bool departs_from_defaults(const kbit_checkpoint *model, const stored_tensor *tensor,
-                                  kbit_choice choice) {
-    if (tensor->rank != 2 || !ends_with(tensor->name, WEIGHT_SUFFIX) || is_quantized_choice(choice))
-        return false;
-    return !model->architecture || choice == KBIT_CHOICE_SKIPPED ||
-           (choice == KBIT_CHOICE_OTHER && (!tensor->dtype || tensor->count == 0));
-}
-
-/* The paths are keys; a value is true once the path is known to need anchoring. */
-static kbit_status add_path(json_t *paths, const char *path) {
-    if (!*path)
-        return KBIT_OK;
-    const int result = json_object_set(paths, path, json_boolean(strpbrk(path, REGEX_OPERATORS)));
-    return result == 0 ? KBIT_OK : OUT_OF_MEMORY();
-}
-
-/* A tied head is in no file, but an explicit list must still name it. */
-static kbit_status add_head_paths(json_t *paths, const kbit_checkpoint *model) {
-    for (const char *word = model_head_paths(model); *word;) {
-        const int length = (int)strcspn(word, " ");
-        char path[MODULE_PATH_BYTES];
-        snprintf(path, sizeof path, "%.*s", length, word);
-        TRY(add_path(paths, path));
-        word += length + (word[length] == ' ');
-    }
-    return KBIT_OK;
-}
-
-/* transformers also applies an entry to every module whose path starts or ends with it. */
-static void mark_overlaps(json_t *paths, char *quantized) {
-    for (char *at = quantized; *at; at++) {
-        void *suffix = json_object_iter_at(paths, at);
-        const char kept = *at;
-        *at = '\0';
-        void *prefix = json_object_iter_at(paths, quantized);
-        *at = kept;
-        json_object_iter_set(paths, suffix, json_true());
-        json_object_iter_set(paths, prefix, json_true());
-    }
-}
-
-static json_t *anchored_pattern(const char *path) {
-    char pattern[2 * MODULE_PATH_BYTES];
-    char *at = pattern;
-    for (; *path; path++) {
-        if (strchr(REGEX_OPERATORS, *path))
-            *at++ = '\\';
-        *at++ = *path;
-    }
-    *at++ = '$';
-    return json_stringn(pattern, at - pattern);
-}
-
-static kbit_status list_dense_paths(const kbit_checkpoint *model, const kbit_choice *choices,
-                                    json_t *paths, json_t *list) {
-    TRY(add_head_paths(paths, model));
-    module_paths module;
-    for (size_t i = 0; i < model->tensor_count; i++) {
-        module_paths_of(model, &model->tensors[i], &module);
-        const bool departs = departs_from_defaults(model, &model->tensors[i], choices[i]);
-        if (departs || choices[i] == KBIT_CHOICE_HEAD || choices[i] == KBIT_CHOICE_FULL_PRECISION)
-            TRY(add_path(paths, module.forms[0]));
-        if (departs)
-            TRY(add_path(paths, module.forms[1]));
-    }
-    for (size_t i = 0; i < model->tensor_count; i++) {
-        module_paths_of(model, &model->tensors[i], &module);
-        for (int form = 0; is_quantized_choice(choices[i]) && form < MODULE_PATH_FORMS; form++)
-            mark_overlaps(paths, module.forms[form]);
-    }
-    const char *path;
-    json_t *anchor;
-    json_object_foreach(paths, path, anchor) {
-        if (json_array_append_new(list, json_is_true(anchor) ? anchored_pattern(path)
-                                                             : json_string(path)) != 0)
-            return OUT_OF_MEMORY();
-    }
-    return KBIT_OK;
-}
-
-kbit_status make_skip_list(const kbit_checkpoint *model, const kbit_choice *choices,
-                           json_t **list) {
-    bool needed = !model->architecture;
+kbit_status choose_tensors(const kbit_checkpoint *model, const kbit_quantize_options *options,
+                           kbit_choice *choices) {
     for (size_t i = 0; i < model->tensor_count; i++)
-        needed = needed || departs_from_defaults(model, &model->tensors[i], choices[i]);
-    *list = needed ? json_array() : json_null();
-    if (!needed)
-        return KBIT_OK;
-    json_t *paths = json_object();
-    const kbit_status status =
-        paths && *list ? list_dense_paths(model, choices, paths, *list) : OUT_OF_MEMORY();
-    json_decref(paths);
-    return status;
+        choices[i] =
+            model->tensors[i].rank < 2 ? 0 : first_choice(model, options, &model->tensors[i]);
+    const stored_tensor *last = spared_last_layer(model);
+    if (last)
+        choices[last - model->tensors] = KBIT_CHOICE_HEAD;
+    for (int64_t i = 0; i < options->include_count; i++)
+        TRY(apply_include(model, options->include[i], choices));
+    for (int64_t i = 0; i < options->skip_count; i++)
+        TRY(apply_skip(model, options->skip[i], choices));
+    if (options->flags & KBIT_QUANTIZE_EXPERTS)
+        keep_experts_together(model, choices);
+    if (is_diffusers_model(model))
+        follow_diffusers_list(model, choices);
+    TRY(refuse_loose_experts(model, choices));
+    return report_choices(model, options, choices);
 }

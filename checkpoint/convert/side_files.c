@@ -2,11 +2,13 @@
 
 #include "checkpoint/foreign.h"
 #include "checkpoint/model/stages.h"
+#include "checkpoint/schemes/packed.h"
 
 typedef struct {
     const kbit_checkpoint *source;
     staged_output *output;
     void *chunk;
+    bool is_pipeline;
 } side_copy;
 
 /* A folder or file of the source. */
@@ -64,7 +66,10 @@ static kbit_status copy_child(const side_copy *job, source_entry folder, const c
 static kbit_status copy_listed(const side_copy *job, source_entry folder,
                                const folder_listing *listing) {
     /* Any other folder with weights is an export, a training checkpoint or an earlier result. */
-    if (folder.depth == 1)
+    if (folder.depth == 1 && job->is_pipeline)
+        folder.with_weights = folder_listing_has(listing, CONFIG_NAME) &&
+                              !folder_listing_has(listing, PIPELINE_INDEX_NAME);
+    else if (folder.depth == 1)
         TRY(is_model_stage(job->source->path, folder.name, &folder.with_weights));
     for (size_t i = 0; folder.depth && !folder.with_weights && i < listing->count; i++)
         if (is_weights_name(listing->names[i]) || same_text(listing->names[i], PIPELINE_INDEX_NAME))
@@ -96,9 +101,22 @@ static bool is_rewritten(const kbit_checkpoint *source, source_entry entry) {
                    compare_shard_path);
 }
 
+static kbit_status is_in_output(const side_copy *job, source_entry entry, bool *is_there) {
+    char *path;
+    TRY(path_join(job->output->staged, entry.name, &path));
+    *is_there = path_kind_of(path) != PATH_MISSING;
+    free(path);
+    return KBIT_OK;
+}
+
 static kbit_status copy_entry(const side_copy *job, source_entry entry) {
-    if (is_rewritten(job->source, entry))
+    bool is_done = !job->is_pipeline && is_rewritten(job->source, entry);
+    if (job->is_pipeline && entry.depth == 1)
+        TRY(is_in_output(job, entry, &is_done));
+    if (is_done)
         return KBIT_OK;
+    if (job->source->is_unpacked && is_packed_settings_name(entry.name))
+        return leave_out(job, entry);
     const path_kind kind = path_kind_of(entry.path);
     /* Where transformers finds an adapter's settings, it demands the adapter's weights. */
     const bool is_other_model =
@@ -110,12 +128,20 @@ static kbit_status copy_entry(const side_copy *job, source_entry entry) {
     /* .git, .cache, and the new or old output if it lies inside the source. */
     if (path_name(entry.path)[0] == '.' || path_contains(job->output->path, entry.path))
         return KBIT_OK;
-    if (path_is_link(entry.path) || entry.depth > MAX_FOLDER_DEPTH)
+    /* Pipelines are often put together from links to the parts of others. */
+    const bool is_part = job->is_pipeline && entry.depth == 1;
+    if ((path_is_link(entry.path) && !is_part) || entry.depth > MAX_FOLDER_DEPTH)
         return leave_out(job, entry);
     return copy_folder(job, entry);
 }
 
 kbit_status copy_side_files(const kbit_checkpoint *source, staged_output *output, void *chunk) {
-    return copy_folder(&(side_copy){source, output, chunk},
+    return copy_folder(&(side_copy){source, output, chunk, false},
                        (source_entry){.path = source->path, .name = ""});
+}
+
+kbit_status copy_rest_of_pipeline(const kbit_checkpoint *folder, staged_output *output,
+                                  void *chunk) {
+    return copy_folder(&(side_copy){folder, output, chunk, true},
+                       (source_entry){.path = folder->path, .name = ""});
 }

@@ -8,4 +8,8 @@
 /* `chunk` is CHUNK_BYTES of scratch. */
 kbit_status copy_side_files(const kbit_checkpoint *source, staged_output *output, void *chunk);
 
+/* Copies what the output does not have yet, with the weights of the pipeline's parts. */
+kbit_status copy_rest_of_pipeline(const kbit_checkpoint *folder, staged_output *output,
+                                  void *chunk);
+
 #endif

@@ -1,25 +1,10 @@
 #include "checkpoint/convert/transpose.h"
 
-/* Rows that move together, so that whole cache lines are written. */
-enum { BAND_ROWS = 32 };
-
-static inline void transpose_sized(char *dst, int64_t dst_columns, const char *src, int64_t rows,
-                                   int64_t columns, size_t size) {
-    for (int64_t band = 0; band < rows; band += BAND_ROWS) {
-        const int64_t end = (int64_t)smaller(rows, band + BAND_ROWS);
-        for (int64_t column = 0; column < columns; column++)
-            for (int64_t row = band; row < end; row++)
-                memcpy(dst + (column * dst_columns + row) * size,
-                       src + (row * columns + column) * size, size);
-    }
-}
+#include "checkpoint/model/derived.h"
 
 void transpose_values(void *dst, int64_t dst_columns, const void *src, int64_t rows,
                       int64_t columns, kbit_dtype dtype) {
-    if (dtype == KBIT_F32)
-        transpose_sized(dst, dst_columns, src, rows, columns, sizeof(float));
-    else
-        transpose_sized(dst, dst_columns, src, rows, columns, sizeof(uint16_t));
+    transpose_window(dst, dst_columns, src, columns, rows, columns, dtype);
 }
 
 kbit_status read_transposed(const kbit_checkpoint *model, const stored_tensor *matrix,

@@ -1,9 +1,11 @@
-/* These facts are transformers 5's. tests/interop checks every model type here against it. */
 #include "checkpoint/model/architecture.h"
 
 #include <ctype.h>
 #include <stdio.h>
 
+#include "checkpoint/model/path_template.h"
+
+/* For the matrices that no description has. */
 #define EMBEDDINGS                                                                                 \
     "embed_tokens embed_positions embed_in wte wpe shared word_embeddings position_embeddings "    \
     "position_embedding token_type_embeddings tok_embeddings tokens_embed positions_embed "        \
@@ -11,68 +13,35 @@
 #define HEADS "lm_head embed_out score"
 #define ROUTERS "gate router"
 #define CONV1D_LAYERS "c_attn q_attn c_proj c_fc"
-
-/* torch's own attention layer, which transformers does not replace. */
-#define BUILT_IN_LAYERS "head.attention.out_proj"
-
-/* Only where the architecture is unknown. Leaving a linear layer dense by mistake does no harm. */
 #define LIKELY_HEADS "lm_head lm_head.decoder predictions.decoder proj_out output_projection"
 
-static const prefix_change llava_renames[] = {
-    {"language_model.model.", "model.language_model."},
-    {"vision_tower.vision_model.", "model.vision_tower."},
-    {0},
-};
-
-static const prefix_change qwen_vl_renames[] = {{"model.layers.", "model.language_model.layers."},
-                                                {0}};
-
-static const architecture architectures[] = {
-    {.model_types = "llama mistral mixtral qwen2 qwen2_moe qwen3 qwen3_moe gemma gemma2 "
-                    "gemma3_text phi phi3 olmo2 olmo3 olmoe granite cohere starcoder2 stablelm "
-                    "smollm3 deepseek_v3 gpt_oss glm4 opt bart mbart marian",
-     .base_prefix = "model."},
-    {.model_types = "gemma3 llava", .base_prefix = "model.", .renames = llava_renames},
-    {.model_types = "qwen2_vl qwen2_5_vl", .base_prefix = "model.", .renames = qwen_vl_renames},
-    {.model_types = "gpt2 openai-gpt", .base_prefix = "transformer.", .has_conv1d = true},
-    {.model_types = "gpt_bigcode gpt_neo gptj bloom mpt", .base_prefix = "transformer."},
-    {.model_types = "gpt_neox", .base_prefix = "gpt_neox."},
-    {.model_types = "t5 mt5 umt5", .base_prefix = "transformer.", .full_precision = "wo"},
-    {.model_types = "whisper", .base_prefix = "model.", .head = "proj_out"},
-    {.model_types = "bert", .base_prefix = "bert.", .head = "cls.predictions.decoder"},
-    {.model_types = "deberta-v2", .base_prefix = "deberta.", .head = "cls.predictions.decoder"},
-    {.model_types = "roberta xlm-roberta", .base_prefix = "roberta.", .head = "lm_head.decoder"},
-    {.model_types = "mpnet", .base_prefix = "mpnet.", .head = "lm_head.decoder"},
-    {.model_types = "distilbert", .base_prefix = "distilbert.", .head = "vocab_projector"},
-    {.model_types = "electra", .base_prefix = "electra.", .head = "generator_lm_head"},
-    {.model_types = "modernbert", .base_prefix = "model.", .head = "decoder"},
-};
-
-/* Whether the first `length` bytes of `path` end with whole parts that are one of the words. */
-static bool is_listed(const char *words, const char *path, size_t length) {
-    while (words && *words) {
-        const size_t size = strcspn(words, " ");
-        if (size <= length && memcmp(words, path + length - size, size) == 0 &&
-            (size == length || path[length - size - 1] == '.'))
-            return true;
-        words += size + (words[size] == ' ');
-    }
-    return false;
+static text_span module_path(const stored_tensor *weight) {
+    return (text_span){weight->name, weight->name + length_without(weight->name, WEIGHT_SUFFIX)};
 }
 
-static bool is_weight_of(const char *words, const stored_tensor *tensor) {
-    return ends_with(tensor->name, WEIGHT_SUFFIX) &&
-           is_listed(words, tensor->name, length_without(tensor->name, WEIGHT_SUFFIX));
+static bool is_weight_of(const char *endings, const stored_tensor *tensor) {
+    return ends_with(tensor->name, WEIGHT_SUFFIX) && ending_fit(endings, module_path(tensor));
+}
+
+static const stored_tensor *bias_of(const kbit_checkpoint *model, const stored_tensor *weight) {
+    return model_tensor_beside(model, weight->name, length_without(weight->name, WEIGHT_SUFFIX),
+                               BIAS_SUFFIX);
 }
 
 /* Whether the module's bias, if it has one, could belong to outputs along that axis. */
 static bool bias_fits(const kbit_checkpoint *model, const stored_tensor *weight, int axis) {
-    const stored_tensor *bias = model_tensor_beside(
-        model, weight->name, length_without(weight->name, WEIGHT_SUFFIX), BIAS_SUFFIX);
+    const stored_tensor *bias = bias_of(model, weight);
     return !bias || (bias->dtype && bias->count == weight->shape[axis]);
 }
 
-static bool looks_like_conv1d_model(const kbit_checkpoint *model) {
+static bool has_conv1d(const kbit_checkpoint *model) {
+    const architecture *known = model->architecture;
+    if (known) {
+        bool found = json_object_get(known->kinds, "conv1d");
+        for (size_t i = 0; i < known->inner_count; i++)
+            found = found || json_object_get(json_object_get(known->inner[i], "kinds"), "conv1d");
+        return found;
+    }
     for (size_t i = 0; i < model->tensor_count; i++) {
         const stored_tensor *tensor = &model->tensors[i];
         if (tensor->rank == 2 && is_weight_of(CONV1D_LAYERS, tensor) &&
@@ -82,78 +51,239 @@ static bool looks_like_conv1d_model(const kbit_checkpoint *model) {
     return json_object_get(model->metadata, CONV1D_METADATA_KEY) != NULL;
 }
 
-void model_identify_architecture(kbit_checkpoint *model) {
-    const char *type = json_text_of(model->config, "model_type");
-    for (size_t i = 0; i < COUNT_OF(architectures); i++)
-        if (is_listed(architectures[i].model_types, type, strlen(type)))
-            model->architecture = &architectures[i];
-    model->has_conv1d =
-        model->architecture ? model->architecture->has_conv1d : looks_like_conv1d_model(model);
+kbit_status model_identify_architecture(kbit_checkpoint *model) {
+    TRY(model_look_up_architecture(model));
+    model->has_conv1d = has_conv1d(model);
+    return KBIT_OK;
+}
+
+kbit_status kbit_checkpoint_describe(kbit_checkpoint *checkpoint, const char *description) {
+    REQUIRE(checkpoint);
+    REQUIRE(description);
+    const json_text text = {.label = "the description", .all = span_of(description)};
+    json_t *decoded;
+    TRY(json_text_decode(&text, text.all, &decoded));
+    if (!json_is_object(json_object_get(decoded, "kinds"))) {
+        json_decref(decoded);
+        return MALFORMED("the description of %s has no kinds", checkpoint->path);
+    }
+    TRY(model_set_description(checkpoint, decoded));
+    checkpoint->has_conv1d = has_conv1d(checkpoint);
+    return KBIT_OK;
+}
+
+kbit_status kbit_checkpoint_count_guesses(const kbit_checkpoint *checkpoint, int64_t *count) {
+    REQUIRE(checkpoint);
+    REQUIRE(count);
+    const architecture *known = checkpoint->architecture;
+    const bool is_other_class = known && names_a_class(checkpoint) && !known->is_for_class;
+    *count = 0;
+    for (size_t i = 0; i < checkpoint->tensor_count; i++) {
+        const stored_tensor *tensor = &checkpoint->tensors[i];
+        *count += is_other_class ? tensor->rank == 2 : is_undescribed(checkpoint, tensor);
+    }
+    return KBIT_OK;
 }
 
 const char *model_head_paths(const kbit_checkpoint *model) {
-    if (!model->architecture)
-        return LIKELY_HEADS;
-    return model->architecture->head ? model->architecture->head : "lm_head";
-}
-
-static prefix_change change_for(const architecture *known, const char *path) {
-    for (const prefix_change *change = known->renames; change && change->stored; change++)
-        if (starts_with(path, change->stored))
-            return *change;
-    return starts_with(path, known->base_prefix) ? (prefix_change){known->base_prefix, ""}
-                                                 : (prefix_change){"", known->base_prefix};
+    if (model->architecture)
+        return model->architecture->usual_heads;
+    return is_diffusers_model(model) ? "" : LIKELY_HEADS;
 }
 
 void module_paths_of(const kbit_checkpoint *model, const stored_tensor *weight,
                      module_paths *paths) {
-    const int length = (int)length_without(weight->name, WEIGHT_SUFFIX);
-    snprintf(paths->forms[0], MODULE_PATH_BYTES, "%.*s", length, weight->name);
-    paths->forms[1][0] = '\0';
-    if (!model->architecture)
+    const architecture *known = model->architecture;
+    char *stored = paths->forms[0];
+    char *other = paths->forms[1];
+    snprintf(stored, MODULE_PATH_BYTES, "%.*s", (int)length_without(weight->name, WEIGHT_SUFFIX),
+             weight->name);
+    paths->is_renamed = known && rename_path(known->renames, stored, other, MODULE_PATH_BYTES) &&
+                        !same_text(stored, other);
+    if (paths->is_renamed)
         return;
-    const prefix_change change = change_for(model->architecture, paths->forms[0]);
-    const int dropped = (int)strlen(change.stored);
-    snprintf(paths->forms[1], MODULE_PATH_BYTES, "%s%.*s", change.loaded, length - dropped,
-             weight->name + dropped);
+    const int length = (int)strlen(stored);
+    const int prefix = known ? (int)strlen(known->prefix) : 0;
+    if (prefix == 0)
+        *other = '\0';
+    else if (starts_with(stored, known->prefix) && stored[prefix] == '.')
+        snprintf(other, MODULE_PATH_BYTES, "%.*s", length - prefix - 1, weight->name + prefix + 1);
+    else
+        snprintf(other, MODULE_PATH_BYTES, "%s.%.*s", known->prefix, length, weight->name);
+}
+
+bool is_module_listed(const char *list, const module_paths *paths) {
+    return lists_path(list, paths->forms[1]) ||
+           (!paths->is_renamed && lists_path(list, paths->forms[0]));
+}
+
+static kbit_choice kind_in(const json_t *kinds, text_span path) {
+    static const struct {
+        const char *kind;
+        kbit_choice choice;
+    } choices[] = {
+        {"linear", KBIT_CHOICE_LINEAR},       {"conv1d", KBIT_CHOICE_CONV1D},
+        {"embedding", KBIT_CHOICE_EMBEDDING}, {"float32", KBIT_CHOICE_FULL_PRECISION},
+        {"experts", KBIT_CHOICE_EXPERTS},     {"router", KBIT_CHOICE_ROUTER},
+        {"other", KBIT_CHOICE_OTHER},
+    };
+    kbit_choice choice = 0;
+    size_t best = 0;
+    for (size_t i = 0; i < COUNT_OF(choices); i++) {
+        const size_t fit = ending_fit(json_text_of(kinds, choices[i].kind), path);
+        if (fit > best) {
+            best = fit;
+            choice = choices[i].choice;
+        }
+    }
+    return choice;
+}
+
+/* 0 if no description has the matrix. */
+static kbit_choice described_choice(const kbit_checkpoint *model, const stored_tensor *weight) {
+    const architecture *known = model->architecture;
+    if (!known || !ends_with(weight->name, WEIGHT_SUFFIX))
+        return 0;
+    module_paths paths;
+    module_paths_of(model, weight, &paths);
+    if (is_module_listed(known->heads, &paths) || is_module_listed(known->usual_heads, &paths))
+        return KBIT_CHOICE_HEAD;
+    if (is_module_listed(known->dense, &paths))
+        return KBIT_CHOICE_OTHER;
+    const text_span path = span_of(paths.forms[paths.is_renamed]);
+    kbit_choice choice = kind_in(known->kinds, path);
+    for (size_t i = 0; !choice && i < known->inner_count; i++)
+        choice = kind_in(json_object_get(known->inner[i], "kinds"), path);
+    return choice;
 }
 
 bool is_conv1d(const kbit_checkpoint *model, const stored_tensor *weight) {
     const int rank = weight->module >= 0 ? model->modules[weight->module].rank : weight->rank;
-    return model->has_conv1d && rank == 2 && is_weight_of(CONV1D_LAYERS, weight);
+    if (!model->has_conv1d || rank != 2)
+        return false;
+    const kbit_choice described = described_choice(model, weight);
+    return described ? described == KBIT_CHOICE_CONV1D : is_weight_of(CONV1D_LAYERS, weight);
 }
 
-static bool is_expert(const stored_tensor *tensor) {
+static bool is_named_as_expert(const stored_tensor *tensor) {
     if (tensor->rank == 3)
         return strstr(tensor->name, "expert") || strstr(tensor->name, "moe");
     const char *experts = strstr(tensor->name, "experts.");
     return experts && isdigit((unsigned char)experts[strlen("experts.")]);
 }
 
-static bool looks_like_embedding(const stored_tensor *weight) {
-    const char *last_part = weight->name + length_without(weight->name, WEIGHT_SUFFIX);
-    while (last_part > weight->name && last_part[-1] != '.')
-        last_part--;
-    return strstr(last_part, "emb") || strstr(weight->name, "embeddings.");
+static bool is_float_matrix(const stored_tensor *tensor) {
+    return tensor->rank == 2 && tensor->dtype && tensor->count > 0 &&
+           ends_with(tensor->name, WEIGHT_SUFFIX);
+}
+
+bool is_undescribed(const kbit_checkpoint *model, const stored_tensor *tensor) {
+    return tensor->rank == 2 && ends_with(tensor->name, WEIGHT_SUFFIX) &&
+           !described_choice(model, tensor);
+}
+
+bool is_output_head(const kbit_checkpoint *model, const stored_tensor *weight) {
+    module_paths paths;
+    module_paths_of(model, weight, &paths);
+    return is_float_matrix(weight) &&
+           is_module_listed(model->architecture ? model->architecture->heads : "lm_head", &paths);
+}
+
+const stored_tensor *tied_embeddings(const kbit_checkpoint *model) {
+    for (size_t i = 0; model->architecture && i < model->tensor_count; i++) {
+        module_paths paths;
+        module_paths_of(model, &model->tensors[i], &paths);
+        if (is_float_matrix(&model->tensors[i]) &&
+            is_module_listed(model->architecture->tied_to, &paths))
+            return &model->tensors[i];
+    }
+    return NULL;
+}
+
+/* In layers.9 and layers.10, the longer name is the later. */
+static bool comes_later(const stored_tensor *a, const stored_tensor *b) {
+    return !b || strlen(a->name) >= strlen(b->name);
+}
+
+const stored_tensor *spared_last_layer(const kbit_checkpoint *model) {
+    const architecture *known = model->architecture;
+    if (!known)
+        return NULL;
+    const char *last = known->is_for_class ? known->last : "score";
+    const stored_tensor *found = NULL;
+    for (size_t i = 0; *last && i < model->tensor_count; i++) {
+        const stored_tensor *tensor = &model->tensors[i];
+        if (!is_float_matrix(tensor))
+            continue;
+        module_paths paths;
+        module_paths_of(model, tensor, &paths);
+        if (is_module_listed(last, &paths) && comes_later(tensor, found))
+            found = tensor;
+    }
+    return found && !bias_of(model, found) ? found : NULL;
+}
+
+static const char *last_part(const stored_tensor *weight) {
+    const char *part = module_path(weight).end;
+    while (part > weight->name && part[-1] != '.')
+        part--;
+    return part;
+}
+
+/* torch's own attention layer uses the weights of its out_proj directly. */
+static bool is_in_torch_attention(const kbit_checkpoint *model, const stored_tensor *weight) {
+    return is_weight_of("out_proj", weight) &&
+           model_tensor_beside(model, weight->name, last_part(weight) - weight->name,
+                               "in_proj_weight");
+}
+
+static bool looks_like_embedding(const kbit_checkpoint *model, const stored_tensor *weight) {
+    return !bias_of(model, weight) &&
+           (strstr(last_part(weight), "emb") || strstr(weight->name, "embeddings."));
+}
+
+/* A numbered block, like those of Flux, may have a proj_out that is no head. */
+static bool looks_like_head(const kbit_checkpoint *model, const stored_tensor *weight) {
+    if (model->architecture)
+        return is_weight_of(HEADS, weight);
+    return is_weight_of(HEADS, weight) ||
+           (is_weight_of(model_head_paths(model), weight) && !is_weight_of("#.proj_out", weight));
+}
+
+/* A loader can be told to leave a linear layer dense, but not to quantize anything else. So where
+ * there is a loader, a layer of an unknown model needs a name that is known to be safe. */
+static bool is_doubtful(const kbit_checkpoint *model, const stored_tensor *weight) {
+    if (!names_a_class(model))
+        return false;
+    if (model->architecture)
+        return is_weight_of(json_text_of(model->vocabulary, "doubtful"), weight) ||
+               looks_like_embedding(model, weight);
+    return !is_weight_of(json_text_of(model->vocabulary, "trusted"), weight);
+}
+
+static kbit_choice guessed_choice(const kbit_checkpoint *model, const stored_tensor *weight) {
+    if (is_named_as_expert(weight))
+        return KBIT_CHOICE_EXPERTS;
+    if (is_in_torch_attention(model, weight))
+        return KBIT_CHOICE_OTHER;
+    if (looks_like_head(model, weight))
+        return KBIT_CHOICE_HEAD;
+    if (is_weight_of(EMBEDDINGS, weight) ||
+        (!model->architecture && looks_like_embedding(model, weight)))
+        return KBIT_CHOICE_EMBEDDING;
+    if (is_weight_of(ROUTERS, weight))
+        return KBIT_CHOICE_ROUTER;
+    if (is_conv1d(model, weight))
+        return KBIT_CHOICE_CONV1D;
+    return is_doubtful(model, weight) ? KBIT_CHOICE_DOUBTFUL : KBIT_CHOICE_LINEAR;
 }
 
 kbit_choice default_choice(const kbit_checkpoint *model, const stored_tensor *tensor) {
-    const architecture *known = model->architecture;
-    if (is_expert(tensor))
-        return KBIT_CHOICE_EXPERTS;
-    if (tensor->rank != 2 || !tensor->dtype || tensor->count == 0 ||
-        !ends_with(tensor->name, WEIGHT_SUFFIX) || is_weight_of(BUILT_IN_LAYERS, tensor))
-        return KBIT_CHOICE_OTHER;
-    if (is_weight_of(HEADS, tensor) || is_weight_of(model_head_paths(model), tensor))
-        return KBIT_CHOICE_HEAD;
-    if (is_weight_of(EMBEDDINGS, tensor) || (!known && looks_like_embedding(tensor)))
-        return KBIT_CHOICE_EMBEDDING;
-    if (is_weight_of(ROUTERS, tensor))
-        return KBIT_CHOICE_ROUTER;
-    if (known && is_weight_of(known->full_precision, tensor))
-        return KBIT_CHOICE_FULL_PRECISION;
-    const bool conv1d = is_conv1d(model, tensor);
-    if (!bias_fits(model, tensor, conv1d ? 1 : 0))
-        return KBIT_CHOICE_OTHER;
-    return conv1d ? KBIT_CHOICE_CONV1D : KBIT_CHOICE_LINEAR;
+    if (!is_float_matrix(tensor))
+        return is_named_as_expert(tensor) ? KBIT_CHOICE_EXPERTS : KBIT_CHOICE_OTHER;
+    const kbit_choice described = described_choice(model, tensor);
+    const kbit_choice choice = described ? described : guessed_choice(model, tensor);
+    const bool conv1d = choice == KBIT_CHOICE_CONV1D;
+    const bool is_layer = conv1d || choice == KBIT_CHOICE_LINEAR || choice == KBIT_CHOICE_DOUBTFUL;
+    return is_layer && !bias_fits(model, tensor, conv1d) ? KBIT_CHOICE_OTHER : choice;
 }

@@ -3,6 +3,8 @@
 
 #include <stdio.h>
 
+#include "checkpoint/model/derived.h"
+
 static const char *const torch_names[] = {
     [KBIT_F32] = "float32", [KBIT_F16] = "float16", [KBIT_BF16] = "bfloat16"};
 
@@ -50,6 +52,11 @@ const stored_tensor *model_tensor_beside(const kbit_checkpoint *model, const cha
 /* Shards are opened for each read, since a model may have more than a process may keep open. */
 kbit_status model_read(const kbit_checkpoint *model, const stored_tensor *tensor, uint64_t offset,
                        size_t bytes, void *dst) {
+    if (tensor->derived) {
+        const size_t size = kbit_dtype_size(tensor->dtype);
+        return derived_read_values(tensor, (int64_t)(offset / size), (int64_t)(bytes / size),
+                                   tensor->dtype, dst);
+    }
     const shard_file *shard = &model->shards[tensor->shard];
     open_file file;
     TRY(file_open(shard->path, &file));
@@ -62,6 +69,8 @@ kbit_status model_read(const kbit_checkpoint *model, const stored_tensor *tensor
 
 kbit_status model_read_values(const kbit_checkpoint *model, const stored_tensor *tensor,
                               int64_t first, int64_t count, kbit_dtype dtype, void *dst) {
+    if (tensor->derived)
+        return derived_read_values(tensor, first, count, dtype, dst);
     const size_t size = kbit_dtype_size(tensor->dtype);
     if (dtype == tensor->dtype || count == 0)
         return model_read(model, tensor, first * size, count * size, dst);
@@ -81,6 +90,16 @@ const char *model_class_name(const kbit_checkpoint *model) {
     return name ? name : "";
 }
 
+const char *model_quant_method(const kbit_checkpoint *model) {
+    const json_t *settings = json_object_get(model->config, QUANTIZATION_KEY);
+    const char *method = json_text_of(settings, "quant_method");
+    if (*method && !same_text(method, "bitsandbytes"))
+        return method;
+    if (model->module_count)
+        return "bitsandbytes";
+    return *method || json_object_size(settings) == 0 ? "" : "unnamed";
+}
+
 kbit_status kbit_checkpoint_get_info(const kbit_checkpoint *checkpoint,
                                      kbit_checkpoint_info *info) {
     REQUIRE(checkpoint);
@@ -93,6 +112,7 @@ kbit_status kbit_checkpoint_get_info(const kbit_checkpoint *checkpoint,
         .metadata_count = (int64_t)json_object_size(checkpoint->metadata),
         .bytes = checkpoint->bytes,
         .known_architecture = checkpoint->architecture != NULL,
+        .quant_method = model_quant_method(checkpoint),
     };
     return struct_write(info, &ours, sizeof ours, "kbit_checkpoint_info");
 }

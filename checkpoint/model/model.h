@@ -11,8 +11,10 @@
 #define PIPELINE_INDEX_NAME "model_index.json"
 #define ADAPTER_CONFIG_NAME "adapter_config.json"
 #define ADAPTER_STEM "adapter_model."
-#define WEIGHTS_NAME_KEY "transformers_weights" /* in config.json: the file or the index to load   \
-                                                 */
+#define WEIGHTS_NAME_KEY                                                                           \
+    "transformers_weights" /* in config.json: the file or the index to load                        \
+                            */
+#define QUANTIZATION_KEY "quantization_config"
 #define WEIGHT_SUFFIX ".weight"
 #define BIAS_SUFFIX ".bias"
 
@@ -30,7 +32,8 @@ typedef struct {
     kbit_dtype dtype;
     int rank;
     int shard;
-    int module; /* or -1 */
+    int module;                       /* or -1 */
+    const struct derivation *derived; /* NULL if a file holds it */
 } stored_tensor;
 
 typedef struct {
@@ -64,7 +67,9 @@ struct kbit_checkpoint {
     stored_module *modules;
     size_t shard_count, tensor_count, module_count;
     kbit_dtype dtype;
-    const struct architecture *architecture; /* NULL if it is unknown */
+    struct architecture *architecture; /* NULL if it is unknown */
+    json_t *vocabulary; /* the last parts of paths that are "trusted" as linear, or "doubtful" */
+    bool is_unpacked;   /* it is the dense view of a quantized model */
     bool has_conv1d;
     size_t name_bytes;
     uint64_t bytes;
@@ -87,6 +92,9 @@ kbit_status model_read_values(const kbit_checkpoint *model, const stored_tensor 
 
 /* The first of config.json's `architectures`, or "". */
 const char *model_class_name(const kbit_checkpoint *model);
+
+/* As in kbit_checkpoint_info. */
+const char *model_quant_method(const kbit_checkpoint *model);
 
 /* Between kbit's types and "bfloat16" and the like; 0 for any other name. */
 kbit_dtype dtype_from_torch_name(const char *name);

@@ -2,6 +2,7 @@
 
 #include "checkpoint/safetensors/safetensors.h"
 
+#define DIFFUSERS_STEM "diffusion_pytorch_model"
 #define INDEX_ENDING ".safetensors.index.json"
 
 typedef struct {
@@ -170,6 +171,13 @@ static kbit_status read_weights(kbit_checkpoint *model, const folder_listing *li
     if (!name) {
         if (folder_listing_has(listing, INDEX_NAME))
             return read_index(model, listing, INDEX_NAME);
+        /* diffusers' own names come before those of its variants, such as fp16. */
+        if (folder_listing_has(listing, DIFFUSERS_STEM INDEX_ENDING))
+            return read_index(model, listing, DIFFUSERS_STEM INDEX_ENDING);
+        if (folder_listing_has(listing, DIFFUSERS_STEM ".safetensors")) {
+            TRY(add_shard_named(model, DIFFUSERS_STEM ".safetensors"));
+            return model_sort_tensors(model);
+        }
         if (find_ending(listing, INDEX_ENDING, &name) == 1)
             return read_index(model, listing, name);
         const size_t count = find_ending(listing, ".safetensors", &name);

@@ -4,10 +4,11 @@
 #include "checkpoint/json/text_buffer.h"
 #include "checkpoint/model/model.h"
 
-#define QUANTIZATION_KEY "quantization_config"
+#define TEXT_CONFIG_KEY "text_config"
 
 /* Writes the model's config.json with the keys of `changes` replaced, added, or removed where the
- * value is null. Every other value keeps its spelling, NaN and huge integers included. */
+ * value is null. Every other value keeps its spelling, NaN and huge integers included. Under
+ * TEXT_CONFIG_KEY are the changes for that object, if config.json has it. */
 kbit_status config_rewrite(const kbit_checkpoint *model, json_t *changes, text_buffer *text);
 
 #endif

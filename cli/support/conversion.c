@@ -5,6 +5,7 @@
 
 #include "cli/support/device.h"
 #include "cli/support/interrupt.h"
+#include "cli/support/sources.h"
 
 enum { WIDEST_COLUMN = 72 };
 
@@ -23,30 +24,33 @@ static void note_left_out(void *user, const char *name) {
 }
 
 int cli_conversion_open(cli_conversion *conversion, const cli_arguments *arguments,
-                        const char *label, bool force) {
+                        const cli_request *request) {
     *conversion = (cli_conversion){
-        .source_info = {.struct_size = sizeof conversion->source_info},
+        .source_path = arguments->operands[0],
         .destination = {.struct_size = sizeof conversion->destination,
                         .path = arguments->operands[1],
-                        .flags = force ? KBIT_DESTINATION_REPLACE : 0,
+                        .flags = request->force ? KBIT_DESTINATION_REPLACE : 0,
                         .progress = show_progress,
                         .left_out = note_left_out,
                         .user = conversion},
         .left_out = json_array(),
     };
-    if (cli_open_model(arguments->operands[0], &conversion->source) != KBIT_OK ||
-        kbit_checkpoint_get_info(conversion->source, &conversion->source_info) != KBIT_OK)
+    if (cli_locate_model(&conversion->source_path, &conversion->room) != KBIT_OK ||
+        cli_open_sources(conversion, request) != KBIT_OK)
         return cli_fail_from_library();
     conversion->device = cli_open_device(arguments);
     cli_catch_interrupts();
-    conversion->progress = cli_progress_start(label, NULL);
+    conversion->progress = cli_progress_start(request->label, NULL);
     return conversion->device ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 
 void cli_conversion_close(cli_conversion *conversion) {
     json_decref(conversion->left_out);
     cli_close_device(conversion->device);
-    kbit_checkpoint_close(conversion->source);
+    for (int i = 0; i < conversion->source_count; i++) {
+        kbit_checkpoint_close(conversion->sources[i].model);
+        free(conversion->sources[i].path);
+    }
 }
 
 int cli_conversion_fail_report(const cli_conversion *conversion, const char *reason) {
@@ -59,22 +63,27 @@ int cli_conversion_fail_report(const cli_conversion *conversion, const char *rea
 json_t *cli_conversion_report(const cli_conversion *conversion) {
     const double seconds = cli_now() - conversion->progress.started;
     cli_progress_erase();
-    kbit_checkpoint *written;
-    kbit_checkpoint_info info = {.struct_size = sizeof info};
-    if (kbit_checkpoint_open(conversion->destination.path, &written) != KBIT_OK) {
-        cli_conversion_fail_report(conversion, kbit_last_error());
-        return NULL;
+    int64_t modules = 0;
+    uint64_t bytes = 0;
+    uint64_t source_bytes = 0;
+    for (int i = 0; i < conversion->source_count; i++) {
+        const cli_source *source = &conversion->sources[i];
+        kbit_checkpoint_info written = {.struct_size = sizeof written};
+        if (cli_written_info(conversion, source, &written) != KBIT_OK) {
+            cli_conversion_fail_report(conversion, kbit_last_error());
+            return NULL;
+        }
+        modules += written.module_count ? written.module_count : source->info.module_count;
+        bytes += written.bytes;
+        source_bytes += source->info.bytes;
     }
-    kbit_checkpoint_get_info(written, &info);
-    kbit_checkpoint_close(written);
-    const int64_t modules = info.module_count + conversion->source_info.module_count;
     // clang-format off
     json_t *report = json_pack("{s:o, s:s, s:I, s:I, s:I, s:f, s:O}",
         "destination", cli_json_text(conversion->destination.path),
         "device", kbit_device_id(conversion->device),
         "module_count", (json_int_t)modules,
-        "source_bytes", (json_int_t)conversion->source_info.bytes,
-        "bytes", (json_int_t)info.bytes,
+        "source_bytes", (json_int_t)source_bytes,
+        "bytes", (json_int_t)bytes,
         "seconds", seconds,
         "left_out", conversion->left_out);
     // clang-format on

@@ -8,9 +8,28 @@
 #include "cli/support/progress.h"
 #include "kbit/checkpoint.h"
 
+enum { MAX_SOURCES = 64 };
+
 typedef struct {
-    kbit_checkpoint *source;
-    kbit_checkpoint_info source_info;
+    kbit_checkpoint *model;
+    kbit_checkpoint_info info;
+    char *path;
+    const char *part; /* the end of `path` in a pipeline, and otherwise NULL */
+} cli_source;
+
+typedef struct {
+    const char *label; /* for the progress */
+    bool force;
+    bool needs_architecture;
+    const cli_list *parts; /* those chosen, if any; NULL if SRC may not be a pipeline */
+} cli_request;
+
+typedef struct {
+    const char *source_path;
+    cli_model_path room;             /* for that, if SRC is a hub name */
+    cli_source sources[MAX_SOURCES]; /* one model, or the chosen parts of a pipeline */
+    int source_count;
+    bool is_pipeline;
     kbit_device *device;
     kbit_destination destination;
     cli_progress progress;
@@ -20,7 +39,7 @@ typedef struct {
 /* Opens SRC and the device, and catches interrupts. Returns an exit status. Call
  * cli_conversion_close whatever the result. */
 int cli_conversion_open(cli_conversion *conversion, const cli_arguments *arguments,
-                        const char *label, bool force);
+                        const cli_request *request);
 void cli_conversion_close(cli_conversion *conversion);
 
 /* After a conversion: the JSON keys that both commands give, or the same as closing lines. NULL

@@ -36,10 +36,21 @@ typedef struct kbit_checkpoint_info {
     uint64_t bytes;             /* of all tensors */
     int32_t known_architecture; /* 1 if kbit knows which modules transformers would quantize */
     uint32_t reserved;
+    const char *quant_method; /* "bitsandbytes", "fp8", "gptq", ...; "" if the model is dense */
 } kbit_checkpoint_info;
 
 KBIT_CHECKPOINT_API kbit_status kbit_checkpoint_get_info(const kbit_checkpoint *checkpoint,
                                                          kbit_checkpoint_info *info);
+
+/* How many matrices kbit would judge by their names, since its table of architectures lacks them.
+ */
+KBIT_CHECKPOINT_API kbit_status kbit_checkpoint_count_guesses(const kbit_checkpoint *checkpoint,
+                                                              int64_t *count);
+
+/* Puts in the table's place what `python -m kbit._architectures FOLDER` prints, from the same
+ * version of kbit. This alone changes a checkpoint: call it before any other thread has it. */
+KBIT_CHECKPOINT_API kbit_status kbit_checkpoint_describe(kbit_checkpoint *checkpoint,
+                                                         const char *description);
 
 /* Entry `index` of the metadata, in the file's order. */
 KBIT_CHECKPOINT_API kbit_status kbit_checkpoint_get_metadata(const kbit_checkpoint *checkpoint,
@@ -168,19 +179,29 @@ typedef enum kbit_choice {
     KBIT_CHOICE_EMBEDDING = 3,
     KBIT_CHOICE_HEAD = 4,
     KBIT_CHOICE_FULL_PRECISION = 5, /* the architecture asks for that, as T5 does for `wo` */
-    KBIT_CHOICE_EXPERTS = 6,        /* transformers fuses them, and loads them only dense */
+    KBIT_CHOICE_EXPERTS = 6,        /* left dense, as plain transformers needs them */
     KBIT_CHOICE_ROUTER = 7,
     KBIT_CHOICE_SKIPPED = 8, /* named in `skip` */
     KBIT_CHOICE_OTHER = 9,   /* not the f32, f16 or bf16 weights of a linear layer */
+    KBIT_CHOICE_DOUBTFUL =
+        10, /* perhaps no linear layer, so left dense unless named in `include` */
+    KBIT_CHOICE_EXPERT_LINEAR = 11, /* quantized, as one module for each matrix of each expert */
 } kbit_choice;
 
 /* "linear", "conv1d", "embedding", "head", "full-precision", ...; NULL past the last. */
 KBIT_CHECKPOINT_API const char *kbit_choice_name(kbit_choice choice);
 
-/* The strings and the shape in `tensor` are the checkpoint's, so they outlive the call. */
+/* The strings and the shape in `tensor` are the checkpoint's, so they outlive the call,
+ * unless the source is quantized already or its head is untied. */
 typedef void (*kbit_choice_fn)(void *user, const kbit_tensor_info *tensor, kbit_choice choice);
 
-enum { KBIT_QUANTIZE_PLAIN_SCALES = 1 << 0 };
+enum {
+    KBIT_QUANTIZE_PLAIN_SCALES = 1 << 0,
+    /* 4-bit only. transformers loads the result after kbit.transformers.enable(). */
+    KBIT_QUANTIZE_EXPERTS = 1 << 1,
+    /* A tied head becomes a quantized copy of the embeddings. */
+    KBIT_QUANTIZE_HEAD = 1 << 2,
+};
 
 /* Zeros mean NF4 in blocks of 64 with nested scales. */
 typedef struct kbit_quantize_options {
@@ -194,14 +215,31 @@ typedef struct kbit_quantize_options {
     int64_t skip_count;
     kbit_choice_fn choice; /* optional: called for each such tensor before anything is written */
     void *user;
+    const char *const *include; /* doubtful modules to quantize, named as in `skip` */
+    int64_t include_count;
 } kbit_quantize_options;
 
-/* Quantizes the modules that transformers would. It refuses a source that is already quantized, or
- * that holds a NaN or an infinity in one of them. `options` may be NULL. */
+/* Quantizes the modules that transformers or diffusers would, and refuses a NaN or an infinity in
+ * one of them. A quantized source is decoded first. `options` may be NULL. */
 KBIT_CHECKPOINT_API kbit_status kbit_checkpoint_quantize(const kbit_checkpoint *source,
                                                          kbit_device *device,
                                                          const kbit_destination *destination,
                                                          const kbit_quantize_options *options);
+
+typedef void (*kbit_part_fn)(void *user, const char *name);
+
+/* Names each sub-folder of a diffusers pipeline that holds a model; none, for any other path. */
+KBIT_CHECKPOINT_API kbit_status kbit_pipeline_find_parts(const char *folder, kbit_part_fn found,
+                                                         void *user);
+
+/* Converts the folder of a diffusers pipeline. `parts` are opened from its sub-folders, and are
+ * quantized in that order; the rest is copied. An entry of `skip` or `include` must match in one.
+ */
+KBIT_CHECKPOINT_API kbit_status kbit_pipeline_quantize(const char *folder,
+                                                       const kbit_checkpoint *const *parts,
+                                                       int64_t part_count, kbit_device *device,
+                                                       const kbit_destination *destination,
+                                                       const kbit_quantize_options *options);
 
 typedef struct kbit_dequantize_options {
     size_t struct_size;

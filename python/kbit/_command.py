@@ -62,6 +62,8 @@ def main() -> NoReturn:
         fail(error)
     except KeyboardInterrupt:
         fail("interrupted")
+    # The command calls back for what only transformers knows.
+    os.environ["_KBIT_PYTHON"] = sys.executable
     if sys.platform == "win32":
         # There execv returns to the shell at once. Ctrl-C reaches the command too, which decides.
         signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -147,7 +147,7 @@ static void bad_options_write_nothing(void **state) {
         KBIT_ARGS(kbit_quantize_options, .block_size = -1),
         KBIT_ARGS(kbit_quantize_options, .format = KBIT_FORMAT_INT8, .block_size = 64),
         KBIT_ARGS(kbit_quantize_options, .format = KBIT_FORMAT_INT8 + 1),
-        KBIT_ARGS(kbit_quantize_options, .flags = 2),
+        KBIT_ARGS(kbit_quantize_options, .flags = 1U << 31),
         KBIT_ARGS(kbit_quantize_options, .skip_count = 1),
         &newer.known,
     };

@@ -150,7 +150,6 @@ def test_a_weight_that_is_not_finite(refused, tmp_path, options, value):
 
 
 def test_the_wrong_kind_of_source(refused, test_data, tmp_path):
-    assert "already quantized: module" in refused(test_data / "checkpoints/int8")
     assert "is not quantized" in refused(test_data / "checkpoints/bf16", command="dequantize")
     config = {"quantization_config": {"quant_method": "gptq"}}
     source = save_model(tmp_path / "gptq", small_tensors(), config)

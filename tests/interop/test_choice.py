@@ -1,10 +1,10 @@
 """The modules that kbit quantizes, against those that transformers replaces."""
 
 import json
-import re
-from pathlib import Path
+import random
 
 import pytest
+import sweep
 import transformers
 from peers import (
     load,
@@ -16,50 +16,18 @@ from peers import (
     small_gpt2,
     small_llama,
 )
-from transformers.models.auto import modeling_auto
+from small_models import save_small
 
-TABLE = (Path(__file__).parents[2] / "checkpoint" / "architecture.c").read_text()
-MODEL_TYPES = re.findall(r"[\w-]+", " ".join(re.findall(r"\.model_types = ([^,]+),", TABLE)))
-HEADS = ["IMAGE_TEXT_TO_TEXT", "SPEECH_SEQ_2_SEQ", "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "CAUSAL_LM"]
-
-SMALL = {
-    64: "hidden_size d_model embed_dim embedding_size word_embed_proj_dim out_hidden_size "
-    "intermediate_size moe_intermediate_size shared_expert_intermediate_size ffn_dim d_ff "
-    "hidden_dim encoder_ffn_dim decoder_ffn_dim q_lora_rank kv_lora_rank pooler_hidden_size",
-    96: "vocab_size decoder_vocab_size",
-    32: "head_dim d_kv",
-    2: "num_hidden_layers num_layers num_decoder_layers encoder_layers decoder_layers depth "
-    "num_attention_heads num_key_value_heads num_heads encoder_attention_heads "
-    "decoder_attention_heads num_experts num_local_experts n_routed_experts num_experts_per_tok",
-    1: "first_k_dense_replace pad_token_id",
-}
-
-
-def shrink(config):
-    for value, names in SMALL.items():
-        for name in names.split():
-            if config.attribute_map.get(name, name) in vars(config):
-                setattr(config, name, value)
-    for name in ("layer_types", "attention_layers", "no_rope_layers"):
-        if vars(config).get(name):
-            setattr(config, name, getattr(config, name)[:2])
-    if config.model_type == "gpt_neo":
-        config.attention_types = [[["global", "local"], 1]]
-    for name in config.sub_configs:
-        if name in ("text_config", "vision_config"):
-            shrink(getattr(config, name))
-    return config
-
-
-def save_small(folder, model_type, heads=HEADS):
-    tables = [getattr(modeling_auto, f"MODEL_FOR_{head}_MAPPING_NAMES") for head in heads]
-    class_name = next(table[model_type] for table in tables if model_type in table)
-    config = shrink(transformers.AutoConfig.for_model(model_type))
-    return save_random(folder, config, getattr(transformers, class_name))
+SAMPLE = random.Random(18).sample(sweep.MODEL_TYPES, 12)
 
 
 def replaced_by_transformers(source):
     return set(quantized_modules(load(source, quantization_config=nf4())))
+
+
+def rename_type(folder, model_type):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"model_type": model_type}))
 
 
 def skip_list(folder):
@@ -67,11 +35,19 @@ def skip_list(folder):
     return config["quantization_config"]["llm_int8_skip_modules"]
 
 
-def test_the_table_was_read():
-    assert {"llama", "marian", "openai-gpt", "modernbert"} <= set(MODEL_TYPES)
+@pytest.mark.parametrize("model_type", SAMPLE)
+def test_a_sample_of_the_sweep(kbit, tmp_path, model_type):
+    assert sweep.check_type(kbit.path, tmp_path, model_type) != sweep.NOT_BUILT
 
 
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.parametrize("model_type", ["granitemoehybrid", "phi4_multimodal", "falcon"])
+def test_matrices_that_are_named_like_linear_layers(kbit, tmp_path, model_type):
+    assert sweep.check_type(kbit.path, tmp_path, model_type) == sweep.SAME
+
+
+@pytest.mark.parametrize(
+    "model_type", ["mistral3", "qwen2_vl", "llava", "mixtral", "gpt_neox", "t5", "whisper", "bert"]
+)
 def test_defaults_and_skip(kbit, tmp_path, model_type):
     source = save_small(tmp_path / "dense", model_type)
     expected = replaced_by_transformers(source)
@@ -91,6 +67,30 @@ def test_classifiers(kbit, tmp_path, model_type):
     source = save_small(tmp_path / "dense", model_type, ["SEQUENCE_CLASSIFICATION"])
     kbit("quantize", source, tmp_path / "nf4")
     assert set(quantized_modules(load(tmp_path / "nf4"))) == replaced_by_transformers(source)
+
+
+@pytest.mark.parametrize("has_bias", [True, False])
+def test_a_token_classifier_runs(kbit, tmp_path, has_bias):
+    source = save_small(
+        tmp_path / "dense", "qwen3", ["TOKEN_CLASSIFICATION"], token_classification_bias=has_bias
+    )
+    kbit("quantize", source, tmp_path / "nf4")
+    ours, theirs = load(tmp_path / "nf4"), load(source, quantization_config=nf4())
+    assert quantized_modules(ours).keys() == quantized_modules(theirs).keys()
+    assert ("score" in quantized_modules(ours)) == has_bias
+    assert relative_error(logits(ours), logits(theirs)) < sweep.TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("model_type", "tied"), [("llama", False), ("gemma3", True), ("gpt2", True)]
+)
+def test_the_head_on_request(kbit, tmp_path, model_type, tied):
+    source = save_small(tmp_path / "dense", model_type, tie_word_embeddings=tied)
+    kbit("quantize", source, tmp_path / "nf4", "--head")
+    model = load(tmp_path / "nf4")
+    assert set(quantized_modules(model)) == replaced_by_transformers(source) | {"lm_head"}
+    assert model.get_input_embeddings().weight.is_floating_point()
+    assert relative_error(logits(model), logits(load(source))) < 0.25
 
 
 def test_tied_llama_skips_layer_1_but_not_layer_10(kbit, tmp_path):
@@ -121,10 +121,17 @@ def test_skip_in_files_without_the_base_prefix(kbit, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "model_type", ["olmo", "granitemoe", "glm4_moe", "xglm", "albert", "camembert"]
+    "model_type", ["olmo", "granitemoehybrid", "falcon", "phi4_multimodal", "albert", "jamba"]
 )
-def test_an_unknown_architecture_loads(kbit, tmp_path, model_type):
+def test_the_loader_agrees_with_a_guess(kbit, tmp_path, model_type):
     source = save_small(tmp_path / "dense", model_type)
-    assert "unknown" in kbit("quantize", source, tmp_path / "nf4").stderr
+    expected = replaced_by_transformers(source)
+    rename_type(source, "novel")
+    result = kbit("quantize", source, tmp_path / "nf4", status=None)
+    if model_type == "falcon":  # none of its layers is a plain Linear
+        assert result.returncode == 1 and "dense" in result.stderr
+        return
+    assert "unknown" in result.stderr
+    rename_type(tmp_path / "nf4", model_type)
     modules = set(quantized_modules(load(tmp_path / "nf4")))
-    assert modules and modules <= replaced_by_transformers(source)
+    assert modules and modules <= expected
