@@ -113,22 +113,25 @@ def make_entry(name: str) -> tuple[str, Entry | None]:
     return name, describer("description").describe(surveys) if surveys else None
 
 
+def last_name(ending: str) -> str:
+    return re.sub(r"^.*\.(?=[^\d#])", "", ending)
+
+
 def vocabulary(entries: list[Entry]) -> Entry:
-    """What the last name of a path says where nothing else is known."""
+    """What a path's last name says where nothing else is known, and the longer exceptions."""
     uses: dict[str, Counter[bool]] = defaultdict(Counter)
     for entry in entries:
         seen = set()
         for kind, words in entry["kinds"].items():
+            is_linear = kind in ("linear", "conv1d", "float32")
             for word in words.split() if kind != "experts" else ():
-                name = re.sub(r"^.*\.(?=[^\d#])", "", word)
-                seen.add((name, kind in ("linear", "conv1d", "float32")))
-        for name, is_linear in seen:
-            uses[name][is_linear] += 1
-    trusted = {name for name, count in uses.items() if count[True] >= TRUSTED_SHARE * count.total()}
-    return {
-        "trusted": " ".join(sorted(trusted)),
-        "doubtful": " ".join(sorted(uses.keys() - trusted)),
-    }
+                seen |= {(word, is_linear), (last_name(word), is_linear)}
+        for word, is_linear in seen:
+            uses[word][is_linear] += 1
+    safe = {word for word, count in uses.items() if count[True] >= TRUSTED_SHARE * count.total()}
+    trusted = {word for word in safe if word == last_name(word)}
+    doubtful = {word for word in uses.keys() - safe if last_name(word) in {word} | trusted}
+    return {"trusted": " ".join(sorted(trusted)), "doubtful": " ".join(sorted(doubtful))}
 
 
 def format_entry(name: str, entry: Entry) -> str:

@@ -190,6 +190,20 @@ static kbit_status refuse_empty_choice(const kbit_checkpoint *model, const kbit_
                      model->path);
 }
 
+/* As Falcon has. transformers accepts such a model, and quantizes none of it. */
+static bool has_only_custom_layers(const kbit_checkpoint *model) {
+    bool any = false;
+    for (size_t i = 0; model->architecture && i < model->tensor_count; i++) {
+        const stored_tensor *tensor = &model->tensors[i];
+        const kbit_choice choice = default_choice(model, tensor);
+        if (is_quantized_choice(choice) || is_undescribed(model, tensor))
+            return false;
+        any = any || (choice == KBIT_CHOICE_OTHER && tensor->rank == 2 && tensor->dtype &&
+                      ends_with(tensor->name, WEIGHT_SUFFIX));
+    }
+    return any;
+}
+
 static kbit_status report_choices(const kbit_checkpoint *model,
                                   const kbit_quantize_options *options,
                                   const kbit_choice *choices) {
@@ -202,7 +216,7 @@ static kbit_status report_choices(const kbit_checkpoint *model,
         TRY(kbit_checkpoint_get_tensor(model, (int64_t)i, &info));
         options->choice(options->user, &info, choices[i]);
     }
-    return any ? KBIT_OK : refuse_empty_choice(model, choices);
+    return any || has_only_custom_layers(model) ? KBIT_OK : refuse_empty_choice(model, choices);
 }
 
 kbit_status choose_tensors(const kbit_checkpoint *model, const kbit_quantize_options *options,

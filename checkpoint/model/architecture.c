@@ -255,10 +255,10 @@ static bool looks_like_head(const kbit_checkpoint *model, const stored_tensor *w
 static bool is_doubtful(const kbit_checkpoint *model, const stored_tensor *weight) {
     if (!names_a_class(model))
         return false;
-    if (model->architecture)
-        return is_weight_of(json_text_of(model->vocabulary, "doubtful"), weight) ||
-               looks_like_embedding(model, weight);
-    return !is_weight_of(json_text_of(model->vocabulary, "trusted"), weight);
+    if (is_weight_of(json_text_of(model->vocabulary, "doubtful"), weight))
+        return true;
+    return model->architecture ? looks_like_embedding(model, weight)
+                               : !is_weight_of(json_text_of(model->vocabulary, "trusted"), weight);
 }
 
 static kbit_choice guessed_choice(const kbit_checkpoint *model, const stored_tensor *weight) {

@@ -202,6 +202,9 @@ int print_quantize_report(const choice_record *record, const kbit_quantize_optio
         known = known && conversion->sources[i].info.known_architecture;
         warn_of_source(&conversion->sources[i], options);
     }
+    if (cli_number_at(report, "module_count") == 0)
+        cli_warn("nothing was quantized: the loader replaces only plain linear layers, and this "
+                 "model has none");
     warn_of_doubts(record);
     warn_of_experts(record, options);
     bool written = true;

@@ -21,8 +21,10 @@ from small_models import class_names, class_of, small_configs
 
 SWEPT_TASKS = ["IMAGE_TEXT_TO_TEXT", "CAUSAL_LM"]
 MODEL_TYPES = sorted({model_type for task in SWEPT_TASKS for model_type in class_names(task)})
-# Both sides decode the same codes, but for ties; a layer that is wrongly quantized gives 1e-2.
-TOLERANCE = 1e-3
+# With plain scales both sides have the same codes. bitsandbytes codes nested ones less exactly on
+# the CPU, which moves the logits by 2e-3.
+PLAIN_SCALES = nf4(bnb_4bit_use_double_quant=False)
+TOLERANCE = 1e-5
 
 SAME = "the same modules and logits"
 SAME_MODULES = "the same modules; transformers gives no logits for text alone"
@@ -37,8 +39,16 @@ def attempt(function, *arguments, **options):
         return None
 
 
+def exact_logits(model):
+    """Without bitsandbytes' repacking for AVX-512, which rounds to bf16 and takes few shapes."""
+    for module in quantized_modules(model).values():
+        module.support_avx512bf16_for_cpu = False
+    torch.manual_seed(0)
+    return logits(model)
+
+
 def finite_logits(model):
-    values = attempt(logits, model)
+    values = attempt(exact_logits, model)
     return values if values is not None and values.isfinite().all() else None
 
 
@@ -66,9 +76,11 @@ def check_type(command, folder, model_type):
     """Gives the verdict, or raises if kbit is at fault."""
     if not attempt(save_best, folder / "dense", model_type):
         return NOT_BUILT
-    theirs = attempt(load, folder / "dense", quantization_config=nf4())
+    theirs = attempt(load, folder / "dense", quantization_config=PLAIN_SCALES)
     result = subprocess.run(
-        [command, "quantize", folder / "dense", folder / "ours"], capture_output=True, text=True
+        [command, "quantize", folder / "dense", folder / "ours", "--no-nested"],
+        capture_output=True,
+        text=True,
     )
     assert result.returncode == 0, result.stderr
     try:
@@ -83,7 +95,7 @@ def check_type(command, folder, model_type):
     expected = finite_logits(theirs)
     if expected is None:
         return SAME_MODULES
-    error = relative_error(logits(ours), expected)
+    error = relative_error(exact_logits(ours), expected)
     assert error < TOLERANCE or not expected.any(), error
     return SAME
 

@@ -74,11 +74,11 @@ def test_a_token_classifier_runs(kbit, tmp_path, has_bias):
     source = save_small(
         tmp_path / "dense", "qwen3", ["TOKEN_CLASSIFICATION"], token_classification_bias=has_bias
     )
-    kbit("quantize", source, tmp_path / "nf4")
-    ours, theirs = load(tmp_path / "nf4"), load(source, quantization_config=nf4())
+    kbit("quantize", source, tmp_path / "nf4", "--no-nested")
+    ours, theirs = load(tmp_path / "nf4"), load(source, quantization_config=sweep.PLAIN_SCALES)
     assert quantized_modules(ours).keys() == quantized_modules(theirs).keys()
     assert ("score" in quantized_modules(ours)) == has_bias
-    assert relative_error(logits(ours), logits(theirs)) < sweep.TOLERANCE
+    assert relative_error(sweep.exact_logits(ours), sweep.exact_logits(theirs)) < sweep.TOLERANCE
 
 
 @pytest.mark.parametrize(
@@ -129,7 +129,7 @@ def test_the_loader_agrees_with_a_guess(kbit, tmp_path, model_type):
     rename_type(source, "novel")
     result = kbit("quantize", source, tmp_path / "nf4", status=None)
     if model_type == "falcon":  # none of its layers is a plain Linear
-        assert result.returncode == 1 and "dense" in result.stderr
+        assert result.returncode == 1 and "transformer.h.0" in result.stderr
         return
     assert "unknown" in result.stderr
     rename_type(tmp_path / "nf4", model_type)
