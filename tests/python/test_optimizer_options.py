@@ -7,6 +7,7 @@ import inspect
 import itertools
 from unittest import mock
 
+import bitsandbytes as bnb
 import kbit
 import kbit.torch
 import pytest
@@ -17,6 +18,10 @@ from kbit.bnb.optimizers import composed, settings
 from test_optimizers import KINDS, one_by_one, ones, parameters, train
 
 SIZES = (4096 + 300, 100, 0)
+SINCE_050 = pytest.mark.skipif(
+    bnb.__version__.startswith("0.49"), reason="0.49 runs this only on its own GPU library"
+)
+LAMB8, LARS8 = (pytest.param(kind, marks=SINCE_050) for kind in (optim.LAMB8bit, optim.LARS8bit))
 
 
 def change(kind, device, dtype=torch.float32, steps=6, step=None):
@@ -216,7 +221,7 @@ def test_an_array_given_twice_is_stepped_twice(device):
     assert run.call_count == 2 and (param == -2).all()
 
 
-@pytest.mark.parametrize("kind", [optim.LAMB, optim.LAMB8bit])
+@pytest.mark.parametrize("kind", [optim.LAMB, LAMB8])
 def test_lamb_follows_its_paper(device, kind):
     """You et al. 2020, algorithm 2, without decay. The trust ratio is below 1 here."""
     param = (0.1 * torch.randn(8192, device=device)).requires_grad_()
@@ -231,7 +236,7 @@ def test_lamb_follows_its_paper(device, kind):
     assert error(param - start, x - start) < (0.02 if kind is optim.LAMB8bit else 1e-5)
 
 
-@pytest.mark.parametrize("kind", [optim.LARS, optim.LARS8bit])
+@pytest.mark.parametrize("kind", [optim.LARS, LARS8])
 def test_lars_starts_as_in_its_paper_and_goes_on_as_bitsandbytes_defines_it(device, kind):
     """You et al. 2017: the first step is lr·η·‖w‖ long. PytorchLARS then limits the momentum."""
     ours, theirs = (functools.partial(k, lr=0.5, momentum=0.9) for k in (kind, optim.PytorchLARS))
@@ -253,7 +258,7 @@ def test_lambs_own_options(device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("kind", [optim.LAMB, optim.LAMB8bit, KINDS["lars"]])
+@pytest.mark.parametrize("kind", [optim.LAMB, LAMB8, KINDS["lars"]])
 def test_a_tensor_of_zeros_learns(device, kind, dtype):
     param = ones(device, dtype)
     param.data.zero_()
@@ -287,6 +292,7 @@ def test_the_source_of_step_is_kbits():
     assert list(inspect.signature(step).parameters) == ["self", "closure"]
 
 
+@SINCE_050
 def test_a_subclass_of_tensor_gets_the_operators(device):
     from torch.testing._internal.two_tensor import TwoTensor
 

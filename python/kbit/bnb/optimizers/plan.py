@@ -4,11 +4,12 @@ The arrays are checked once. Later steps only compare addresses and sizes, in lo
 the interpreter's C.
 """
 
+import functools
 import weakref
 from array import array
 from dataclasses import dataclass, field
-from itertools import chain
-from operator import attrgetter, itemgetter
+from itertools import repeat
+from operator import attrgetter, is_, itemgetter
 from typing import Any
 
 from bitsandbytes.optim.optimizer import Optimizer8bit
@@ -57,37 +58,51 @@ class Batch:
     count: step_count.Count = field(default_factory=step_count.Count)
 
 
+def _pick(items: list[Any], indices: list[int]) -> list[Any]:
+    return list(items) if len(items) == len(indices) else list(map(items.__getitem__, indices))
+
+
+def _addresses(codebooks: list[Tensor]) -> list[int]:
+    """Usually they are all one tensor."""
+    same = codebooks and all(map(is_, codebooks, repeat(codebooks[0])))
+    return list(map(Tensor.data_ptr, codebooks[:1] if same else codebooks))
+
+
 class Work:
     """A batch with this step's tensors."""
 
-    def __init__(self, optimizer: Any, group: Config, batch: Batch) -> None:
+    def __init__(self, optimizer: Any, group: Config, grads: list[Any], batch: Batch) -> None:
         self.batch = batch
-        self.owners: list[Tensor] = list(map(group["params"].__getitem__, batch.indices))
+        self.owners: list[Tensor] = _pick(group["params"], batch.indices)
         """The optimizer's parameters, of which `params` are this rank's shards."""
         self.states: list[State] = list(map(optimizer.state.__getitem__, self.owners))
-        self.params = list(map(shards.local, self.owners)) if batch.sharded else self.owners
-        self.grads: list[Tensor] = list(
-            map(shards.local_grad if batch.sharded else attrgetter("grad"), self.owners)
-        )
+        self.params, self.grads = self.owners, _pick(grads, batch.indices)
+        if batch.sharded:
+            self.params = list(map(shards.local, self.owners))
+            self.grads = list(map(shards.local_grad, self.owners))
 
-    def held(self, keys: tuple[str, ...]) -> "chain[Tensor]":
-        present = [key for key in keys if key in self.states[0]]
-        return chain.from_iterable(map(itemgetter(key), self.states) for key in present)
+    def _column(self, key: str) -> list[Any]:
+        return list(map(itemgetter(key), self.states)) if key in self.states[0] else []
+
+    @functools.cached_property
+    def written(self) -> list[Tensor]:
+        """The parameters and their state."""
+        return sum(map(self._column, single.STATE_KEYS), self.params)
 
     def identity(self) -> list[Any] | None:
         """All that the checks depend on, but for the gradients' addresses. None if it is odd."""
-        params, grads = self.params, self.grads
+        grads, both = self.grads, self.params + self.grads
         try:
-            if len(set(map(itemgetter("step"), self.states))) > 1:
+            if len(set(self._column("step"))) != 1:
                 return None
-            held = self.held(single.STATE_KEYS + single.CODEBOOK_KEYS)
             return [
-                *map(Tensor.data_ptr, chain(params, held)),
-                *map(Tensor.numel, chain(params, grads)),
-                *map(Tensor.is_contiguous, chain(params, grads)),
-                *map(attrgetter("dtype"), chain(params, grads)),
-                *map(Tensor.get_device, grads),
-                *map(type, grads),
+                list(map(Tensor.data_ptr, self.written)),
+                *(_addresses(self._column(key)) for key in single.CODEBOOK_KEYS),
+                list(map(Tensor.numel, both)),
+                list(map(Tensor.is_contiguous, both)),
+                list(map(attrgetter("dtype"), both)),
+                list(map(Tensor.get_device, grads)),
+                list(map(type, grads)),
             ]
         except (KeyError, RuntimeError, TypeError):
             return None
@@ -139,13 +154,13 @@ def _leave_to_bitsandbytes(optimizer: Any, group: Config, group_index: int, inde
     optimizer.prefetch_state(param)
     try:
         optimizer.update_step(group, param, group_index, index)
-    except TypeError as error:
+    except Exception as error:
         if not _is_wrapper(param):
             raise
         optimizer.state[param]["step"] = step
         raise ArgumentError(
             f"param[{group_index}][{index}] has no storage that kbit can use, and its class, "
-            f"{type(param).__name__}, does not take the step's operators"
+            f"{type(param).__name__}, failed in bitsandbytes' own step: {error}"
         ) from error
 
 
@@ -192,18 +207,21 @@ def _sort_into_batches(optimizer: Any, group_index: int, group: Config) -> list[
 
 def work_for(optimizer: Any, group_index: int, group: Config, capturing: bool) -> list[Work]:
     plans, manager = _plans.setdefault(optimizer, {}), optimizer.mng
-    present = [grad is not None for grad in map(attrgetter("grad"), group["params"])]
+    grads = list(map(attrgetter("grad"), group["params"]))
+    present = [grad is not None for grad in grads]
     basis = present, set(manager.pid2config), set(manager.index2config)
     known_basis, batches = plans.get(group_index, (None, []))
     if known_basis == basis:
-        work = [Work(optimizer, group, batch) for batch in batches]
+        work = [Work(optimizer, group, grads, batch) for batch in batches]
         if all(item.identity() == item.batch.identity for item in work):
             return work
     if capturing and any(present):
         raise UnsupportedError(NEEDS_WARM_UP)
     plans.pop(group_index, None)
     batches = _sort_into_batches(optimizer, group_index, group)
-    work = [Work(optimizer, group, batch) for batch in batches]
+    # The check replaces gradients that are not dense.
+    grads = list(map(attrgetter("grad"), group["params"]))
+    work = [Work(optimizer, group, grads, batch) for batch in batches]
     for item in work:
         step_count.check_all_advance(optimizer, item.states)
         item.batch.identity = None if item.batch.call else item.identity()

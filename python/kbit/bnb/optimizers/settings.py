@@ -126,7 +126,11 @@ def wrap_init(original: Callable[..., Any]) -> Callable[..., Any]:
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         """Keeps only what is not the default, so that groups otherwise look as they always did."""
         original(self, *args, **kwargs)
-        for name, value in signature.bind(self, *args, **kwargs).arguments.items():
+        given = signature.bind(self, *args, **kwargs).arguments
+        if "max_unorm" in given and given.get("args") is None:
+            # 0.49's LAMB drops this too.
+            self.args.max_unorm = given["max_unorm"]
+        for name, value in given.items():
             if name in DROPPED_OPTIONS and bool(value) != DROPPED_OPTIONS[name]:
                 for group in (self.defaults, *self.param_groups):
                     group.setdefault(name, bool(value))

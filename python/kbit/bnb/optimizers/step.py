@@ -92,7 +92,7 @@ def _mark_written(tensors: list[Tensor]) -> None:
     """So that backward through a graph that saved the old values is an error."""
     try:
         torch.autograd.graph.increment_version(tensors)
-    except TypeError:  # PyTorch 2.4 takes one at a time.
+    except RuntimeError:  # PyTorch 2.4 takes one at a time.
         for tensor in tensors:
             if not tensor.is_inference():
                 torch.autograd.graph.increment_version(tensor)
@@ -105,7 +105,7 @@ def _step_by_kernel(work: Work, step: int | Tensor, settings: Settings) -> None:
     run_step(call, batch.kind, work.tensors(), step, settings)
     for part in batch.translated:
         part.write_back()
-    _mark_written([*work.params, *work.held(single.STATE_KEYS)])
+    _mark_written(work.written)
     if settings.max_unorm:
         for state in work.states:
             single.record_update_norm(state, step, settings)
