@@ -10,20 +10,40 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from typing import Any
 
 LORA_SIZES = 32 * [16 * side for side in [4096] * 9 + [1024] * 2 + [14336] * 3]
-# Device, rule, type, sizes of the tensors, threads.
+# Device, rule or class of bitsandbytes, type, sizes of the tensors, threads.
 CASES = {
     "cuda adam bf16": ("cuda", "adam", "bfloat16", [28672 * 8192], 1),
     "cuda adam f32": ("cuda", "adam", "float32", [1 << 27], 1),
     "cuda adam bf16, 448 tensors": ("cuda", "adam", "bfloat16", LORA_SIZES, 1),
     "cuda ademamix bf16": ("cuda", "ademamix", "bfloat16", [1 << 26], 1),
+    "cuda step(), 448 tensors": ("cuda", "AdamW8bit", "bfloat16", LORA_SIZES, 1),
     "cpu adam f32, 1 thread": ("cpu", "adam", "float32", [1 << 23], 1),
     "cpu adam bf16, 1 thread": ("cpu", "adam", "bfloat16", [1 << 23], 1),
     "cpu adam f32, 8 threads": ("cpu", "adam", "float32", [1 << 25], 8),
     "cpu ademamix f32, 1 thread": ("cpu", "ademamix", "float32", [1 << 22], 1),
 }
-GRAPH_STEPS = 4
+REPEATS = 4
+
+
+def class_timer(name: str, params: list[Any], grads: list[Any]) -> Callable[[], float]:
+    """From the call until the GPU has finished, so the host's work counts."""
+    import bitsandbytes as bnb
+    import torch
+
+    for param, grad in zip(params, grads, strict=True):
+        param.grad = grad
+    optimizer = getattr(bnb.optim, name)(params)
+
+    def once() -> float:
+        start = time.perf_counter()
+        optimizer.step()
+        torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    return lambda: min(once() for _ in range(REPEATS))
 
 
 @functools.lru_cache(maxsize=1)
@@ -37,6 +57,8 @@ def timer(case: str) -> Callable[[], float]:
     torch.set_num_threads(threads)
     grads = [torch.randn(size, device=device).to(getattr(torch, dtype)) for size in sizes]
     params = [grad.flip(0) for grad in grads]
+    if not rule.islower():
+        return class_timer(rule, params, grads)
     states = [kbit.optimizer_state(param, rule) for param in params]
     options = kbit.StepOptions(rule=rule, weight_decay=0.01)
     step = functools.partial(kbit.optimizer_step, params, grads, states, 10, options)
@@ -50,7 +72,7 @@ def timer(case: str) -> Callable[[], float]:
     if device == "cpu":
         return on_cpu
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        for _ in range(GRAPH_STEPS):
+        for _ in range(REPEATS):
             step()
 
     def on_gpu(keep: object = step) -> float:
@@ -60,7 +82,7 @@ def timer(case: str) -> Callable[[], float]:
         graph.replay()
         end.record()
         end.synchronize()
-        return float(start.elapsed_time(end)) / 1000 / GRAPH_STEPS
+        return float(start.elapsed_time(end)) / 1000 / REPEATS
 
     return on_gpu
 

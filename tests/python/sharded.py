@@ -1,5 +1,6 @@
 """What each of two processes does with parameters under FSDP2. tiny_models.py starts it."""
 
+import copy
 import functools
 
 import torch
@@ -74,7 +75,8 @@ def resume(kind, model, folder, group=None, **options):
 
 
 def run(device, folder, rank):
-    """For each optimizer: the result, and those of resuming on two ranks, on one, and unsharded."""
+    """For each optimizer: the result, and those of resuming on two ranks, on one, unsharded, and
+    sharded once more."""
     results, mesh = {}, mesh_of(device)
     singles = [torch.distributed.new_group([each]) for each in (0, 1)]
     alone = type(mesh).from_group(singles[rank], mesh.device_type)
@@ -86,8 +88,13 @@ def run(device, folder, rank):
         dcp.save(checkpoint(model, optimizer, **options), checkpoint_id=folder / name)
         gathered, plain = checkpoint(model, optimizer, full_state_dict=True), tensors(device)
         state_dict.set_state_dict(plain, unsharded := kind(plain.parameters()), **gathered)
+        train(plain, unsharded, [SAVED_AFTER])
+        again, full = tensors(device, mesh), state_dict.StateDictOptions(full_state_dict=True)
+        resharded, saved = kind(again.parameters()), copy.deepcopy(checkpoint(plain, unsharded))
+        state_dict.set_state_dict(again, resharded, **saved, options=full)
         results[name] = {
-            "unsharded": train(plain, unsharded, range(SAVED_AFTER, STEPS)),
+            "unsharded": train(plain, unsharded, range(SAVED_AFTER + 1, STEPS)),
+            "resharded": train(again, resharded, range(SAVED_AFTER + 1, STEPS)),
             "widths": [state["state1"].dtype for state in optimizer.state.values()],
             "through": train(model, optimizer, range(SAVED_AFTER, STEPS)),
             "two": resume(kind, tensors(device, mesh), folder / name, **options),

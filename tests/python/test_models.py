@@ -136,7 +136,7 @@ def check_sharded_optimizers(first, second):
         widths = [state["state1"].dtype for state in optimizer.state.values()]
         assert found["widths"] == second[name]["widths"] == widths
         assert all(map(torch.equal, found["two"], found["through"])), name
-        for way in ("through", "one", "unsharded"):
+        for way in ("through", "one", "unsharded", "resharded"):
             errors = [
                 error(result - old, wanted - old)
                 for result, wanted, old in zip(found[way], expected, start, strict=True)

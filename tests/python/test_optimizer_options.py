@@ -223,7 +223,7 @@ def test_an_array_given_twice_is_stepped_twice(device):
 
 @pytest.mark.parametrize("kind", [optim.LAMB, LAMB8])
 def test_lamb_follows_its_paper(device, kind):
-    """You et al. 2020, algorithm 2, without decay. The trust ratio is below 1 here."""
+    """The published rule, without decay. The trust ratio is below 1 here."""
     param = (0.1 * torch.randn(8192, device=device)).requires_grad_()
     start, optimizer = param.detach().clone(), kind([param], lr=0.01)
     x, m, v = start.double(), 0, 0
@@ -238,7 +238,7 @@ def test_lamb_follows_its_paper(device, kind):
 
 @pytest.mark.parametrize("kind", [optim.LARS, LARS8])
 def test_lars_starts_as_in_its_paper_and_goes_on_as_bitsandbytes_defines_it(device, kind):
-    """You et al. 2017: the first step is lr·η·‖w‖ long. PytorchLARS then limits the momentum."""
+    """As published, the first step is lr·η·‖w‖ long. PytorchLARS then limits the momentum."""
     ours, theirs = (functools.partial(k, lr=0.5, momentum=0.9) for k in (kind, optim.PytorchLARS))
     first = change(ours, device, steps=1)[: SIZES[0]]
     length = first.norm() / parameters(device, sizes=SIZES)[0].norm()

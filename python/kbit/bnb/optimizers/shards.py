@@ -5,12 +5,14 @@ shapes do not depend on the number of ranks, so that a checkpoint can be loaded 
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from kbit._optimizer import STATE_BLOCK
+from kbit._types import Shape
 
 State = dict[str, Any]
 
@@ -44,8 +46,8 @@ def add_across(param: Any, values: Tensor) -> None:
     values.copy_(total)
 
 
-def _spread(param: Any, values: Tensor, shape: tuple[int, ...], lead: tuple[int, ...]) -> Tensor:
-    """A DTensor that is split as the parameter is, after the dimensions in `lead`."""
+def _placements(param: Any, lead: Shape) -> list[Any]:
+    """Those of a tensor that is split as the parameter is, after the dimensions in `lead`."""
 
     def shifted(placement: Any) -> Any:
         if not lead or placement.is_replicate():
@@ -53,27 +55,43 @@ def _spread(param: Any, values: Tensor, shape: tuple[int, ...], lead: tuple[int,
         extra = {name: getattr(placement, name) for name in {"split_factor"} & {*dir(placement)}}
         return type(placement)(placement.dim + len(lead), **extra)
 
-    whole = torch.empty(lead + shape, device="meta")
-    placements = [shifted(placement) for placement in param.placements]
-    spread: Tensor = type(param).from_local(
-        values, param.device_mesh, placements, shape=whole.shape, stride=whole.stride()
-    )
-    return spread.to(param.device)
+    return [shifted(placement) for placement in param.placements]
 
 
-def spread_state(param: Any, state: State) -> State:
-    """Scales are repeated for runs of values so short that no sharding can start a block in one."""
-    shape, own = tuple(param.shape), tuple(local(param).shape)
+def _splittable(param: Any, state: State, own: Shape) -> Iterator[tuple[str, Tensor, Shape, Shape]]:
+    """From the state of values of shape `own`: each key, tensor, leading and whole shape.
+
+    Scales are repeated for runs of values so short that no sharding can start a block inside one.
+    """
+    shape = tuple(param.shape)
     split = 1 + max((getattr(placement, "dim", -1) for placement in param.placements), default=-1)
     inner = math.prod(shape[split:])
     run = math.gcd(inner, STATE_BLOCK)
-    result = dict(state)
     for key in state.keys() & _LIKE_PARAM:
-        lead = tuple(state[key].shape[: state[key].dim() - len(shape)])
-        result[key] = _spread(param, state[key], shape, lead)
+        yield key, state[key], tuple(state[key].shape[: state[key].dim() - len(shape)]), shape
     for key in state.keys() & _SCALES:
         lead = tuple(state[key].shape[:-1])
         scales = state[key].repeat_interleave(STATE_BLOCK // run, -1)[..., : math.prod(own) // run]
         scales = scales.reshape(*lead, *own[:split], inner // run).contiguous()
-        result[key] = _spread(param, scales, (*shape[:split], inner // run), lead)
+        yield key, scales, lead, (*shape[:split], inner // run)
+
+
+def spread_state(param: Any, state: State) -> State:
+    """The state of this rank's shard, as DTensors."""
+    result = dict(state)
+    for key, values, lead, shape in _splittable(param, state, tuple(local(param).shape)):
+        whole, placements = torch.empty(lead + shape, device="meta"), _placements(param, lead)
+        spread = type(param).from_local(
+            values, param.device_mesh, placements, shape=whole.shape, stride=whole.stride()
+        )
+        result[key] = spread.to(param.device)
+    return result
+
+
+def split_state(param: Any, state: State) -> State:
+    """The state of the whole parameter, as DTensors. Every rank has it, so none sends any."""
+    result = dict(state)
+    for key, values, lead, _ in _splittable(param, state, tuple(param.shape)):
+        copies = type(param).from_local(values, param.device_mesh)
+        result[key] = copies.redistribute(placements=_placements(param, lead))
     return result

@@ -143,14 +143,23 @@ def wrap_state_dict(original: Callable[..., Any]) -> Callable[..., Any]:
     return state_dict
 
 
+def _own_part(rule: str, param: Tensor, state: State) -> State:
+    first = state.get("state1")
+    is_plain = first is not None and not shards.is_sharded(first)
+    if is_plain and state["state1"].shape[-param.dim() :] == param.shape:
+        update_layout(rule, state, param.numel())
+        state = shards.split_state(param, state)
+    return {name: shards.local(held) for name, held in state.items()}
+
+
 def wrap_load_state_dict(original: Callable[..., Any]) -> Callable[..., Any]:
     @torch.no_grad()
     def load_state_dict(self: Any, state_dict: Any, move_to_device: bool = True) -> Any:
         _wait_if_paged(self)
         sharded = {key: p for key, p in _numbered(self, state_dict) if shards.is_sharded(p)}
         saved = dict(state_dict["state"])
-        for key in sharded:
-            saved[key] = {name: shards.local(held) for name, held in _unnested(saved[key]).items()}
+        for key, param in sharded.items():
+            saved[key] = _own_part(self.optimizer_name, param, _unnested(saved[key]))
         result = original(self, {**state_dict, "state": saved}, move_to_device)
         for param in sharded.values():
             update_layout(self.optimizer_name, self.state[param], shards.local(param).numel())
