@@ -338,6 +338,14 @@ def test_a_registered_override_reaches_only_its_parameter(manager):
     assert not manager.pid2config and rates(*parameters("cpu", sizes=[4] * 2)) == [0.25] * 2
 
 
+def test_an_override_follows_a_copy_to_another_device(manager):
+    original = torch.ones(4, device="meta")
+    manager.override_config(original, "lr", 2.0)
+    manager.register_parameters([original])
+    assert rates(torch.ones(5)) == [0.25] and rates(torch.ones(4)) == [2.0]
+    assert rates(torch.ones(4)) == [0.25]
+
+
 @pytest.mark.parametrize("how", ["overwrite", "swap"])
 def test_an_override_survives_a_move(manager, monkeypatch, how):
     monkeypatch.setattr(torch.__future__, f"_{how}_module_params_on_conversion", True)

@@ -28,6 +28,11 @@ class _Registered:
     shape: torch.Size
     config: Config
 
+    def was_moved_to(self, heir: Tensor) -> bool:
+        """The program may still hold the original, but then on another device."""
+        original = self.param()
+        return heir.shape == self.shape and (original is None or original.device != heir.device)
+
 
 # By id of an overridden parameter.
 _references: dict[int, Callable[[], Tensor | None]] = {}
@@ -102,12 +107,11 @@ def check_overrides(self: Any) -> None:
         _follow(self.mng, param)
 
     for place, entry in list(_registered.items()):
-        registered, heir = entry.param(), places.get(place)
-        if registered is None and heir is not None and heir.shape == entry.shape:
+        if id(entry.param()) in own:
+            del _registered[place]
+        elif place in places and entry.was_moved_to(heir := places[place]):
             add(heir, {**entry.config, **configs.get(id(heir), {})})
-        elif id(registered) not in own:
-            continue
-        del _registered[place]
+            del _registered[place]
     for module, name, config in self.mng.module_weight_config_triple:
         if id(param := getattr(module, name)) in own:
             add(param, config)
