@@ -31,6 +31,16 @@
 #define KB_PARAM_AT(type, array, index) (array)[index]
 #endif
 
+/* A kernel that needs many registers and never shuffles, so its waves may be smaller than a team.
+ */
+#ifndef KB_ROOMY_KERNEL
+#define KB_ROOMY_KERNEL KB_KERNEL
+#endif
+
+#ifndef KB_BYTE
+#define KB_BYTE(word, i) ((word) >> (8 * (i)) & 0xffU)
+#endif
+
 /* For kernels/adam8.h. The root and the quotient are correctly rounded, but only for the operands
  * that it calls ordinary. KB_ALIGNED tells the compiler that an address is a multiple of 16. */
 #ifndef KB_ORDINARY_IS_FASTER

@@ -16,6 +16,9 @@
 
 typedef uint4 u32x4;
 
+/* One instruction, where nvcc would make two of a shift and a mask. */
+#define KB_BYTE(word, i) __byte_perm(word, 0, 0x4440 + (i))
+
 KB_FN uint32_t thread_id(void) {
     return threadIdx.x;
 }

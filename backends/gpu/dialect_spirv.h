@@ -6,11 +6,17 @@
 #ifndef KB_SUB_GROUP
 #define KB_SUB_GROUP 16
 #endif
+#ifndef KB_ROOMY_SUB_GROUP
+#define KB_ROOMY_SUB_GROUP KB_SUB_GROUP
+#endif
+#define KB_KERNEL_OF_LANES(name, params_type, lanes)                                               \
+    __kernel                                                                                       \
+        __attribute__((reqd_work_group_size(GPU_GROUP, 1, 1),                                      \
+                       intel_reqd_sub_group_size(lanes))) void kbit_##name(const params_type p)
 #undef KB_KERNEL
-#define KB_KERNEL(name, params_type, resident)                                                     \
-    __kernel __attribute__((                                                                       \
-        reqd_work_group_size(GPU_GROUP, 1, 1),                                                     \
-        intel_reqd_sub_group_size(KB_SUB_GROUP))) void kbit_##name(const params_type p)
+#define KB_KERNEL(name, params_type, resident) KB_KERNEL_OF_LANES(name, params_type, KB_SUB_GROUP)
+#define KB_ROOMY_KERNEL(name, params_type, resident)                                               \
+    KB_KERNEL_OF_LANES(name, params_type, KB_ROOMY_SUB_GROUP)
 
 /* backends/xpu/finish_spirv.py applies each call to the loop after it. The masks are SPIR-V's. */
 KB_FN int loop_control(uint32_t mask, uint32_t count) {

@@ -98,8 +98,12 @@ typedef struct {
 } codec8_params;
 
 #define MATMUL_TILE 64
-#define GEMV_ROWS 16
-#define GEMV_BATCH 4
+#define RAGGED_WIDTH 16
+#define RAGGED_BATCH 4
+
+/* kernels/gemv4.h: the most rows, and the columns, of a group's tile of y. */
+#define GEMV_MOST_BATCH 16
+#define GEMV_WIDTH(batch) ((batch) <= 2 ? 16 : 32)
 
 /* Every floating-point product: y[m, width] = x[m, k] times weights, plus bias. */
 typedef struct {
@@ -115,12 +119,13 @@ typedef struct {
     int32_t dtype;
     uint32_t transposed; /* the weights are [k, width] rather than [width, k] */
     uint32_t is_dense;
-    uint32_t reserved;
+    uint32_t span_shift; /* for kernels/gemv4.h */
 } matmul_params;
 
 /* How many tiles of that height the rows can need; see kernels/groups.h. */
 #define ROW_TILE_SLOTS(p, height)                                                                  \
-    ((p)->offsets ? (p)->m / (height) + (p)->groups : ((p)->m + (height)-1) / (height))
+    ((p)->offsets && (height) > 1 ? (p)->m / (height) + (p)->groups                                \
+                                  : ((p)->m + (height)-1) / (height))
 
 #define INT8_STRIP 2048      /* columns that a group covers at once */
 #define INT8_COLUMN_STRIP 32 /* the same, for int8_quantize_columns */

@@ -1,8 +1,13 @@
 /* Launches of the floating-point products, which all become one matmul_params. */
 #include "backends/gpu/plan.h"
 
-/* Above this many rows, decoding a tile once beats decoding it for every batch. */
-enum { GEMV_MOST_ROWS = 4 * GEMV_BATCH };
+enum {
+    /* Above this many rows, decoding a tile once beats decoding it for every batch. */
+    GEMV_MOST_ROWS = 3 * GEMV_MOST_BATCH,
+    RAGGED_MOST_ROWS = 4 * RAGGED_BATCH,
+    GEMV_MOST_STRIDE = 1 << 25, /* so that the bytes of a tile's rows count in 32 bits */
+    GEMV_LONGEST_SPAN = 256,    /* one step of its lanes */
+};
 
 static kbit_status multiply_tuned(gpu_device *device, const matmul_params *params,
                                   kbit_call *call) {
@@ -11,18 +16,53 @@ static kbit_status multiply_tuned(gpu_device *device, const matmul_params *param
     return device->backend->matmul4(device, params, call);
 }
 
+static int64_t rows_per_group(const matmul_params *params) {
+    return gpu_divide_up(params->m, params->groups > 0 ? params->groups : 1);
+}
+
+static bool suits_gemv(const matmul_params *params) {
+    const int64_t x_pitch = params->ld_x * (params->dtype == KBIT_F32 ? 4 : 2);
+    const double most_tiles =
+        ((double)params->m + (double)params->groups) * (double)params->width / GEMV_WIDTH(1);
+    return rows_per_group(params) <= GEMV_MOST_ROWS &&
+           params->width >= GEMV_WIDTH(GEMV_MOST_BATCH) && params->k > 0 && params->k % 8 == 0 &&
+           gpu_is_aligned(params->weight.codes, 4) && gpu_is_aligned(params->x, 16) &&
+           x_pitch % 16 == 0 && params->k <= GEMV_MOST_STRIDE && params->ld_x <= GEMV_MOST_STRIDE &&
+           most_tiles < INT32_MAX;
+}
+
+static kbit_status multiply_gemv(gpu_device *device, matmul_params params, kbit_call *call) {
+    static const char *const names[] = {"gemv4_m1", "gemv4_m2", "gemv4_m4", "gemv4_m8",
+                                        "gemv4_m16"};
+    int size = 0;
+    while (1 << size < gpu_min(rows_per_group(&params), GEMV_MOST_BATCH))
+        size++;
+    const int batch = 1 << size;
+    const int64_t row_starts = params.k & -params.k;
+    params.span_shift = gpu_log2(
+        gpu_min(gpu_min(row_starts, GEMV_LONGEST_SPAN), (int64_t)1 << params.weight.block_shift));
+    call->kernel = names[size];
+    GPU_LAUNCH(device, call, (gpu_kernel)(GPU_KERNEL_gemv4_m1 + size),
+               ROW_TILE_SLOTS(&params, batch) * gpu_divide_up(params.width, GEMV_WIDTH(batch)),
+               GPU_ANY_RESIDENT, &params);
+    return KBIT_OK;
+}
+
 kbit_status gpu_multiply(gpu_device *device, const matmul_params *params, kbit_call *call) {
     if (!params->is_dense && call->tier > 0 && device->backend->matmul4) {
         const kbit_status status = multiply_tuned(device, params, call);
         if (status != KBIT_ERROR_UNSUPPORTED)
             return status;
     }
-    if (!params->is_dense && !params->transposed && !params->offsets &&
-        params->m <= GEMV_MOST_ROWS) {
+    const bool is_forward4 = !params->is_dense && !params->transposed;
+    if (is_forward4 && suits_gemv(params))
+        return multiply_gemv(device, *params, call);
+    if (is_forward4 && !params->offsets && params->m <= RAGGED_MOST_ROWS) {
         const bool single = params->m == 1;
         call->kernel = single ? "gemv4_single" : "gemv4_batch";
         GPU_LAUNCH(device, call, single ? GPU_KERNEL_gemv4_single : GPU_KERNEL_gemv4_batch,
-                   gpu_divide_up(params->m, GEMV_BATCH) * gpu_divide_up(params->width, GEMV_ROWS),
+                   gpu_divide_up(params->m, RAGGED_BATCH) *
+                       gpu_divide_up(params->width, RAGGED_WIDTH),
                    GPU_ANY_RESIDENT, params);
     } else {
         call->kernel = "matmul_tile";

@@ -36,6 +36,8 @@ xpu_compile = [
 xpu_sources = {
   # With narrow registers, 16 lanes of the 8-bit step do not fit even the large file.
   'optimizer8': [gpu_kernel_sources['optimizer'], '-DKB_SUB_GROUP=8'],
+  # Nor do those of the GEMV kernels.
+  'matmul8': [gpu_kernel_sources['matmul'], '-DKB_ROOMY_SUB_GROUP=8'],
   'xmx8': [files('xmx.cl'), '-DKB_SUB_GROUP=8'],
   'xmx16': [files('xmx.cl'), '-DKB_SUB_GROUP=16'],
 }
@@ -66,7 +68,7 @@ xpu_forms = {
   'narrow': {
     'codec': ['codec', false],
     'int8': ['int8', true],
-    'matmul': ['matmul', true],
+    'matmul': ['matmul8', true],
     'optimizer': ['optimizer8', true],
     'xmx': ['xmx8', false],
   },

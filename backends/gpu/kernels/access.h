@@ -25,6 +25,10 @@ KB_FN int64_t min_i64(int64_t a, int64_t b) {
     return a < b ? a : b;
 }
 
+KB_FN uint32_t min_u32(uint32_t a, uint32_t b) {
+    return a < b ? a : b;
+}
+
 KB_FN uint32_t max_u32(uint32_t a, uint32_t b) {
     return a > b ? a : b;
 }

@@ -45,6 +45,20 @@ KB_FN void scale_nibbles(const weight_params *weight, KB_LOCAL const float *valu
         out[i] = values[nibble(word, i)] * scale;
 }
 
+/* The same as scale_nibbles in fewer instructions, for kernels that little else holds up. A
+ * rotation makes each byte the offset of one of its codes in `values`. */
+KB_FN void look_up_nibbles(const weight_params *weight, KB_LOCAL const float *values,
+                           uint32_t stored, float scale, float *out) {
+    const uint32_t turn = weight->traits & TRAIT_LOW_NIBBLE_FIRST ? 30 : 2;
+    const uint32_t even = (stored >> turn | stored << (-turn & 31)) & 0x3c3c3c3cU;
+    const uint32_t odd = (stored << turn | stored >> (-turn & 31)) & 0x3c3c3c3cU;
+    KB_UNROLL
+    for (int i = 0; i < 8; i++) {
+        const uint32_t offset = KB_BYTE(i % 2 ? odd : even, i / 2);
+        out[i] = *(KB_LOCAL const float *)((KB_LOCAL const uint8_t *)values + offset) * scale;
+    }
+}
+
 /* Values past `valid` are zero. */
 KB_FN void decode_run4(const weight_params *weight, KB_LOCAL const float *values, float offset,
                        int64_t index, int valid, float *out) {

@@ -21,7 +21,7 @@ TIME_LIMIT_SECONDS = 1800
 RUNS = {
     "optimizer": ("mtl", "optimizer_step", [], "adam8"),
     "int8": ("mtl", INT8, [], "int8_tile"),
-    "forward": ("mtl", f"matmul,{FORWARD}", [], "gemv4_batch"),
+    "forward": ("mtl", f"matmul,{FORWARD}", [], "gemv4_m16"),
     "codec": ("mtl", CODEC, [], "quantize4"),
     "xmx8": ("dg2", "matmul4,matmul4_grouped_backward,int8_linear", ["--tier", "xmx"], "xmx4"),
     "backward": ("mtl", BACKWARD, [], "matmul_tile"),
