@@ -16,7 +16,6 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 PEER = "bitsandbytes"
 SHAPES = "4096x4096,14336x4096,4096x14336,28672x8192,4096x4104"
@@ -63,7 +62,9 @@ def forced(route: str) -> Iterator[None]:
     if route == "chosen":
         yield
         return
-    with mock.patch("kbit.torch._routes.prefers_vendor", lambda *_: route == "vendor"):
+    from kbit.torch import _routes
+
+    with _routes.forced(route == "vendor"):
         yield
 
 

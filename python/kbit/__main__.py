@@ -20,7 +20,13 @@ def probe() -> dict[str, Any]:
     """In a child, since importing PyTorch or running a kernel can crash or hang."""
     found: dict[str, Any] = {"version": platform.python_version()}
     found.update(
-        torch=None, bitsandbytes=None, transformers=None, step=None, error=None, warnings=[]
+        torch=None,
+        bitsandbytes=None,
+        transformers=None,
+        step=None,
+        error=None,
+        warnings=[],
+        profiles=[],
     )
     try:
         command = [sys.executable, "-m", "kbit._probe"]
@@ -70,13 +76,19 @@ def print_findings(found: dict[str, Any]) -> None:
     if step:
         outcome = "ok" if step["ok"] else f"failed: {step['error']}"
         rows["8-bit AdamW"] = f"one step on {step['device']} through {step['through']}: {outcome}"
+    if profiles := found["profiles"]:
+        defaults = "the defaults, until `python -m kbit tune` is run"
+        rows["Routes"] = "; ".join(
+            f"{it['device']} follows {it['path'] or defaults}" for it in profiles
+        )
     print()
     for name, text in rows.items():
         print(f"{name + ':':14}{text}")
     for name, reason in ((bnb["skipped_patches"] if bnb else {}) | features).items():
         if reason:
             print(f"note: {name} is not in force, as {reason}")
-    for warning in found["warnings"] + (bnb["warnings"] if bnb else []):
+    faults = [it["warning"] for it in profiles if it["warning"]]
+    for warning in found["warnings"] + (bnb["warnings"] if bnb else []) + faults:
         print(f"warning: {warning}")
     if found["error"]:
         print(f"error: {found['error']}")

@@ -1,6 +1,7 @@
 """Starts the kbit command that the package holds, after what only Python can do for it."""
 
 import getopt
+import importlib.util
 import os
 import re
 import signal
@@ -56,6 +57,12 @@ def main() -> NoReturn:
             from kbit._compare import main as compare
 
             sys.exit(compare(arguments[1:]))
+        if arguments[:1] == ["tune"]:
+            if not importlib.util.find_spec("torch"):
+                fail("kbit tune times the routes of PyTorch's tensors; install torch")
+            from kbit.torch._tune import main as tune
+
+            sys.exit(tune(arguments[1:]))
         if arguments and arguments[0] in _READ_A_MODEL:
             arguments[1:] = with_downloads(arguments[0], arguments[1:])
     except _hub.HubError as error:

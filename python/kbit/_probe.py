@@ -37,6 +37,24 @@ def describe_torch() -> dict[str, Any]:
     }
 
 
+def describe_profiles(kinds: list[str]) -> list[dict[str, Any]]:
+    import torch
+
+    from kbit import Error
+    from kbit._frameworks.pytorch import place_of
+    from kbit.torch import _profile
+
+    found = []
+    for kind in set(kinds) - {"cpu"}:
+        for index in range(getattr(torch, kind).device_count()):
+            with contextlib.suppress(Error):
+                device = place_of(torch.device(kind, index)).device
+                limits, fault = _profile.load(device)
+                path = str(_profile.path_of(device)) if limits else None
+                found.append({"device": device.id, "path": path, "warning": fault})
+    return found
+
+
 def describe_bitsandbytes() -> dict[str, Any]:
     import bitsandbytes  # noqa: F401
 
@@ -104,6 +122,7 @@ def main() -> None:
     if has_bitsandbytes:
         tell(bitsandbytes=describe_bitsandbytes())
     tell(step=take_step(pytorch["devices"][0], has_bitsandbytes))
+    tell(profiles=describe_profiles(pytorch["devices"]))
     if importlib.util.find_spec("transformers"):
         tell(transformers=describe_transformers())
 

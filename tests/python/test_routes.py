@@ -1,23 +1,36 @@
 """The vendor route. Without a GPU, the CPU plugin plays one whose kernels are slow."""
 
 import dataclasses
+import functools
+import itertools
 
 import kbit
 import pytest
 import torch
 from helpers import ERRORS, decoded, error, exact, linear4, linear8
 from kbit._frameworks.pytorch import place_of
-from kbit.torch import _product4, _routes
+from kbit.torch import _product4, _profile, _routes, _tune
 from kbit.torch._ops import product4
 
 
 @pytest.fixture
-def ops(device, monkeypatch):
-    """The 4-bit ops that ran, and the most values that one decoded."""
+def played(device, monkeypatch, tmp_path):
+    """The kbit device, with no profile yet."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     if device == "cpu":
         place = place_of(torch.device("cpu"))
         monkeypatch.setattr(place, "device", dataclasses.replace(place.device, backend="gpu"))
-    monkeypatch.setattr(_routes, "_most_rows", lambda kernel, bits: 16)
+    for cached in (caches := (_routes._most_rows, _profile.load)):
+        cached.cache_clear()
+    yield place_of(torch.empty(0, device=device).device).device
+    for cached in caches:
+        cached.cache_clear()
+
+
+@pytest.fixture
+def ops(played, monkeypatch):
+    """The 4-bit ops that ran, each with its count of values or rows."""
+    monkeypatch.setattr(_routes, "_most_rows", lambda *_: 16)
     ran, run = [], _product4._run
 
     def record(op, *lent, **fields):
@@ -99,7 +112,52 @@ def test_int8(device, ops, monkeypatch, dtype, k, n):
 
 
 @pytest.mark.parametrize("kernel", ["mma_tile128", "matmul_tile", "matrix_tall", "xmx4", "new"])
-def test_only_hoppers_kernels_keep_training_sizes(kernel):
-    for dtype in (torch.bfloat16, torch.int8):
-        assert _routes.prefers_vendor(kernel, True, 4096, dtype)
-        assert not _routes.prefers_vendor("wgmma_tile256", True, 4096, dtype)
+def test_only_hoppers_kernels_keep_training_sizes(played, kernel):
+    for op, dtype in (("matmul4", torch.bfloat16), ("int8_matmul", torch.int8)):
+        assert _routes.prefers_vendor(played, op, kernel, True, 4096, dtype)
+        assert not _routes.prefers_vendor(played, op, "wgmma_tile256", True, 4096, dtype)
+
+
+def test_tuning_stores_crossovers_that_are_then_followed(device, played, monkeypatch, capsys):
+    def vendor_wins_from_64_rows(copies, x):
+        next(copies)(x)
+        return 40.0 if _routes._trial[0] else float(len(x))
+
+    monkeypatch.setattr(_tune, "SHAPES", [(64, 128)])
+    monkeypatch.setattr(_tune, "ROTATION_BYTES", 1)
+    monkeypatch.setattr(_tune, "_gpus", lambda: [torch.empty(0, device=device).device])
+    assert 0 < _tune._seconds(itertools.repeat(torch.neg), torch.ones(4, device=device)) < 1
+    monkeypatch.setattr(_tune, "_seconds", vendor_wins_from_64_rows)
+    monkeypatch.setattr(kbit._native, "query", lambda *_, **__: ("wgmma_tile", 0, True))
+    assert _tune.main([]) == 0 and str(_profile.path_of(played)) in capsys.readouterr().out
+    for op, dtype in _tune.PRODUCTS:
+        choose = functools.partial(_routes.prefers_vendor, played, op, "wgmma_tile", True)
+        assert not choose(48, dtype) and choose(49, dtype)
+
+
+def test_a_kernel_that_never_loses_is_kept():
+    timings = [_tune.Timing(rows, {"few" if rows < 8 else "many"}, 1, 2) for rows in _tune.ROWS]
+    assert _tune.crossovers(timings) == {"few": 8, "many": None}
+
+
+@pytest.mark.parametrize(
+    "change, reason",
+    [
+        (lambda text: text[:-9], "is damaged"),
+        (lambda text: text.replace(": 77", ': "77"'), "is damaged"),
+        (lambda text: "[" * 60000, "is damaged"),
+        (lambda text: text + " " * _profile.MOST_BYTES, "is damaged"),
+        (lambda text: text.replace('"torch": "', '"torch": "1'), "another version"),
+    ],
+)
+def test_a_bad_profile_is_ignored_with_one_message(played, caplog, change, reason):
+    path = _profile.store(played, {"matmul4 float16 wgmma": 77})
+    path.write_text(change(path.read_text()))
+    for kernel in ("wgmma", "slab"):
+        assert not _routes.prefers_vendor(played, "matmul4", kernel, True, 100, torch.float16)
+    assert len(caplog.messages) == 1 and reason in caplog.text and str(path) in caplog.text
+
+
+def test_tuning_without_a_gpu_says_so(monkeypatch, capsys):
+    monkeypatch.setattr(_tune, "_gpus", list)
+    assert _tune.main([]) == 1 and "no GPU" in capsys.readouterr().err

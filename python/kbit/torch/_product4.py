@@ -151,8 +151,11 @@ class Product:
             fields = self._fields(number, m, source, bias_address, target, backward)
             plan = self.plans[backward] = _Plan(kind, *_native.query(op, device, threads, **fields))
         allocate = place.workspace if plan.workspace_bytes else None
+        by_vendor = self.is_gpu and _routes.prefers_vendor(
+            place.device, op, plan.kernel, plan.is_native, m, dtype
+        )
         # fmt: off
-        if self.is_gpu and _routes.prefers_vendor(plan.kernel, plan.is_native, m, dtype):
+        if by_vendor:
             self._by_vendor(x.view(m, -1), bias, result.view(m, -1), backward)
         elif self.is_gpu and m > _FEWEST_SLICE_ROWS and plan.workspace_bytes > n * k * x.itemsize:
             self._in_slices(op, x.view(m, -1), bias_address, result.view(m, -1), plan)
@@ -227,7 +230,9 @@ class Product:
         fields.update(groups=self.groups, offsets=offsets.data_ptr())
         op = "matmul4_grouped_backward" if backward else "matmul4_grouped"
         kernel, _, is_native = _native.query(op, self.handle, 0, **fields)
-        if not _routes.prefers_vendor(kernel, is_native, len(x) / self.groups, x.dtype):
+        if not _routes.prefers_vendor(
+            self.place.device, op, kernel, is_native, len(x) / self.groups, x.dtype
+        ):
             return None
         bounds = offsets.tolist()
         if bounds != sorted(bounds) or bounds[0] < 0 or bounds[-1] > len(x):

@@ -1,13 +1,19 @@
 """When a product on a GPU leaves kbit's fused kernel for its decoder and PyTorch's matmul.
 
 The plugin says which kernel would run, so one table serves every GPU and tier, and each shape that
-a tuned kernel declines. `bench/torch_routes.py` measures the crossovers.
+a tuned kernel declines. `bench/torch_routes.py` measures the crossovers, and `kbit tune`
+overrules them for its machine.
 """
 
+import contextlib
 import functools
 import math
+from collections.abc import Iterator
 
 import torch
+
+from kbit import Device
+from kbit.torch import _profile
 
 ANY = math.inf
 # For a kernel that has not been timed: up to here, a product is bound by reading its weights.
@@ -28,9 +34,31 @@ MOST_ROWS8 = {"wgmma": ANY, "mma_tile": 64}
 MOST_ROWS_BESIDE_TF32 = 128
 
 
+# While the routes are timed: whether to take the vendor's, and the kernels that were on offer.
+_trial: tuple[bool, set[str]] | None = None
+
+
+@contextlib.contextmanager
+def forced(by_vendor: bool) -> Iterator[set[str]]:
+    global _trial
+    _trial = by_vendor, set()
+    try:
+        yield _trial[1]
+    finally:
+        _trial = None
+
+
+def key_of(op: str, dtype: torch.dtype, kernel: str) -> str:
+    return f"{op} {str(dtype).removeprefix('torch.')} {kernel}".strip()
+
+
 @functools.cache
-def _most_rows(kernel: str, bits: int) -> float:
-    table = MOST_ROWS4 if bits == 4 else MOST_ROWS8
+def _most_rows(device: Device, op: str, dtype: torch.dtype, kernel: str) -> float:
+    measured = _profile.load(device).limits
+    if (key := key_of(op, dtype, kernel)) in measured:
+        rows = measured[key]
+        return ANY if rows is None else rows
+    table = MOST_ROWS8 if dtype is torch.int8 else MOST_ROWS4
     return next((rows for name, rows in table.items() if kernel.startswith(name)), FEW_ROWS)
 
 
@@ -41,8 +69,13 @@ def _allows_tf32() -> bool:
     return bool(matmul.allow_tf32 if precision is None else precision == "tf32")
 
 
-def prefers_vendor(kernel: str, is_native: bool, rows: float, dtype: torch.dtype) -> bool:
+def prefers_vendor(
+    device: Device, op: str, kernel: str, is_native: bool, rows: float, dtype: torch.dtype
+) -> bool:
     """`dtype` is that of the activations, or int8."""
-    if not is_native or rows > _most_rows(kernel, 8 if dtype is torch.int8 else 4):
+    if _trial:
+        _trial[1].add(kernel)
+        return _trial[0]
+    if not is_native or rows > _most_rows(device, op, dtype, kernel):
         return True
     return dtype is torch.float32 and rows > MOST_ROWS_BESIDE_TF32 and _allows_tf32()
