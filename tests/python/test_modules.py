@@ -117,6 +117,13 @@ def test_moving_a_model_moves_every_part(gpu, has_run):
     assert torch.equal(model.to(gpu)(x.to(gpu)).cpu(), expected)
 
 
+def test_a_layer_that_has_run_gives_shapes_on_the_meta_device(device):
+    layer = linear4(device)
+    layer(x := torch.randn(3, 96, device=device))
+    layer.weight, layer.bias = layer.weight.to("meta"), None
+    assert layer(x.to("meta")).shape == (3, 272)
+
+
 def test_copies_are_whole_and_apart(device):
     layer, x = linear4(device), torch.randn(3, 96, device=device)
     expected = layer(x)

@@ -145,8 +145,11 @@ _captured_codebooks: set[Codebook] = set()
 
 def _content(values: torch.Tensor) -> bytes:
     if values.is_cpu and values.dtype is torch.float32 and values.is_contiguous():
-        storages: list[object] = []
-        return ctypes.string_at(_address("codebook", values, storages), values.nbytes)
+        storage, size = values.untyped_storage(), values.nbytes
+        start = int(values.storage_offset()) * values.itemsize
+        if type(values) is torch.Tensor and start + size <= storage.nbytes():
+            return ctypes.string_at(storage.data_ptr() + start, size)
+    _address("codebook", values, [])
     return host_array("f", values.flatten().tolist()).tobytes()
 
 

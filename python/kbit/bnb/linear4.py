@@ -5,7 +5,7 @@ goes straight to the kernel for as long as everything that the check saw stays t
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import bitsandbytes as bnb
 import torch
@@ -15,7 +15,7 @@ from kbit._blockwise import Weight4
 from kbit._errors import UnsupportedError
 from kbit._frameworks.pytorch import TorchCall, codebook_content, forget_with, plain_methods
 from kbit.bnb import status
-from kbit.bnb.quant_state import QuantState, is_known, parts_of
+from kbit.bnb.quant_state import QuantState, is_known, is_repacked, parts_of
 from kbit.torch._ops import WATCHERS, bias_gradient, differentiable4, needs_dispatcher
 from kbit.torch._product4 import Product, product4, stored_weight
 
@@ -45,33 +45,33 @@ def _is_served(x: Tensor, state: QuantState) -> bool:
     return len(state.shape) == 2 and x.dim() > 0 and x.shape[-1] == state.shape[1]
 
 
-class _Sight(NamedTuple):
-    """A weight at one moment. While this is held, no other thread can free its memory."""
+def _look_at(codes: Tensor, state: QuantState) -> tuple[list[Any], list[Any]]:
+    """All that a weight's check depends on, and each of its tensors followed by its storage.
 
-    facts: list[Any]
-    """All that its check depends on. Empty for a weight that only the long way can judge."""
-    tensors: list[Tensor]
-    storages: list[Any]
-
-
-def _look_at(codes: Tensor, state: QuantState) -> _Sight:
-    storages = []
+    While the second list is held, no other thread can free the weight's memory. Both are empty
+    for a weight that only the long way can judge.
+    """
+    held: list[Any] = []
     try:
-        code, tensors = state.code, [codes, state.absmax]
+        code = state.code
         facts = [state.blocksize, state.quant_type, state.shape]
         facts.append(None if code is None else codebook_content(code))
+        tensors: tuple[Tensor, ...] = codes, state.absmax
         if state.nested:
             inner = state.state2
             facts += inner.blocksize, inner.nested, codebook_content(inner.code)
             tensors += inner.absmax, state.offset
         with plain_methods():
-            for tensor in tensors:
-                storages.append(storage := tensor.untyped_storage())
-                facts += storage.data_ptr(), storage.nbytes(), tensor.storage_offset()
-                facts += tensor.nbytes, tensor.dtype, tensor.is_contiguous()
+            for it in tensors:
+                storage = it.untyped_storage()
+                held += it, storage
+                # fmt: off
+                facts += (storage.data_ptr(), storage.nbytes(), it.storage_offset(), it.nbytes,
+                          it.dtype, it.is_contiguous())
+                # fmt: on
     except (AttributeError, RuntimeError):
-        return _Sight([], [], [])
-    return _Sight(facts, tensors, storages)
+        return [], []
+    return facts, held
 
 
 # By id of the QuantState, an attribute of which would be pickled and copied along: what was seen,
@@ -79,12 +79,14 @@ def _look_at(codes: Tensor, state: QuantState) -> _Sight:
 _checked: dict[int, tuple[list[Any], Product, object]] = {}
 
 
-def _check(x: Tensor, weight: Weight4, state: QuantState, sight: _Sight) -> Product | None:
+def _check(
+    x: Tensor, weight: Weight4, state: QuantState, facts: list[Any], held: list[Any]
+) -> Product | None:
     """None for a weight that has to be converted or copied for each call."""
     used = [weight.codes, weight.absmax]
     if weight.absmax is None:
         used[1:] = weight.scale_codes, weight.nested_absmax, weight.nested_offset
-    if list(map(id, used)) != list(map(id, sight.tensors)) or 0 in weight.shape:
+    if list(map(id, used)) != list(map(id, held[::2])) or 0 in weight.shape:
         return None
     call = TorchCall("x", x)
     try:
@@ -92,9 +94,9 @@ def _check(x: Tensor, weight: Weight4, state: QuantState, sight: _Sight) -> Prod
     except UnsupportedError:
         return None
     # Another thread may have changed the weight during the check.
-    if call.copies or _look_at(weight.codes, state).facts != sight.facts:
+    if call.copies or _look_at(weight.codes, state)[0] != facts:
         return None
-    _checked[id(state)] = sight.facts, product, forget_with(state, _checked)
+    _checked[id(state)] = facts, product, forget_with(state, _checked)
     return product
 
 
@@ -102,12 +104,12 @@ def multiply(
     x: Tensor, codes: Tensor, state: QuantState, bias: Tensor | None = None, backward: bool = False
 ) -> Tensor:
     """x · Wᵀ + bias, or x · W, with no autograd. Nothing may be watching x."""
-    sight, entry = _look_at(codes, state), _checked.get(id(state))
-    is_checked = entry is not None and entry[0] == sight.facts
+    (facts, held), entry = _look_at(codes, state), _checked.get(id(state))
+    is_checked = entry is not None and entry[0] == facts
     if entry and is_checked and (result := entry[1].multiply(x, bias, backward)) is not None:
         return result
     weight = stored_weight(*parts_of(codes, state))
-    product = None if is_checked else _check(x, weight, state, sight)
+    product = None if is_checked else _check(x, weight, state, facts, held)
     result = product.multiply(x, bias, backward) if product else None
     return product4(x, weight, bias, backward=backward) if result is None else result
 
@@ -198,8 +200,10 @@ def wrap_forward(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
             and self.compute_dtype in (dtype, None)
             and (bias is None or _is_ready(bias, dtype, entry[1].n))
             and not (dtype is torch.float32 and _is_autocasting())
-            and x.shape[-1:] == (entry[1].k,)
-            and is_known(state)
+            and x.device == entry[1].place.where
+            and x.ndim
+            and x.size(-1) == entry[1].k
+            and not is_repacked(state)
             and bnb.matmul_4bit is served_matmul
         ):
             return _eager(x, bias, codes, state)

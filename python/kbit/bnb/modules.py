@@ -36,21 +36,24 @@ def _keeping_type(fn: Method, codes: Tensor) -> Method:
     return convert
 
 
+def _state_of(layer: Any) -> Any:
+    """A layer keeps a spare reference, for when sharding has made its weight a plain parameter."""
+    weight = layer._parameters.get("weight")
+    state = getattr(weight, "quant_state", None)
+    is_packed = weight is not None and (weight.dim() < 2 or weight.shape[1] == 1)
+    return getattr(layer, "quant_state", None) if state is None and is_packed else state
+
+
 def wrap_apply4(original: Method) -> Method:
     def _apply(self: Any, fn: Method, recurse: bool = True) -> Any:
-        weight, spare = self._parameters.get("weight"), getattr(self, "quant_state", None)
-        state: Any = getattr(weight, "quant_state", None)
-        if weight is None or (state is None and spare is None):
+        if _state_of(self) is None:
             return original(self, fn, recurse)
-        # A layer keeps a spare reference, for when sharding has made its weight a plain parameter.
-        if state is None and isinstance(weight, Params4bit) and not weight.bnb_quantized:
-            return original(self, fn, recurse)
-        before = weight.device
-        result = original(self, _keeping_type(fn, weight), recurse)
-        if state is not None and spare is not None:
+        before = self._parameters["weight"].device
+        result = original(self, _keeping_type(fn, self._parameters["weight"]), recurse)
+        state, after = _state_of(self), self._parameters["weight"].device
+        if getattr(self, "quant_state", None) is not None:
             self.quant_state = state
-        state, after = state or spare, self._parameters["weight"].device
-        if after != before and not state.absmax.is_meta:
+        if after != before and state is not None and not state.absmax.is_meta:
             state.to(after)
         return result
 
@@ -103,7 +106,7 @@ def _saved_state(layer: Any, stats: dict[str, Any], codes: Tensor, device: torch
 
 def _take_state(layer: Any, state: Any, assign: bool) -> None:
     weight = layer.weight
-    old = getattr(weight, "quant_state", None) or getattr(layer, "quant_state", None)
+    old = _state_of(layer)
     if not assign and old is not None and _layout(old) == _layout(state):
         # In place, as for any parameter, so that a captured graph sees the new values.
         for target, source in zip(_tensors(old), _tensors(state), strict=True):
@@ -131,12 +134,13 @@ def wrap_load4(original: Method) -> Method:
     def load(self: Any, state_dict: dict[str, Any], prefix: str, metadata: Any, *rest: Any) -> Any:
         key, weight, errors = prefix + "weight", self._parameters.get("weight"), rest[-1]
         names = [name for name in state_dict if name.startswith(key + ".")]
-        if weight is None or key not in state_dict or not names:
+        assign = metadata.get("assign_to_params_buffers", False)
+        if weight is None or key not in state_dict or not names or (weight.is_meta and not assign):
             return original(self, state_dict, prefix, metadata, *rest)
         # The caller's dictionary stays whole.
         state_dict = dict(state_dict)
         stats = {name.removeprefix(key + "."): state_dict.pop(name) for name in names}
-        codes, assign = state_dict[key].detach(), metadata.get("assign_to_params_buffers", False)
+        codes = state_dict[key].detach()
         try:
             state = _saved_state(self, stats, codes, (codes if assign else weight).device)
         except (AssertionError, KeyError, ValueError) as error:

@@ -44,9 +44,14 @@ def own_map(state: QuantState) -> Tensor | None:
     return code
 
 
+def is_repacked(state: QuantState) -> bool:
+    """For bitsandbytes' AVX-512 kernel. getattr would raise and catch, which is slow."""
+    return bool(state.__dict__.get("packing_format_for_cpu"))
+
+
 def is_known(state: QuantState) -> bool:
     """Whether kbit's ops take its layout."""
-    if state.quant_type not in TYPES4 or getattr(state, "packing_format_for_cpu", False):
+    if state.quant_type not in TYPES4 or is_repacked(state):
         return False
     return not state.nested or (state.state2.blocksize == NESTED_BLOCK and not state.state2.nested)
 
