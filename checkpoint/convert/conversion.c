@@ -161,7 +161,7 @@ static kbit_status write_output(conversion *job, const kbit_destination *destina
                     job->source->path, job->source->path);
     TRY(output_open(&job->output, destination, job->source, job->adapter));
     if (job->source->is_folder)
-        TRY(copy_side_files(job->source, &job->output, job->chunk));
+        TRY(copy_side_files(job->source, job->tokenizer_folder, &job->output, job->chunk));
     TRY(write_shards(job));
     if (job->source->config)
         TRY(write_config(job));

@@ -16,7 +16,8 @@ struct conversion {
     tensor_step declare; /* declares to `writer` whatever a source tensor becomes */
     tensor_step write;   /* appends the same */
     void *state;
-    json_t *config_changes; /* as for config_rewrite */
+    json_t *config_changes;       /* as for config_rewrite */
+    const char *tokenizer_folder; /* or NULL: one whose tokenizer, if it has one, is the result's */
     bool mark_conv1d;
 
     staged_output output;

@@ -1,7 +1,9 @@
 #include "checkpoint/convert/dense_view.h"
 
+#include "checkpoint/convert/restack.h"
 #include "checkpoint/convert/transpose.h"
 #include "checkpoint/model/architecture.h"
+#include "checkpoint/schemes/flat_stack.h"
 
 typedef struct {
     derivation reader; /* first, so that it leads back here */
@@ -55,6 +57,24 @@ static kbit_status load(const decoded_module *module) {
     return KBIT_OK;
 }
 
+/* Rows [first, first + rows) of the transpose of one of the module's matrices. */
+static kbit_status read_transposed_rows(row_reader reader, int64_t matrix, int64_t height,
+                                        int64_t first, int64_t rows, kbit_dtype dtype, char *dst) {
+    const size_t size = kbit_dtype_size(dtype);
+    const int64_t start = matrix * height;
+    reader.rows = start + height;
+    char *panel = (char *)row_reader_new_buffer(&reader);
+    kbit_status status = panel ? KBIT_OK : OUT_OF_MEMORY();
+    for (int64_t row = start; status == KBIT_OK && row < reader.rows; row += reader.step) {
+        status = row_reader_read(&reader, row, dtype, panel);
+        if (status == KBIT_OK)
+            transpose_window(dst + (row - start) * size, height, panel + first * size,
+                             reader.columns, row_reader_count(&reader, row), rows, dtype);
+    }
+    free(panel);
+    return status;
+}
+
 static kbit_status read_bnb_rows(const derivation *self, int64_t first, int64_t rows,
                                  kbit_dtype dtype, void *dst) {
     const decoded_module *module = (const decoded_module *)self;
@@ -62,20 +82,22 @@ static kbit_status read_bnb_rows(const derivation *self, int64_t first, int64_t 
     row_reader reader = module->view->rows;
     const size_t size = kbit_dtype_size(dtype);
     if (!module->transposed) {
-        reader.rows = first + rows;
+        /* A vector is one row here, and one column to the reader. */
+        if (module->view->source->modules[module->codes->module].rank > 1)
+            reader.rows = first + rows;
         for (int64_t row = first; row < reader.rows; row += reader.step)
             TRY(row_reader_read(&reader, row, dtype,
                                 (char *)dst + (row - first) * reader.columns * size));
         return KBIT_OK;
     }
-    char *panel = (char *)row_reader_new_buffer(&reader);
-    kbit_status status = panel ? KBIT_OK : OUT_OF_MEMORY();
-    for (int64_t row = 0; status == KBIT_OK && row < reader.rows; row += reader.step)
-        if ((status = row_reader_read(&reader, row, dtype, panel)) == KBIT_OK)
-            transpose_window((char *)dst + row * size, reader.rows, panel + first * size,
-                             reader.columns, row_reader_count(&reader, row), rows, dtype);
-    free(panel);
-    return status;
+    const int64_t height = module->shape[2];
+    for (int64_t done = 0, count; done < rows; done += count) {
+        const int64_t row = (first + done) % reader.columns;
+        count = (int64_t)smaller(rows - done, reader.columns - row);
+        TRY(read_transposed_rows(reader, (first + done) / reader.columns, height, row, count, dtype,
+                                 (char *)dst + done * height * size));
+    }
+    return KBIT_OK;
 }
 
 /* Returns how many rows it decoded, which is fewer than `rows` at the end of an expert. */
@@ -120,17 +142,19 @@ static kbit_status add_bnb_module(dense_view *view, const stored_module *stored)
     decoded_module *module = dense_view_alloc(view, sizeof *module);
     if (!module)
         return OUT_OF_MEMORY();
-    if (stored->rank != 2)
-        return FAIL(KBIT_ERROR_UNSUPPORTED,
-                    "%s: module '%s' is no matrix: run `kbit dequantize` first", view->source->path,
-                    stored->name);
-    *module = (decoded_module){.reader = {read_bnb_rows},
-                               .view = view,
-                               .codes = stored->codes,
-                               .transposed = is_conv1d(view->source, stored->codes),
-                               .shape = {stored->k, stored->n}};
-    return dense_view_add(view, derived_tensor(stored->codes, stored->codes->name, stored->dtype,
-                                               module->transposed ? module->shape : stored->shape,
+    if (stored->rank == 0)
+        return MALFORMED("%s: module '%s' has no shape", view->source->path, stored->name);
+    const bool transposed = stored->is_transposed || is_conv1d(view->source, stored->codes);
+    *module = (decoded_module){
+        .reader = {read_bnb_rows},
+        .view = view,
+        .codes = stored->codes,
+        .transposed = transposed,
+        .shape = {stored->shape[0], stored->k, transposed ? stored->shape[stored->rank - 2] : 0}};
+    const char *name =
+        ends_with(stored->codes->name, WEIGHT_SUFFIX) ? stored->codes->name : stored->name;
+    int64_t *shape = transposed ? module->shape + 3 - stored->rank : stored->shape;
+    return dense_view_add(view, derived_tensor(stored->codes, name, stored->dtype, shape,
                                                stored->rank, &module->reader));
 }
 
@@ -181,14 +205,17 @@ kbit_status dense_view_open(dense_view *view, const kbit_checkpoint *source, kbi
     bool *claimed = dense_view_alloc(view, source->tensor_count + 1);
     if (!claimed)
         return OUT_OF_MEMORY();
+    TRY(refuse_unread_stacks(source));
     TRY(add_packed_modules(view, claimed));
     for (size_t i = 0; i < source->module_count; i++)
         TRY(add_bnb_module(view, &source->modules[i]));
     for (size_t i = 0; i < source->tensor_count; i++)
         if (!claimed[i] && source->tensors[i].module < 0)
             TRY(dense_view_add(view, source->tensors[i]));
-    TRY(refuse_stray_parts(model));
-    return model_sort_tensors(model);
+    /* Beside bitsandbytes' modules, tensors of unknown kinds pass through. */
+    TRY(source->module_count ? KBIT_OK : refuse_stray_parts(model));
+    TRY(model_sort_tensors(model));
+    return restack_experts(view);
 }
 
 void dense_view_close(dense_view *view) {

@@ -18,16 +18,6 @@ static kbit_status copy_embeddings(dense_view *view) {
     return model_sort_tensors(model);
 }
 
-static kbit_status switch_off_tying(const json_t *config, json_t *changes) {
-    if (json_object_set(changes, TIE_KEY, json_false()) != 0)
-        return OUT_OF_MEMORY();
-    /* Some configs take the setting over from that of their text model. */
-    if (json_is_object(json_object_get(config, TEXT_CONFIG_KEY)) &&
-        json_object_set_new(changes, TEXT_CONFIG_KEY, json_pack("{s:b}", TIE_KEY, false)) != 0)
-        return OUT_OF_MEMORY();
-    return KBIT_OK;
-}
-
 kbit_status untie_head(dense_view *view, json_t *config_changes) {
     const kbit_checkpoint *model = &view->model;
     const architecture *known = model->architecture;
@@ -36,7 +26,7 @@ kbit_status untie_head(dense_view *view, json_t *config_changes) {
         is_stored = is_stored || is_output_head(model, &model->tensors[i]);
     if (known && *known->tied_to) {
         TRY(is_stored ? KBIT_OK : copy_embeddings(view));
-        return switch_off_tying(model->config, config_changes);
+        return config_change(model, config_changes, TIE_KEY, json_false());
     }
     if (!is_stored && !(known && *known->heads))
         return FAIL(KBIT_ERROR_ARGUMENT, "%s has no output head to quantize", model->path);

@@ -161,23 +161,6 @@ static void follow_diffusers_list(const kbit_checkpoint *model, kbit_choice *cho
     }
 }
 
-/* Where experts are stacked when they are dense, the separate ones of a 4-bit model would not load.
- */
-static kbit_status refuse_loose_experts(const kbit_checkpoint *model, const kbit_choice *choices) {
-    for (size_t i = 0; model->is_unpacked && *experts_layout(model) && i < model->tensor_count;
-         i++) {
-        const stored_tensor *tensor = &model->tensors[i];
-        char path[MODULE_PATH_BYTES];
-        if (!is_quantized_choice(choices[i]) && experts_path(tensor, path) &&
-            is_undescribed(model, tensor))
-            return FAIL(KBIT_ERROR_UNSUPPORTED,
-                        "%s: '%s' would not load as a dense matrix: quantize all experts with "
-                        "--experts, or run `kbit dequantize` first",
-                        model->path, tensor->name);
-    }
-    return KBIT_OK;
-}
-
 static kbit_status refuse_empty_choice(const kbit_checkpoint *model, const kbit_choice *choices) {
     for (size_t i = 0; i < model->tensor_count; i++)
         if (choices[i] == KBIT_CHOICE_DOUBTFUL)
@@ -235,6 +218,5 @@ kbit_status choose_tensors(const kbit_checkpoint *model, const kbit_quantize_opt
         keep_experts_together(model, choices);
     if (is_diffusers_model(model))
         follow_diffusers_list(model, choices);
-    TRY(refuse_loose_experts(model, choices));
     return report_choices(model, options, choices);
 }

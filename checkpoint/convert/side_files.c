@@ -4,11 +4,13 @@
 #include "checkpoint/model/stages.h"
 #include "checkpoint/schemes/packed.h"
 
+#define TOKENIZER_CONFIG_NAME "tokenizer_config.json"
+
 typedef struct {
     const kbit_checkpoint *source;
     staged_output *output;
     void *chunk;
-    bool is_pipeline;
+    bool is_pipeline, has_other_tokenizer;
 } side_copy;
 
 /* A folder or file of the source. */
@@ -109,11 +111,22 @@ static kbit_status is_in_output(const side_copy *job, source_entry entry, bool *
     return KBIT_OK;
 }
 
+/* They are taken as a set: an old file among new ones would overrule them. */
+static bool is_tokenizer_file(const char *name) {
+    static const char *const names[] = {TOKENIZER_CONFIG_NAME, "tokenizer.json",
+                                        "added_tokens.json", "special_tokens_map.json",
+                                        "chat_template.jinja"};
+    for (size_t i = 0; i < COUNT_OF(names); i++)
+        if (same_text(name, names[i]))
+            return true;
+    return false;
+}
+
 static kbit_status copy_entry(const side_copy *job, source_entry entry) {
     bool is_done = !job->is_pipeline && is_rewritten(job->source, entry);
     if (job->is_pipeline && entry.depth == 1)
         TRY(is_in_output(job, entry, &is_done));
-    if (is_done)
+    if (is_done || (job->has_other_tokenizer && is_tokenizer_file(entry.name)))
         return KBIT_OK;
     if (job->source->is_unpacked && is_packed_settings_name(entry.name))
         return leave_out(job, entry);
@@ -135,13 +148,29 @@ static kbit_status copy_entry(const side_copy *job, source_entry entry) {
     return copy_folder(job, entry);
 }
 
-kbit_status copy_side_files(const kbit_checkpoint *source, staged_output *output, void *chunk) {
-    return copy_folder(&(side_copy){source, output, chunk, false},
-                       (source_entry){.path = source->path, .name = ""});
+static kbit_status copy_tokenizer(side_copy *job, const char *folder) {
+    folder_listing listing;
+    TRY(folder_list(folder, &listing));
+    const bool has_one = folder_listing_has(&listing, TOKENIZER_CONFIG_NAME);
+    kbit_status status = KBIT_OK;
+    for (size_t i = 0; has_one && status == KBIT_OK && i < listing.count; i++)
+        if (is_tokenizer_file(listing.names[i]))
+            status = copy_child(job, (source_entry){.path = folder, .name = ""}, listing.names[i]);
+    job->has_other_tokenizer = has_one;
+    folder_listing_free(&listing);
+    return status;
+}
+
+kbit_status copy_side_files(const kbit_checkpoint *source, const char *tokenizer_folder,
+                            staged_output *output, void *chunk) {
+    side_copy job = {.source = source, .output = output, .chunk = chunk};
+    if (tokenizer_folder)
+        TRY(copy_tokenizer(&job, tokenizer_folder));
+    return copy_folder(&job, (source_entry){.path = source->path, .name = ""});
 }
 
 kbit_status copy_rest_of_pipeline(const kbit_checkpoint *folder, staged_output *output,
                                   void *chunk) {
-    return copy_folder(&(side_copy){folder, output, chunk, true},
+    return copy_folder(&(side_copy){folder, output, chunk, .is_pipeline = true},
                        (source_entry){.path = folder->path, .name = ""});
 }

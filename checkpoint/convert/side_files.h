@@ -5,8 +5,10 @@
 
 #include "checkpoint/destination/output.h"
 
-/* `chunk` is CHUNK_BYTES of scratch. */
-kbit_status copy_side_files(const kbit_checkpoint *source, staged_output *output, void *chunk);
+/* The tokenizer in `tokenizer_folder`, if that is given and has one, replaces the source's. `chunk`
+ * is CHUNK_BYTES of scratch. */
+kbit_status copy_side_files(const kbit_checkpoint *source, const char *tokenizer_folder,
+                            staged_output *output, void *chunk);
 
 /* Copies what the output does not have yet, with the weights of the pipeline's parts. */
 kbit_status copy_rest_of_pipeline(const kbit_checkpoint *folder, staged_output *output,

@@ -100,6 +100,16 @@ const char *model_quant_method(const kbit_checkpoint *model) {
     return *method || json_object_size(settings) == 0 ? "" : "unnamed";
 }
 
+const json_t *model_config_value(const kbit_checkpoint *model, const char *key) {
+    const json_t *value = json_object_get(json_object_get(model->config, TEXT_CONFIG_KEY), key);
+    return value ? value : json_object_get(model->config, key);
+}
+
+int64_t model_config_size(const kbit_checkpoint *model, const char *key) {
+    const double size = json_number_value(model_config_value(model, key));
+    return size >= 1 && size <= INT32_MAX ? (int64_t)size : 0;
+}
+
 kbit_status kbit_checkpoint_get_info(const kbit_checkpoint *checkpoint,
                                      kbit_checkpoint_info *info) {
     REQUIRE(checkpoint);

@@ -15,6 +15,7 @@
     "transformers_weights" /* in config.json: the file or the index to load                        \
                             */
 #define QUANTIZATION_KEY "quantization_config"
+#define TEXT_CONFIG_KEY "text_config"
 #define WEIGHT_SUFFIX ".weight"
 #define BIAS_SUFFIX ".bias"
 
@@ -44,6 +45,7 @@ typedef struct {
     kbit_format format;
     kbit_dtype dtype;
     float nested_offset;
+    bool is_transposed; /* a stack whose dense form is [experts, k, n] */
     int64_t n, k, block_size;
     uint64_t bytes;
     const stored_tensor *codes, *absmax, *codebook, *nested_absmax, *nested_codebook, *bias;
@@ -95,6 +97,13 @@ const char *model_class_name(const kbit_checkpoint *model);
 
 /* As in kbit_checkpoint_info. */
 const char *model_quant_method(const kbit_checkpoint *model);
+
+/* The setting of the text model, where config.json has a part for that, or else its own; or NULL.
+ */
+const json_t *model_config_value(const kbit_checkpoint *model, const char *key);
+
+/* The same as a size, or 0. */
+int64_t model_config_size(const kbit_checkpoint *model, const char *key);
 
 /* Between kbit's types and "bfloat16" and the like; 0 for any other name. */
 kbit_dtype dtype_from_torch_name(const char *name);

@@ -97,6 +97,8 @@ static bool is_part_name(const char *name) {
 static kbit_status load_codebook(const kbit_checkpoint *model, const stored_tensor *tensor,
                                  kbit_codebook_id standard, kbit_device *device,
                                  const kbit_codebook **codebook) {
+    if (!tensor)
+        return KBIT_OK;
     float values[CODEBOOK8_SIZE];
     TRY(model_read(model, tensor, 0, tensor->bytes, values));
     if (memcmp((const void *)values, (const void *)kbit_codebook_values(standard, NULL),
@@ -108,8 +110,8 @@ static kbit_status load_codebook(const kbit_checkpoint *model, const stored_tens
     return status;
 }
 
-static kbit_status load_weight4(const kbit_checkpoint *model, const stored_module *module,
-                                loaded_layer *loaded) {
+kbit_status load_weight4(const kbit_checkpoint *model, const stored_module *module,
+                         loaded_layer *loaded) {
     device_pool *pool = &loaded->pool;
     kbit_weight4 *weight = &loaded->weight;
     const bool nf4 = module->format == KBIT_FORMAT_NF4;

@@ -15,4 +15,8 @@ enum { CODEBOOK4_SIZE = 16, CODEBOOK8_SIZE = 256 };
 
 extern const scheme bnb4_scheme;
 
+/* A module without codebooks gets the standard ones. */
+kbit_status load_weight4(const kbit_checkpoint *model, const stored_module *module,
+                         loaded_layer *loaded);
+
 #endif

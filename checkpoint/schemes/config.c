@@ -78,3 +78,15 @@ kbit_status config_rewrite(const kbit_checkpoint *model, json_t *changes, text_b
     text_add(text, "\n");
     return text_status(text);
 }
+
+/* Loaders differ in which of the two they read, so both get it. */
+kbit_status config_change(const kbit_checkpoint *model, json_t *changes, const char *key,
+                          json_t *value) {
+    int failed = json_object_set_new(changes, key, value);
+    if (!failed && json_is_object(json_object_get(model->config, TEXT_CONFIG_KEY))) {
+        if (!json_object_get(changes, TEXT_CONFIG_KEY))
+            json_object_set_new(changes, TEXT_CONFIG_KEY, json_object());
+        failed = json_object_set(json_object_get(changes, TEXT_CONFIG_KEY), key, value);
+    }
+    return failed ? OUT_OF_MEMORY() : KBIT_OK;
+}

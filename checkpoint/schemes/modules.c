@@ -2,8 +2,9 @@
 
 #include "checkpoint/schemes/bnb4.h"
 #include "checkpoint/schemes/bnb8.h"
+#include "checkpoint/schemes/flat_stack.h"
 
-static const scheme *const schemes[] = {&bnb4_scheme, &bnb8_scheme};
+static const scheme *const schemes[] = {&bnb4_scheme, &bnb8_scheme, &flat_stack_scheme};
 
 /* What config.json says, or else the type of the largest tensor that is no scale. */
 static kbit_dtype model_dtype(const kbit_checkpoint *model) {
@@ -51,6 +52,8 @@ int64_t kbit_checkpoint_find_module(const kbit_checkpoint *checkpoint, const cha
     const stored_tensor *codes = model_tensor_beside(checkpoint, name, strlen(name), WEIGHT_SUFFIX);
     if (!codes)
         codes = model_tensor(checkpoint, name);
+    if (!codes)
+        codes = model_tensor_beside(checkpoint, name, strlen(name), CODES_SUFFIX);
     if (!codes || codes->module < 0)
         return not_found("module", name, codes ? ": those weights are not quantized" : "");
     if (!same_text(checkpoint->modules[codes->module].name, name))

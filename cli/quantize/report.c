@@ -93,6 +93,27 @@ static bool print_json(const json_t *report, const choice_record *record) {
     return written;
 }
 
+static const char *quote_for(const char *path) {
+    return strpbrk(path, " &()';") ? "\"" : "";
+}
+
+static void point_to_comparison(const cli_conversion *conversion) {
+    if (conversion->is_pipeline)
+        return;
+    const char *from = conversion->source_name;
+    const char *to = conversion->destination.path;
+    const char *name = conversion->sources->info.architecture;
+    const bool may_be_causal = *conversion->sources->info.model_type &&
+                               (!*name || strstr(name, "CausalLM") || strstr(name, "LMHead") ||
+                                strstr(name, "Generation"));
+    if (may_be_causal)
+        cli_line(stdout, "to see what it cost: python -m kbit compare %s%s%s %s%s%s",
+                 quote_for(from), from, quote_for(from), quote_for(to), to, quote_for(to));
+    else
+        cli_line(stdout, "to see what it cost: kbit inspect %s%s%s --against %s%s%s", quote_for(to),
+                 to, quote_for(to), quote_for(from), from, quote_for(from));
+}
+
 static void print_summary(const choice_record *record, const kbit_quantize_options *options,
                           const json_t *report) {
     printf("quantized %.0f modules to %s", cli_number_at(report, "module_count"),
@@ -216,6 +237,7 @@ int print_quantize_report(const choice_record *record, const kbit_quantize_optio
         for (int i = 0; conversion->is_pipeline && i < conversion->source_count; i++)
             cli_line(stdout, "quantized the part %s", conversion->sources[i].part);
         print_summary(record, options, report);
+        point_to_comparison(conversion);
     }
     json_decref(report);
     return written ? EXIT_SUCCESS : cli_conversion_fail_report(conversion, NULL);

@@ -26,6 +26,7 @@ static void note_left_out(void *user, const char *name) {
 int cli_conversion_open(cli_conversion *conversion, const cli_arguments *arguments,
                         const cli_request *request) {
     *conversion = (cli_conversion){
+        .source_name = arguments->operands[0],
         .source_path = arguments->operands[0],
         .destination = {.struct_size = sizeof conversion->destination,
                         .path = arguments->operands[1],

@@ -25,6 +25,7 @@ typedef struct {
 } cli_request;
 
 typedef struct {
+    const char *source_name; /* as it was given */
     const char *source_path;
     cli_model_path room;             /* for that, if SRC is a hub name */
     cli_source sources[MAX_SOURCES]; /* one model, or the chosen parts of a pipeline */

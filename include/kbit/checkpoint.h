@@ -245,7 +245,7 @@ typedef struct kbit_dequantize_options {
     size_t struct_size;
     kbit_dtype dtype; /* for every f32, f16 and bf16 tensor; 0 gives each its original type */
     uint32_t reserved;
-    const char *lora_adapter; /* optional: the folder of a peft adapter, which is added in f32 */
+    const char *lora_adapter; /* optional: the folder of a peft adapter, which is merged in f32 */
     int64_t *merged_count;    /* optional: set to the number of modules that the adapter changes */
 } kbit_dequantize_options;
 

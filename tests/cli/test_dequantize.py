@@ -117,7 +117,10 @@ def test_merge_scale(kbit, tmp_path, settings, scale):
     [
         ({"peft_type": "LOHA"}, None, "peft_type 'LOHA'"),
         ({"use_dora": True}, None, "use_dora"),
-        ({"bias": "all"}, None, "trained biases"),
+        ({"lora_bias": True}, None, "no lora_B.bias"),
+        ({"use_dora": True}, {LORA + "magnitude_vector": noise(3)}, "not 2 floating-point values"),
+        ({}, {"model.layers.3.proj.weight": noise(2, 3)}, "in shape or type"),
+        ({}, {"model.norm.weight": noise(2)}, "stores no such weights"),
         ({"r": 8}, None, "rank 8, but its tensors have rank 4"),
         ({"lora_alpha": math.nan}, None, "lora_alpha is not a number"),
         ({"alpha_pattern": {"[a": 1}}, None, "pattern '[a'"),
@@ -126,7 +129,7 @@ def test_merge_scale(kbit, tmp_path, settings, scale):
         ({}, {LORA + "B.weight": None}, "has lora_A but no lora_B"),
         ({}, {LORA + "B.weight": noise(3, 4)}, "lora_B 3 x 4"),
         ({}, {LORA + "B.weight": f32([2, 4], [math.inf] * 8)}, "NaN or an infinity"),
-        ({}, {"lm_head.lora_A.weight": noise(4, 2)}, "tensor 'lm_head.lora_A.weight'"),
+        ({}, {f"fc.lora_{x}.weight": noise(4, 4) for x in "AB"}, "tensor 'fc.lora_A.weight'"),
     ],
 )
 def test_merge_refusals(kbit, tmp_path, settings, factors, message):

@@ -31,7 +31,8 @@ def put_in_cache(cache, name, branch="main"):
 def test_where_the_cache_is(kbit, tmp_path, variable, value, cache):
     put_in_cache(tmp_path / cache, "org/tiny-1.5B")
     env = UNSET | {"HOME": tmp_path, variable: value.format(tmp_path)}
-    kbit("quantize", "org/tiny-1.5B", "out", env=env, cwd=tmp_path)
+    result = kbit("quantize", "org/tiny-1.5B", "out", env=env, cwd=tmp_path)
+    assert "python -m kbit compare org/tiny-1.5B out" in result.stdout
     assert small_tensors().keys() < load(tmp_path / "out").keys()
     report = kbit.json("inspect", "out", "--against", "org/tiny-1.5B", env=env, cwd=tmp_path)
     assert 0 < report["relative_error"] < 0.2

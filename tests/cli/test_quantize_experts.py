@@ -90,7 +90,9 @@ def test_gpt_oss_keeps_gate_and_up_together(kbit, tmp_path):
     written = quantized_experts(kbit, tmp_path, "gpt_oss", stacks | bias)
     assert written == quantized_alone(kbit, tmp_path, matrices) | bias
 
-    assert "--experts" in kbit("quantize", tmp_path / "nf4", tmp_path / "fp4", status=1).stderr
+    kbit("quantize", tmp_path / "nf4", tmp_path / "stacked")
+    restacked = load(tmp_path / "stacked")
+    assert all(restacked[name].shape == tensor.shape for name, tensor in stacks.items())
     kbit("quantize", tmp_path / "nf4", tmp_path / "fp4", "--experts", "--type", "fp4")
 
 

@@ -38,7 +38,8 @@ def quantized_modules(model):
 def logits(model):
     inputs = {"decoder_input_ids": TOKENS} if model.config.is_encoder_decoder else {}
     with torch.no_grad():
-        return model(input_ids=TOKENS, **inputs).logits.float()
+        output = model(input_ids=TOKENS, **inputs)
+    return (output.logits if "logits" in output else output.start_logits).float()
 
 
 def relative_error(values, reference):

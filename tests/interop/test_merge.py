@@ -66,10 +66,8 @@ def test_a_dense_model(kbit, tmp_path):
 @pytest.mark.parametrize(
     ("config", "named"),
     [
-        (peft.LoraConfig(use_dora=True), "use_dora"),
         (peft.LoraConfig(init_lora_weights="pissa"), "pissa"),
-        (peft.LoraConfig(modules_to_save=["lm_head"]), "lm_head.weight"),
-        (peft.LoraConfig(target_modules=["embed_tokens"]), "embed_tokens"),
+        (peft.LoraConfig(trainable_token_indices=[1]), "trainable_token_indices"),
         (peft.IA3Config(), "IA3"),
     ],
 )

@@ -1,4 +1,4 @@
-#include "checkpoint/convert/pattern.h"
+#include "checkpoint/lora/pattern.h"
 
 #include "checkpoint/json/text_buffer.h"
 
