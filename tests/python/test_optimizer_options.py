@@ -107,7 +107,7 @@ def test_every_option_of_every_class_counts():
 @pytest.mark.parametrize("name", kbit._optimizer.RULES)
 def test_the_composed_step_is_the_kernels(device, monkeypatch, name, bits, skip_zeros):
     """One step from the same state, over several spans."""
-    monkeypatch.setattr(composed, "SPAN_VALUES", 1024)
+    monkeypatch.setattr(composed, "CPU_SPAN" if device == "cpu" else "GPU_SPAN", 1024)
     param = torch.randn(2500, device=device)
     arrays = kbit.optimizer_state(param, name, bits)
     options = settings.Settings(rule=name, lr=0.1, weight_decay=0.1, skip_zeros=skip_zeros)

@@ -19,7 +19,8 @@ from kbit.bnb.optimizers.slots import Slot
 State = dict[str, Any]
 Averages = dict[str, Tensor]
 
-SPAN_VALUES = 1 << 22
+# A CPU keeps a span in its cache, and a GPU needs enough work for each launch.
+CPU_SPAN, GPU_SPAN = 1 << 18, 1 << 23
 # bitsandbytes loads a tensor of this name without casting it, and has no other use for it.
 AMSGRAD_KEY = "max2"
 
@@ -162,7 +163,8 @@ class _Step:
         }
 
     def spans(self) -> list[slice]:
-        return [slice(at, at + SPAN_VALUES) for at in range(0, self.count, SPAN_VALUES)]
+        size = CPU_SPAN if self.param.is_cpu else GPU_SPAN
+        return [slice(at, at + size) for at in range(0, self.count, size)]
 
     def advance(self, span: slice) -> tuple[Tensor, Tensor, Tensor | None, Averages]:
         """The parameter, its update, where it stays as it is, and the new state. Writes nothing."""

@@ -69,7 +69,9 @@ def learning_rate(lr: float | Tensor, where: torch.device) -> float | Tensor:
         return lr.float()
     value = float(lr)
     # Only a tensor may be negative, as a schedule that ends at zero can be by a rounding error.
-    return value if value >= 0 else torch.full((), value, dtype=torch.float32, device=where)
+    return (
+        value if 0 <= value < math.inf else torch.full((), value, dtype=torch.float32, device=where)
+    )
 
 
 def _scheduled_beta3(beta1: float, beta3: float, progress: float) -> float:

@@ -41,18 +41,17 @@ class Slot(NamedTuple):
             old = self.absmax[_blocks(span)]
             idle = absmax == self.decay * (-self.codebook.min() * old)
             absmax = torch.where(idle, absmax.maximum(self.decay * old), absmax)
-        # The operator finds its own absmax, so each block gets a second half that holds ours.
-        doubled = torch.cat([blocks, absmax[:, None].expand_as(blocks)], 1)
-        codes, _ = torch.ops.bitsandbytes.quantize_blockwise(
-            doubled, self.codebook, 2 * STATE_BLOCK
-        )
-        codes = codes.view_as(doubled)[:, :STATE_BLOCK].flatten()[: len(values)]
-        # A positive square and a negative mean keep their signs.
+        # A positive square and a negative mean grow to the smallest code of their sign.
         sign = 1 if self.squares else -1
         sizes = sign * self.codebook
-        nearest = sizes.masked_fill(sizes <= 0, math.inf).argmin().to(torch.uint8)
-        lost = (sign * values > 0) & (sizes[codes.int()] <= 0) & (sizes > 0).any()
-        self.values[span] = torch.where(lost, nearest, codes)
+        smallest = sizes.masked_fill(sizes <= 0, math.inf).min().nan_to_num(posinf=0).clamp(max=1)
+        kept = (sign * blocks).sign_().clamp_(min=0).mul_(smallest * absmax[:, None])
+        blocks = blocks.abs().maximum(kept).copysign_(blocks)
+        if self.decay:
+            # The operator finds its own absmax, so each block gets a second half that holds ours.
+            blocks = torch.cat([blocks, absmax[:, None].expand_as(blocks)], 1)
+        codes, _ = torch.ops.bitsandbytes.quantize_blockwise(blocks, self.codebook, blocks.shape[1])
+        self.values[span] = codes.view_as(blocks)[:, :STATE_BLOCK].flatten()[: len(values)]
         self.absmax[_blocks(span)] = absmax
 
 
