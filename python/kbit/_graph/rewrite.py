@@ -9,12 +9,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.nn.attention import SDPBackend
+from torch.nn.functional import scaled_dot_product_attention
 
 import kbit.torch._ops  # noqa: F401 (it defines the operator)
 from kbit._frameworks.call import constant_weights
 from kbit._graph.trace import arguments, aten
 
 _CASTS = (aten.to.dtype, aten.type_as.default, aten._to_copy.default)
+_CUDNN = SDPBackend.CUDNN_ATTENTION.value
+_HAS_WIDE_BMM = "dtype" in aten.bmm.overloads()
 _CONVERTED = (torch.float16, torch.bfloat16, torch.float64)
 
 
@@ -27,11 +31,24 @@ def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, -math.inf)
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float | None) -> Tensor:
-    """The query heads that share a key head become the rows of one head, so no key is copied."""
-    rows = query.reshape(query.shape[0], key.shape[1], -1, query.shape[3])
-    result = torch.nn.functional.scaled_dot_product_attention(rows, key, value, bias, scale=scale)
-    return result.reshape(*query.shape[:3], -1)
+def attend_by_products(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> Tensor:
+    """The query heads that share a key head become the rows of one product."""
+    rows, columns = q.reshape(len(q) * k.shape[1], -1, q.shape[3]), k.flatten(0, 1).mT
+    wide = {} if q.dtype is torch.float32 else {"out_dtype": torch.float32}
+    scores = torch.bmm(rows, columns, **wide).unflatten(0, k.shape[:2])
+    weights = torch.add(bias, scores, alpha=scale).softmax(-1).to(q.dtype)
+    return (weights @ v).view(*q.shape[:3], -1)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> Tensor:
+    """Attention of one query, with no copy of the keys for each head that shares them."""
+    if torch._fused_sdp_choice(q, k, v, bias, scale=scale, enable_gqa=True) == _CUDNN:
+        return scaled_dot_product_attention(q, k, v, bias, scale=scale, enable_gqa=True)
+    # PyTorch's own kernel gives each head one thread block, which is slow on a long cache.
+    if q.dtype is torch.float32 or (q.is_cuda and not torch.version.hip and _HAS_WIDE_BMM):
+        return attend_by_products(q, k, v, bias, scale)
+    rows = q.reshape(len(q), k.shape[1], -1, q.shape[3])
+    return scaled_dot_product_attention(rows, k, v, bias, scale=scale).reshape(*q.shape[:3], -1)
 
 
 def with_constant_weights(op: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
@@ -111,16 +128,17 @@ class _Rewriter:
             and mask is not None
             and mask.meta["value"].shape[1:-1] == (1, 1)
             and key.meta["value"].shape[:2] == value.meta["value"].shape[:2]
+            and self.is_stable(mask)
             and not given["is_causal"]
         ):
             return
-        if mask.meta["value"].dtype is torch.bool and self.is_stable(mask):
+        if mask.meta["value"].dtype is torch.bool:
             if (mask, dtype) not in self.biases:
                 with self.graph.inserting_after(mask):
                     self.biases[mask, dtype] = self.graph.call_function(_additive, (mask, dtype))
                 self.biases[mask, dtype].meta.update(writes=set(), memory={object()})
             mask = self.biases[mask, dtype]
-        self.replace(node, attend, query, key, value, mask, given["scale"])
+        self.replace(node, attend, query, key, value, mask, given["scale"] or shape[3] ** -0.5)
 
     def product(self, node: fx.Node) -> None:
         given = arguments(node)
