@@ -17,7 +17,7 @@ from kbit._types import FLOATS, blocks_of
 from kbit.torch import _routes
 
 # The most that is decoded at once. Smaller panels would leave a large GPU's last wave half empty.
-PANEL_BYTES = 256 << 20
+PANEL_BYTES = 512 << 20
 _PANEL_ROW_MULTIPLE = 256
 # A backward product rounds its sum once for each panel, so it takes larger ones past this count.
 _MOST_BACKWARD_PANELS = 4
@@ -152,7 +152,7 @@ class Product:
             plan = self.plans[backward] = _Plan(kind, *_native.query(op, device, threads, **fields))
         allocate = place.workspace if plan.workspace_bytes else None
         by_vendor = self.is_gpu and _routes.prefers_vendor(
-            place.device, op, plan.kernel, plan.is_native, m, dtype
+            place.device, op, plan.kernel, plan.is_native, m, sizes[-1], dtype
         )
         # fmt: off
         if by_vendor:
@@ -231,7 +231,13 @@ class Product:
         op = "matmul4_grouped_backward" if backward else "matmul4_grouped"
         kernel, _, is_native = _native.query(op, self.handle, 0, **fields)
         if not _routes.prefers_vendor(
-            self.place.device, op, kernel, is_native, len(x) / self.groups, x.dtype
+            self.place.device,
+            op,
+            kernel,
+            is_native,
+            len(x) / self.groups,
+            self.groups * y.shape[1],
+            x.dtype,
         ):
             return None
         bounds = offsets.tolist()

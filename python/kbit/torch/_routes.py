@@ -8,7 +8,7 @@ overrules them for its machine.
 import contextlib
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 
@@ -24,12 +24,14 @@ MOST_ROWS4 = {
     "wgmma": ANY,
     "slab": ANY,
     "mma_stream": 32,
-    "mma_tile32_f32": 32,
-    "mma_tile": 48,
+    "mma_tile32_f32": 128,
+    "mma_tile": 64,
     "gemv4_batch": 4,
     "matmul_tile": 0,
 }
-MOST_ROWS8 = {"wgmma": ANY, "mma_tile": 64}
+MOST_ROWS8 = {"wgmma": ANY, "mma_tile": 256, "int8_tile": 64}
+# These kernels do not split K, so a 4-bit product needs this many columns to fill a GPU.
+LEAST_COLUMNS = {"mma_tile": 8192}
 # With TF32 allowed, PyTorch's f32 product overtakes the exact one.
 MOST_ROWS_BESIDE_TF32 = 128
 
@@ -52,14 +54,20 @@ def key_of(op: str, dtype: torch.dtype, kernel: str) -> str:
     return f"{op} {str(dtype).removeprefix('torch.')} {kernel}".strip()
 
 
+def _first(table: Mapping[str, float], kernel: str, default: float) -> float:
+    return next((value for name, value in table.items() if kernel.startswith(name)), default)
+
+
 @functools.cache
-def _most_rows(device: Device, op: str, dtype: torch.dtype, kernel: str) -> float:
+def _most_rows(device: Device, op: str, dtype: torch.dtype, kernel: str, columns: int) -> float:
     measured = _profile.load(device).limits
     if (key := key_of(op, dtype, kernel)) in measured:
         rows = measured[key]
         return ANY if rows is None else rows
+    if dtype is not torch.int8 and columns < _first(LEAST_COLUMNS, kernel, 0):
+        return 0
     table = MOST_ROWS8 if dtype is torch.int8 else MOST_ROWS4
-    return next((rows for name, rows in table.items() if kernel.startswith(name)), FEW_ROWS)
+    return _first(table, kernel, FEW_ROWS)
 
 
 def _allows_tf32() -> bool:
@@ -70,12 +78,18 @@ def _allows_tf32() -> bool:
 
 
 def prefers_vendor(
-    device: Device, op: str, kernel: str, is_native: bool, rows: float, dtype: torch.dtype
+    device: Device,
+    op: str,
+    kernel: str,
+    is_native: bool,
+    rows: float,
+    columns: int,
+    dtype: torch.dtype,
 ) -> bool:
-    """`dtype` is that of the activations, or int8."""
+    """`columns` are those of the result, over all groups. `dtype` is that of x, or int8."""
     if _trial:
         _trial[1].add(kernel)
         return _trial[0]
-    if not is_native or rows > _most_rows(device, op, dtype, kernel):
+    if not is_native or rows > _most_rows(device, op, dtype, kernel, columns):
         return True
     return dtype is torch.float32 and rows > MOST_ROWS_BESIDE_TF32 and _allows_tf32()
