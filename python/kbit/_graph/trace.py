@@ -181,6 +181,14 @@ def call(node: fx.Node, values: dict[fx.Node, Any]) -> Any:
     return node.target(*args, **kwargs)
 
 
+def call_poisoning(node: fx.Node, values: dict[fx.Node, Any]) -> Any:
+    """New memory may by chance still hold what a kernel that left no trace would have written."""
+    result = call(node, values)
+    if "empty" in str(node.target):
+        result.fill_(torch.nan if result.is_floating_point() else 0)
+    return result
+
+
 def run(graph: fx.Graph, execute: Callable[[fx.Node, dict[fx.Node, Any]], Any] = call) -> None:
     """Runs each node, and frees its result after the last use."""
     last_user = {source: node for node in graph.nodes for source in (node, *node.all_input_nodes)}

@@ -84,18 +84,16 @@ def _product_type(x: Tensor, base: Any, adapters: torch.dtype) -> torch.dtype | 
     return given if compute is given and given in (adapters, torch.bfloat16) else None
 
 
-def _run(x: Tensor, base: Any, down: Tensor, up: Tensor, scale: float, dropout: float) -> Tensor:
+def _run(
+    x: Tensor, base: Any, down: Tensor, up: Tensor, scale: float, mask: Tensor | None
+) -> Tensor:
     codes, bias = base._parameters["weight"], base._parameters["bias"]
-    dtype, state, mask = x.dtype, codes.quant_state, None
+    dtype, state = x.dtype, codes.quant_state
     shape = (*x.shape[:-1], up.shape[0])
     has_grad = _is_grad_enabled()
     _set_grad_enabled(False)
     try:
         rows = _rows(x)
-        if dropout:
-            # The draw of nn.Dropout, so that a seed drops the same values as under peft.
-            mask = torch.native_dropout(x, dropout, True)[1]
-            scale /= 1 - dropout
         low = mm(rows if mask is None else _kept(x, mask), down.to(dtype).t())
         result = None
         if has_grad:
@@ -151,9 +149,17 @@ def _fused(layer: Any, name: str, x: Tensor) -> Tensor | None:
     ):
         return None
     given, dtype = x.dtype, _product_type(x, base, a.dtype)
+    if dtype is None:
+        return None
+    mask = None
+    if rate:
+        # The draw depends on the type. In peft's, a seed drops the same values as it does there.
+        drawn = torch.empty_like(x, dtype=given if torch.is_autocast_enabled() else a.dtype)
+        mask, scale = torch.native_dropout(drawn, rate, True)[1], scale / (1 - rate)
+        del drawn
     if dtype is given:
-        return _run(x, base, a, b, scale, rate)
-    return dtype and _run(x.to(dtype), base, a, b, scale, rate).to(given)
+        return _run(x, base, a, b, scale, mask)
+    return _run(x.to(dtype), base, a, b, scale, mask).to(given)
 
 
 def apply() -> None:

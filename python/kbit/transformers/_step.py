@@ -113,7 +113,7 @@ class Step:
         forward = functools.partial(self._forward, model, options)
         graph = self._try(lambda: trace.trace(forward, self.device), 1)
         # A kernel that is no PyTorch operator leaves no trace, and neither does a step's Python.
-        self._try(lambda: trace.run(graph), 2)
+        self._try(lambda: trace.run(graph, trace.call_poisoning), 2)
         replayed = self.logits.clone()
         self._try(lambda: trace.run_as_traced(forward), 2)
         error = (replayed - self.logits).nan_to_num().norm() / self.logits.nan_to_num(
