@@ -191,6 +191,9 @@ class World:
     def offload(self):
         if self.bits == 4 and not self.is_offloaded:
             self.is_offloaded = True
+            if self.layer.bias is not None:
+                # bitsandbytes may have cast it in inference mode, which accelerate cannot undo.
+                self.layer.bias = torch.nn.Parameter(self.layer.bias.detach().clone())
             if not IS_PLAIN:
                 import accelerate
 
@@ -204,6 +207,8 @@ class World:
             self.model = copy.deepcopy(self.model)
         else:
             self.model = saved_and_loaded(self.model, weights_only=False)
+        if IS_PLAIN and hasattr(self.layer.weight, "quant_state"):
+            self.layer.quant_state = self.layer.weight.quant_state
 
     def load(self):
         source, strict = self.new_model(), self.pick(False, True)

@@ -128,7 +128,7 @@ def test_copies_are_whole_and_apart(device):
     layer, x = linear4(device), torch.randn(3, 96, device=device)
     expected = layer(x)
     for other in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
-        assert torch.equal(other(x), expected)
+        assert torch.equal(other(x), expected) and other.quant_state is other.weight.quant_state
         other.weight.quant_state.state2.code.mul_(2)
         assert error(other(x), exact(other, x)) <= ERRORS[x.dtype]
         assert torch.equal(layer(x), expected)

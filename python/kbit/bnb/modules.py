@@ -60,6 +60,17 @@ def wrap_apply4(original: Method) -> Method:
     return _apply
 
 
+def wrap_restore4(original: Method) -> Method:
+    def __setstate__(self: Any, state: dict[str, Any]) -> None:
+        """A deep copy would get a second state as its spare, which then goes stale."""
+        original(self, state)
+        own = getattr(self._parameters.get("weight"), "quant_state", None)
+        if own is not None and getattr(self, "quant_state", None) is not None:
+            self.quant_state = own
+
+    return __setstate__
+
+
 def wrap_apply8(original: Method) -> Method:
     def _apply(self: Any, fn: Method, recurse: bool = True) -> Any:
         before = self._parameters.get("weight")

@@ -75,10 +75,13 @@ def moving() -> None:
     layers = bnb.nn.Linear4bit, bnb.nn.Embedding4bit, bnb.nn.Linear8bitLt
     for layer in layers:
         find(layer, "_apply", "self fn recurse")
+        find(layer, "__setstate__", "self state")
     require(bnb.MatmulLtState, "CB SCB has_fp16_weights")
     wrap(modules.wrap_state_to, "to", "self device", functional.QuantState)
     for layer, wrapper in zip(layers, modules.APPLY_WRAPPERS, strict=True):
         wrap(wrapper, "_apply", "self fn recurse", layer)
+    for layer in layers[:2]:
+        wrap(modules.wrap_restore4, "__setstate__", "self state", layer)
 
 
 def loading() -> None:
