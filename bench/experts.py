@@ -9,6 +9,7 @@ import argparse
 import gc
 import json
 import mmap
+import multiprocessing
 import tempfile
 import threading
 import time
@@ -106,7 +107,11 @@ def resident_bytes() -> int:
 
 
 def load_peaks(folder: Path, device: torch.device) -> dict[str, float]:
-    gc.collect()
+    """For a new process, which has no freed memory to use again."""
+    kbit.transformers.enable()
+    in_4bit(
+        None, device, config=(small := dense_model(1, 16)).config, state_dict=small.state_dict()
+    )
     host, done = [resident_bytes()], threading.Event()
 
     def sample() -> None:
@@ -136,7 +141,8 @@ def load(scale: int, rounds: int) -> None:
         dense.save_pretrained(folder)
         del dense
         for device in dict.fromkeys((torch.device("cpu"), DEVICE)):
-            figures = load_peaks(Path(folder), device)
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                figures = pool.apply(load_peaks, (Path(folder), device))
             report(f"load onto {device}", {**figures, "dense_layer_gb": layer / GB})
 
 
@@ -162,7 +168,9 @@ def write_whole_model(folder: Path, scale: int) -> None:
 
 def train(scale: int, rounds: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
+        start = time.perf_counter()
         write_whole_model(Path(folder), scale)
+        report("folder", {"write_s": time.perf_counter() - start})
         gc.collect()
         torch.cuda.empty_cache()
         start = time.perf_counter()

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from kbit.torch._routing import Routing, combine, gather, route, sort_pairs
+from kbit.torch._routing import Routing, combine, counting, gather, route, sort_pairs
 
 _TILES = (128, 64, 32, 16, 8, 4, 2)
 
@@ -42,7 +42,7 @@ def _tile_for(pairs: int, count: int) -> int:
 
 def _owners(routing: Routing, tile: int, dtype: torch.dtype) -> Tensor:
     """[tiles, experts], with a 1 at each tile's expert."""
-    experts = torch.arange(routing.offsets.shape[0] - 1, device=routing.offsets.device)
+    experts = counting(0, routing.offsets.shape[0] - 1, 1, routing.offsets)
     return (routing.experts(tile)[:, None] == experts).to(dtype)
 
 
@@ -83,9 +83,10 @@ def forward(
     has_norm = vars(experts).get("has_post_expert_norm", False)
 
     if tokens == 1 and not (adapters or experts.has_bias or has_norm):
-        # Decoding is bound by the host, and one token needs no map from rows to tokens.
+        # Decoding is bound by the host. One token needs no map from rows to tokens, and only the
+        # last product has to zero the rows of no expert.
         _, order, offsets = sort_pairs(top_k_index, count)
-        rows = down(_activate(experts, up(x.expand(choices, -1), offsets)), offsets)
+        rows = down(_activate(experts, up(x.expand(choices, -1), offsets, False)), offsets)
         return (top_k_weights.index_select(1, order).to(x.dtype) @ rows).to(hidden_states.dtype)
 
     tile = _tile_for(tokens * choices, count) if adapters else 1

@@ -7,13 +7,11 @@ from torch import Tensor, nn
 
 import kbit
 from kbit import _native
-from kbit._blockwise import pack_weight
-from kbit._frameworks.pytorch import DTYPES, TorchCall, place_of
-from kbit._types import FLOATS
-from kbit.torch._ops import differentiable4, needs_dispatcher, product4, stored_weight
+from kbit._frameworks.pytorch import TorchCall
+from kbit.torch import _routes
+from kbit.torch._ops import differentiable4, needs_dispatcher
+from kbit.torch._product4 import _DTYPE_NUMBERS, _FULL_ALIGNMENT, Product, product4, stored_weight
 
-_FEW_ROWS = 16
-_DTYPE_NUMBERS = {DTYPES[name]: number for name, number in FLOATS.items()}
 _plain_methods = torch._C.DisableTorchFunctionSubclass
 
 
@@ -26,18 +24,63 @@ def quantize_finite(
     return weight
 
 
+class _Kernel(Product):
+    """Steps on experts are bound by the host, so a repeated call goes straight to the kernel."""
+
+    def __init__(self, call: TorchCall, weight: kbit.Weight4, addresses: object) -> None:
+        super().__init__(call, weight)
+        self.addresses = addresses
+        self.last: list[tuple[object, bool, bool]] = [(None, False, False)] * 2
+        """Forward and backward: the kind of call, whether it is ours, and if it wants workspace."""
+
+    def run(self, given: Tensor, offsets: Tensor, backward: bool, zeroed: bool) -> Tensor | None:
+        """None for a call that takes another route, or needs a copy or an error message."""
+        x, place, groups = self._operand(given, backward), self.place, self.groups
+        fits = offsets.shape == (groups + 1,) and offsets.dtype is torch.int64
+        if x is None or not (fits and offsets.device == place.where and offsets.is_contiguous()):
+            return None
+        *leading, inner = x.shape
+        y = (x.new_zeros if zeroed else x.new_empty)((*leading, self.k if backward else self.n))
+        number, m, source = _DTYPE_NUMBERS[x.dtype], x.numel() // inner, x.data_ptr()
+        fields = self._fields(number, m, source, 0, y.data_ptr(), backward)
+        fields.update(groups=groups, offsets=offsets.data_ptr())
+        op, threads = "matmul4_grouped_backward" if backward else "matmul4_grouped", place.threads()
+        kind = number, m, threads, source % _FULL_ALIGNMENT
+        known, is_ours, wants_workspace = self.last[backward]
+        if kind != known:
+            name, workspace, is_native = _native.query(op, self.handle, threads, **fields)
+            rows, wants_workspace = m / groups, workspace > 0
+            is_ours = not (
+                self.is_gpu
+                and rows > _routes.FEW_ROWS
+                and _routes.prefers_vendor(place.device, op, name, is_native, rows, x.dtype)
+            )
+            self.last[backward] = kind, is_ours, wants_workspace
+        if not is_ours:
+            return None
+        allocate, flags = (
+            place.workspace if wants_workspace else None,
+            0 if backward else self.flags,
+        )
+        _native.run(op, self.handle, place.stream(), threads, flags, allocate, **fields)
+        return y
+
+
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, offsets: Tensor, parts: tuple[Any, ...]) -> Tensor:
-        ctx.saved = offsets, parts
-        return product4(x, stored_weight(*parts), None, offsets)
+    def forward(ctx: Any, x: Tensor, offsets: Tensor, weight: "ExpertWeight4") -> Tensor:
+        # An alias keeps the storage, should a sharding or offloading hook swap the codes' data.
+        with _plain_methods():
+            codes = weight.codes.detach()
+        ctx.saved = offsets, weight, codes
+        return weight._multiply(x, offsets, codes)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
-        offsets, parts = ctx.saved
+        offsets, weight, codes = ctx.saved
         if torch.is_grad_enabled() or needs_dispatcher(dy):
-            return differentiable4(dy, None, offsets, True, *parts), None, None
-        return product4(dy, stored_weight(*parts), None, offsets, True), None, None
+            return differentiable4(dy, None, offsets, True, *weight._parts(codes)), None, None
+        return weight._multiply(dy, offsets, codes, backward=True), None, None
 
 
 class ExpertWeight4(nn.Module):
@@ -48,8 +91,7 @@ class ExpertWeight4(nn.Module):
 
     compute_dtype: torch.dtype | None = None
     """What the experts round an f32 input to."""
-    _struct: tuple[object, bytes] = None, b""
-    """The last C struct, after the addresses that it holds."""
+    _kernel: _Kernel | None = None
 
     def __init__(self, name: str, dense: Tensor, type: str, block_size: int, nested: bool) -> None:
         super().__init__()
@@ -65,68 +107,45 @@ class ExpertWeight4(nn.Module):
     def _scales(self, device: torch.device) -> tuple[Any, ...]:
         return self.absmax_bits, self.scale_codes, self.offset_bits
 
-    def _parts(self) -> tuple[Any, ...]:
-        """The arguments of stored_weight.
-
-        An alias keeps the codes' storage, should a sharding or offloading hook swap their data.
-        """
-        codes = self.codes.detach()
+    def _parts(self, codes: Tensor) -> tuple[Any, ...]:
+        """The arguments of stored_weight."""
         absmax, scale_codes, offset = self._scales(codes.device)
         offset = None if offset is None else offset.view(torch.float32)
         layout = self.block_size, self.type4
         return codes, self.shape, absmax.view(torch.float32), *layout, scale_codes, None, offset
 
-    def _packed(self, x: Tensor) -> bytes | None:
+    def _checked(self, x: Tensor, codes: Tensor) -> _Kernel | None:
         """Checks the parts once for as long as they stay in place. None if they need a copy."""
         with _plain_methods():
-            codes = self.codes
             parts = codes, *self._scales(codes.device)
             addresses = x.device, [part.data_ptr() for part in parts if part is not None]
-        known, packed = self._struct
-        if addresses != known:
+        if self._kernel is None or self._kernel.addresses != addresses:
             call = TorchCall("x", x)
-            packed = pack_weight(call, stored_weight(*self._parts()))
-            if call.copies:
-                return None
-            self._struct = addresses, packed
-        return packed
+            kernel = _Kernel(call, stored_weight(*self._parts(codes)), addresses)
+            self._kernel = None if call.copies or 0 in self.shape else kernel
+        return self._kernel
 
-    def _multiply_few(self, x: Tensor, offsets: Tensor) -> Tensor | None:
-        """Decoding is bound by the host, so it goes straight to the kernel. None if it cannot."""
-        groups, n, k = self.shape
-        if not (x.shape[-1:] == (k,) and 0 < x.numel() <= _FEW_ROWS * k):
-            return None
-        x, number, where = x.contiguous(), _DTYPE_NUMBERS.get(x.dtype), x.device
-        source = x.data_ptr()
-        if not (
-            number
-            and source
-            and source % x.itemsize == 0
-            and (offsets.dtype, offsets.shape, offsets.device)
-            == (torch.int64, (groups + 1,), where)
-            and offsets.is_contiguous()
-            and (packed := self._packed(x))
-        ):
-            return None
-        place, y = place_of(where), x.new_zeros((*x.shape[:-1], n))
-        # fmt: off
-        _native.run("matmul4_grouped", place.device.handle, place.stream(), place.threads(), 0,
-                    place.workspace, dtype=number, m=x.numel() // k, n=n, k=k, groups=groups,
-                    offsets=offsets.data_ptr(), x=source, weight=packed, y=y.data_ptr())
-        # fmt: on
-        return y
+    def _multiply(
+        self, x: Tensor, offsets: Tensor, codes: Tensor, backward: bool = False, zeroed: bool = True
+    ) -> Tensor:
+        kernel = self._checked(x, codes) if x.numel() else None
+        if kernel and (y := kernel.run(x, offsets, backward, zeroed)) is not None:
+            return y
+        return product4(x, stored_weight(*self._parts(codes)), None, offsets, backward)
 
-    def forward(self, x: Tensor, offsets: Tensor) -> Tensor:
+    def forward(self, x: Tensor, offsets: Tensor, _zeroed: bool = True) -> Tensor:
         """Rows offsets[e] to offsets[e + 1] go through expert e. Other rows give zeros."""
         if needs_dispatcher(x):
-            return differentiable4(x, None, offsets, False, *self._parts())
+            return differentiable4(x, None, offsets, False, *self._parts(self.codes.detach()))
         if x.requires_grad and torch.is_grad_enabled():
-            return _Product.apply(x, offsets, self._parts())
-        y = self._multiply_few(x, offsets)
-        return product4(x, stored_weight(*self._parts()), None, offsets) if y is None else y
+            return _Product.apply(x, offsets, self)
+        return self._multiply(x, offsets, self.codes, False, _zeroed)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_kernel": None}
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        return kbit.dequantize4(stored_weight(*self._parts()), dtype)
+        return kbit.dequantize4(stored_weight(*self._parts(self.codes)), dtype)
 
     def _requantize(self, name: str, dense: Tensor) -> None:
         options = self.type4, self.block_size, self.scale_codes is not None

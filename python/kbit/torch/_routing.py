@@ -1,12 +1,29 @@
 """Lays (token, expert) pairs out as rows, by expert, and back. No step waits for the device."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag, pad
+from torch.nn.functional import embedding_bag
 
 from kbit.torch._ops import needs_dispatcher
+
+_SHORT_SORT = 4096
+
+
+@functools.lru_cache(maxsize=256)
+def _kept_range(start: int, end: int, step: int, dtype: torch.dtype, where: torch.device) -> Tensor:
+    """The copy from the host is complete before any stream reads it."""
+    with torch.inference_mode(False):
+        return torch.arange(start, end, step, dtype=dtype, device="cpu").to(where)
+
+
+def counting(start: int, end: int, step: int, like: Tensor) -> Tensor:
+    """torch.arange, without a launch where the result can be kept."""
+    if not needs_dispatcher(like) and like.is_cuda and not torch.cuda.is_current_stream_capturing():
+        return _kept_range(start, end, step, like.dtype, like.device)
+    return torch.arange(start, end, step, dtype=like.dtype, device=like.device)
 
 
 class Routing(NamedTuple):
@@ -19,14 +36,14 @@ class Routing(NamedTuple):
 
     def experts(self, step: int = 1) -> Tensor:
         """The expert of every `step`th row; the number of experts where it is nobody's."""
-        rows = torch.arange(0, self.tokens.shape[0], step, device=self.tokens.device)
+        rows = counting(0, self.tokens.shape[0], step, self.tokens)
         return torch.searchsorted(self.offsets[1:], rows, right=True)
 
 
-def sort_pairs(choices: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Gives each row's expert and pair, and the offsets."""
+def sort_pairs(choices: Tensor, count: int, first: int = 0) -> tuple[Tensor, Tensor, Tensor]:
+    """Gives each row's expert and pair, and the offsets from those of expert `first` on."""
     chosen, order = choices.flatten().sort(stable=True)
-    return chosen, order, torch.searchsorted(chosen, torch.arange(count + 1, device=chosen.device))
+    return chosen, order, torch.searchsorted(chosen, counting(first, count + 1, 1, chosen))
 
 
 def route(choices: Tensor, count: int, tile: int) -> Routing:
@@ -34,12 +51,14 @@ def route(choices: Tensor, count: int, tile: int) -> Routing:
 
     Expert parallelism marks the choices of other ranks with an index past the last expert.
     """
-    chosen, order, offsets = sort_pairs(choices, count)
-    pairs = order.shape[0]
-    rows, tokens = torch.arange(pairs, device=order.device), order // choices.shape[1]
+    pairs = choices.numel()
+    # A long sort takes a pass for each byte of its keys.
+    keys = choices.int() if pairs > _SHORT_SORT else choices
+    chosen, order, offsets = sort_pairs(keys, count, -1 if tile > 1 else 0)
+    rows, tokens = counting(0, pairs, 1, order), order // choices.shape[1]
     if tile > 1:
-        padding = pad((offsets[:-1] - offsets[1:]).remainder(tile).cumsum(0), (1, 0))
-        offsets = offsets + padding
+        padding = (offsets[:-1] - offsets[1:]).remainder(tile).cumsum(0)
+        offsets = offsets[1:] + padding
         rows = rows + padding.index_select(0, chosen.clamp(max=count))
         tiles = (pairs + (count + 1) * (tile - 1)) // tile
         tokens = tokens.new_zeros(tiles * tile).scatter_(0, rows, tokens)

@@ -59,6 +59,7 @@ def apply() -> None:
             "model state_dict load_config disk_offload_index",
             modeling_utils,
         ),
+        (saving.wrap_revert, "revert_weight_conversion", "model state_dict", modeling_utils),
         (_wrap_dequantize, "dequantize", "self dtype", model),
         (_wrap_count, "num_parameters", "self only_trainable exclude_embeddings", model),
     )

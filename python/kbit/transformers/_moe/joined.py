@@ -12,7 +12,7 @@ import kbit
 from kbit._blockwise import BLOCK_SIZES4, NESTED_BLOCK
 from kbit._types import Shape, blocks_of
 from kbit.torch._expert_weight import ExpertWeight4, quantize_finite
-from kbit.torch._ops import stored_weight
+from kbit.torch._product4 import stored_weight
 from kbit.transformers._moe.modules import plain_scales
 
 _SCALES = ("absmax_bits", "scale_codes", "offset_bits")
@@ -135,7 +135,7 @@ def split(name: str, weight: ExpertWeight4, codes: Tensor, shape: Shape) -> Iter
         )
     if codes.numel() * codes.element_size() * 2 != size * count:
         raise kbit.ArgumentError(f"{name} is sharded; gather the whole model before saving it")
-    parts: Any = [p.cpu() if isinstance(p, Tensor) else p for p in weight._parts()[1:]]
+    parts: Any = [p.cpu() if isinstance(p, Tensor) else p for p in weight._parts(weight.codes)[1:]]
     whole: Any = stored_weight(codes, *parts)
     nested = weight.nested_apart if getattr(weight, "pieces", None) == count else None
     if whole.absmax is None and size % (weight.block_size * NESTED_BLOCK) == 0:

@@ -1,6 +1,7 @@
 """save_pretrained for a model with 4-bit experts: one bitsandbytes module for each matrix."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -20,7 +21,7 @@ from kbit.torch._expert_forward import projections
 from kbit.torch._experts import quantized_experts
 from kbit.transformers._moe import modules
 from kbit.transformers._moe.joined import split
-from kbit.transformers._moe.sources import ROLES, matrix_shape, roles_of
+from kbit.transformers._moe.sources import EXPERT_KEY, ROLES, matrix_shape, roles_of
 
 _ABSENT = object()
 
@@ -89,6 +90,26 @@ def reversible(rules: list[Any] | None) -> list[Any] | None:
         for rule in rules
         if not any(hasattr(step, "hf_quantizer") for step in getattr(rule, "operations", ()))
     ]
+
+
+def wrap_revert(original: Callable[..., dict[str, Tensor]]) -> Callable[..., dict[str, Tensor]]:
+    def revert(model: Any, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Renames the experts' module once, and keeps a family's rules off the names within it."""
+        layers, result, rest = quantized_experts(model), {}, {}
+
+        @functools.cache
+        def stored_name(path: str) -> str:
+            (name,) = original(model, {path + ".0.": torch.empty(0)})
+            return name.removesuffix(".0.")
+
+        for key, tensor in state_dict.items():
+            if (match := EXPERT_KEY.fullmatch(key)) and (path := match["prefix"]) in layers:
+                result[stored_name(path) + key.removeprefix(path)] = tensor
+            else:
+                rest[key] = tensor
+        return original(model, rest) | result if result else original(model, state_dict)
+
+    return revert
 
 
 def wrap_save(original: Callable[..., None]) -> Callable[..., None]:
