@@ -82,12 +82,37 @@ KB_KERNEL_EACH_DTYPE(quantize4, quantize4_params, GPU_CODEC_RESIDENT,
 #define DECODE_STEP (8 * GPU_GROUP)
 #define DECODE_STEPS (GPU_DECODE_TILE / DECODE_STEP)
 
+/* The word of codes that a thread decodes. Eight f32 values take two stores, and each would fill
+ * only half of a 32-byte sector. So two neighbours share two words, and each takes a half of both.
+ */
+KB_FN uint32_t word_to_decode(int dtype, KB_GLOBAL const uint32_t *words, int64_t word) {
+    if (dtype != GPU_F32)
+        return words[word];
+    const uint32_t shift = 16 * (thread_id() & 1);
+    const int64_t pair = word - (thread_id() & 1);
+    return (words[pair] >> shift & 0xffff) | words[pair + 1] >> shift << 16;
+}
+
+KB_FN void store_decoded(int dtype, KB_GLOBAL void *output, int64_t index, const float *v) {
+    if (dtype != GPU_F32) {
+        store8(dtype, output, index, 8, v);
+        return;
+    }
+    KB_GLOBAL float *at = (KB_GLOBAL float *)output + index - 4 * (int64_t)(thread_id() & 1);
+    KB_UNROLL
+    for (int i = 0; i < 8; i += 4)
+        store_chunk(
+            (KB_GLOBAL uint8_t *)(at + 2 * i), 16,
+            make_chunk(f32_bits(v[i]), f32_bits(v[i + 1]), f32_bits(v[i + 2]), f32_bits(v[i + 3])));
+}
+
 KB_FN void dequantize4(const dequantize4_params *p, int dtype, KB_LOCAL float *values) {
     const weight_params *weight = &p->weight;
     share_code_values(weight, values);
     wait_for_inputs();
     const float offset = weight_offset(weight);
-    const bool regular = (p->first & 7) == 0 && is_aligned(weight->codes, 4);
+    const bool regular =
+        (p->first & (dtype == GPU_F32 ? 15 : 7)) == 0 && is_aligned(weight->codes, 4);
     const int64_t stride = (int64_t)group_count() * GPU_DECODE_TILE;
     for (int64_t tile = (int64_t)group_id() * GPU_DECODE_TILE; tile < p->count; tile += stride) {
         const int64_t start = tile + 8 * thread_id();
@@ -98,7 +123,8 @@ KB_FN void dequantize4(const dequantize4_params *p, int dtype, KB_LOCAL float *v
             KB_UNROLL
             for (int i = 0; i < DECODE_STEPS; i++) {
                 const int64_t index = p->first + start + i * DECODE_STEP;
-                words[i] = ((KB_GLOBAL const uint32_t *)weight->codes)[index >> 3];
+                words[i] =
+                    word_to_decode(dtype, (KB_GLOBAL const uint32_t *)weight->codes, index >> 3);
             }
             KB_UNROLL
             for (int i = 0; i < DECODE_STEPS; i++) {
@@ -108,7 +134,7 @@ KB_FN void dequantize4(const dequantize4_params *p, int dtype, KB_LOCAL float *v
             KB_UNROLL
             for (int i = 0; i < DECODE_STEPS; i++) {
                 scale_nibbles(weight, values, words[i], scales[i], out);
-                store8(dtype, p->output, start + i * DECODE_STEP, 8, out);
+                store_decoded(dtype, p->output, start + i * DECODE_STEP, out);
             }
         } else {
             KB_NO_UNROLL
