@@ -22,6 +22,15 @@ CPU_INLINE vu shift_right(vu words, uint32_t count) {
     return (vu)X86(srlv_epi32)((vx)words, (vx)v_splat(count));
 }
 
+/* A factor that is nearly always 1 gets a pass of its own, into memory that is not yet in use. */
+CPU_INLINE const float *scaled(void *spare, const float *values, float factor) {
+    if (factor == 1.0F)
+        return values;
+    for (int64_t at = 0; at < KBIT_STATE_BLOCK; at += LANES)
+        v_store(spare, KBIT_F32, at, v_load(values, KBIT_F32, at) * factor);
+    return spare;
+}
+
 /* An absmax is NaN if a value is not finite, or if one of v has its sign set. */
 CPU_INLINE void advance(const step_constants *c, const cpu_adam8_block *block, moment *m,
                         moment *v) {
@@ -33,9 +42,10 @@ CPU_INLINE void advance(const step_constants *c, const cpu_adam8_block *block, m
         prefetch_at(block->m.codes + at, AHEAD_VALUES);
         prefetch_at(block->v.codes + at, AHEAD_VALUES);
     }
+    const float *grad = scaled(m->addends, block->grad, c->gnorm_scale);
     for (int64_t at = 0; at < KBIT_STATE_BLOCK; at += LANES) {
         prefetch_floats(block->grad + at);
-        const vf g = v_load(block->grad, KBIT_F32, at) * c->gnorm_scale;
+        const vf g = v_load(grad, KBIT_F32, at);
         /* On AVX-512 the two look-ups keep different units busy. */
         const vf old_m = v_gather8(block->m.table->values, block->m.codes + at) * m_scale;
         const vf new_m = c->beta1 * old_m + c->rest1 * g;
@@ -58,25 +68,40 @@ CPU_INLINE void note_buckets(moment *state, int64_t at, code_search search, vu a
     v_store_words(state->addends + at, above ^ negative);
 }
 
-CPU_INLINE void find_buckets(const cpu_adam8_block *block, moment *m, moment *v) {
-    const code_search m_search = block->m.table->search;
-    const code_search v_search = block->v.table->search;
-    const block_scaling m_scaling = block_scaling_for(m->absmax, 1.0F);
-    const block_scaling v_scaling = block_scaling_for(v->absmax, 1.0F);
-    const vi limit = (vi)v_splat(f32_bits(code_table_negative_limit(block->m.table)));
-    const vu least_square = v_splat(f32_bits(code_table_positive_limit(block->v.table)) + 1);
-    for (int64_t at = 0; at < KBIT_STATE_BLOCK; at += LANES) {
-        /* keep_negative: adding 0 clears the sign of -0, and the maximum as integers then moves
-         * only negative values, away from zero. */
-        const vf boosted =
-            v_fma(v_load(m->values, KBIT_F32, at), X86(set1_ps)(m_scaling.boost), (vf){0});
-        const vi bits = v_max((vi)(boosted * m_scaling.factor), limit);
-        const vu magnitude = v_max_words((vu)bits & F32_MAGNITUDE, v_splat(m_search.smallest));
-        note_buckets(m, at, m_search, magnitude - m_search.smallest, (vu)(bits >> 31));
-        const vf square = v_load(v->values, KBIT_F32, at);
+/* What takes the values of m or v to buckets. */
+typedef struct {
+    const float *values;
+    float factor;
+    uint32_t limit; /* the bits, nearest to zero, of a normalized value that keeps its sign */
+    code_search search;
+} normalizer;
+
+/* Each boosted value is read before its addend takes its place. */
+CPU_INLINE normalizer normalizer_for(moment *state, const code_table *table, uint32_t limit) {
+    const block_scaling scaling = block_scaling_for(state->absmax, 1.0F);
+    return (normalizer){scaled(state->addends, state->values, scaling.boost), scaling.factor, limit,
+                        table->search};
+}
+
+/* keep_negative: adding 0 clears the sign of -0, and the maximum as integers then moves only
+ * negative values, away from zero. */
+CPU_INLINE void find_mean_buckets(const normalizer *n, moment *m, int64_t first) {
+    UNROLLED_FOR (int64_t i = 0; i < CODE_GROUP; i += LANES) {
+        const vf normal =
+            v_fma(v_load(n->values, KBIT_F32, first + i), X86(set1_ps)(n->factor), (vf){0});
+        const vi bits = v_max((vi)normal, (vi)v_splat(n->limit));
+        const vu magnitude = v_max_words((vu)bits & F32_MAGNITUDE, v_splat(n->search.smallest));
+        note_buckets(m, first + i, n->search, magnitude - n->search.smallest, (vu)(bits >> 31));
+    }
+}
+
+/* keep_positive: the negated bits of a square are 0 for 0, and otherwise above every bucket. */
+CPU_INLINE void find_square_buckets(const normalizer *n, moment *v, int64_t first) {
+    UNROLLED_FOR (int64_t i = 0; i < CODE_GROUP; i += LANES) {
+        const vf square = v_load(n->values, KBIT_F32, first + i);
         const vu above =
-            v_max_words((vu)(square * v_scaling.factor), least_square) - v_search.smallest;
-        note_buckets(v, at, v_search, above & (vu)((vi)square > 0), v_splat(0));
+            v_max_words((vu)(square * n->factor), v_splat(n->limit)) - n->search.smallest;
+        note_buckets(v, first + i, n->search, v_min_words(above, -(vu)square), v_splat(0));
     }
 }
 
@@ -114,20 +139,22 @@ static bool adam8(const step_constants *constants, const cpu_adam8_block *given)
     moment m;
     moment v;
     advance(&c, &block, &m, &v);
-    if (!f32_is_finite(m.absmax) || !f32_is_finite(v.absmax) ||
-        (v.absmax > 0.0F && block_scaling_for(v.absmax, 1.0F).boost != 1.0F))
+    if (!f32_is_finite(m.absmax) || !f32_is_finite(v.absmax))
         return false;
     *block.m.absmax = m.absmax;
     *block.v.absmax = v.absmax;
-    find_buckets(&block, &m, &v);
-    const uint32_t m_shift = block.m.table->search.shift;
-    const uint32_t v_shift = block.v.table->search.shift;
+    const normalizer m_normal = normalizer_for(&m, block.m.table, f32_bits(limit));
+    const normalizer v_normal = normalizer_for(&v, block.v.table, f32_bits(square_limit) + 1);
     _Static_assert((int)CODE_GROUP == 2 * LINE_FLOATS, "two lines of parameters make a group");
     for (int64_t at = 0; at < KBIT_STATE_BLOCK; at += CODE_GROUP) {
+        find_mean_buckets(&m_normal, &m, at);
+        find_square_buckets(&v_normal, &v, at);
+    }
+    for (int64_t at = 0; at < KBIT_STATE_BLOCK; at += CODE_GROUP) {
         move_line(&c, &block, &m, &v, at);
-        encode_group(block.m, m_shift, &m, at);
+        encode_group(block.m, m_normal.search.shift, &m, at);
         move_line(&c, &block, &m, &v, at + LINE_FLOATS);
-        encode_group(block.v, v_shift, &v, at);
+        encode_group(block.v, v_normal.search.shift, &v, at);
     }
     return true;
 }
