@@ -1,6 +1,7 @@
 """The layers under PyTorch's features, and with weights that change behind the fast path."""
 
 import copy
+import io
 import pickle
 import sys
 import threading
@@ -162,6 +163,28 @@ def test_other_changes_behind_the_same_address_are_seen(device):
         layer(x)
         codebook.mul_(0.5)
         assert error(layer(x), exact(layer, x)) <= ERROR
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_spare_scales_are_ignored(device, nested):
+    layer, x = linear4(device, nested=nested), torch.randn(3, 96, device=device)
+    expected, state = layer(x), layer.weight.quant_state
+    for owner in (state, state.state2)[: 1 + nested]:
+        owner.absmax = owner.absmax.repeat(2)
+    assert torch.equal(layer(x), expected)
+
+
+def test_codebooks_that_are_filled_after_the_state_is_made(device):
+    layer, x = linear4(device), torch.randn(3, 96, device=device)
+    torch.save(layer, file := io.BytesIO(), _use_new_zipfile_serialization=False)
+    assert torch.equal(torch.load(io.BytesIO(file.getvalue()), weights_only=False)(x), layer(x))
+    expected, state = layer(x), layer.weight.quant_state
+    filled = state.code, state.state2.code
+    state.code, state.state2.code = placeholders = list(map(torch.zeros_like, filled))
+    state.to(device)
+    for placeholder, values in zip(placeholders, filled, strict=True):
+        placeholder.data.copy_(values)
+    assert torch.equal(layer(x), expected)
 
 
 def test_a_replaced_matmul_4bit_is_called(monkeypatch):

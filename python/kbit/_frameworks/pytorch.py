@@ -172,6 +172,10 @@ def codebook_content(values: torch.Tensor) -> bytes | None:
     return entry[2]
 
 
+def forget_content(values: torch.Tensor) -> None:
+    _contents.pop(id(values), None)
+
+
 def note_copy(original: torch.Tensor, copy: torch.Tensor) -> None:
     """Spares codebook_content the reading of a fresh copy."""
     entry = _contents.get(id(original))

@@ -13,7 +13,7 @@ from torch import Tensor
 import kbit
 from kbit._blockwise import CODEBOOK4_SIZE, NESTED_BLOCK, TYPES4
 from kbit._devices import standard_name
-from kbit._frameworks.pytorch import codebook_content, note_copy
+from kbit._frameworks.pytorch import codebook_content, forget_content, note_copy
 from kbit.bnb import status
 from kbit.torch._ops import needs_dispatcher
 from kbit.torch._product4 import decode_by_look_up, stored_weight
@@ -70,10 +70,15 @@ def parts_of(codes: Tensor, state: QuantState) -> tuple[Any, ...]:
 
 
 def _read(state: QuantState) -> None:
-    if not torch.compiler.is_compiling() and getattr(state, "quant_type", None) in TYPES4:
-        own_map(state)
-        if state.nested:
-            _content(state.state2.code)
+    """Only standard values are remembered. Others may be a placeholder's, which a broadcast or
+    PyTorch's legacy file format will fill without a change of version."""
+    if torch.compiler.is_compiling() or getattr(state, "quant_type", None) not in TYPES4:
+        return
+    if own_map(state) is not None:
+        forget_content(state.code)
+    content = _content(state.state2.code) if state.nested else None
+    if content and standard_name(content) != "dynamic_signed":
+        forget_content(state.state2.code)
 
 
 def then_read(original: Callable[..., Any]) -> Callable[..., Any]:

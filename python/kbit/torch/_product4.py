@@ -36,6 +36,11 @@ def _f32(values: Tensor | None) -> Tensor | None:
     return values.float()
 
 
+def _leading(scales: Tensor, count: int) -> Tensor:
+    """bitsandbytes ignores scales beyond those that it needs, such as a shard's padding."""
+    return scales.flatten()[:count] if scales.numel() > count >= 0 else scales
+
+
 def stored_weight(
     codes: Tensor,
     shape: Sequence[int],
@@ -50,12 +55,14 @@ def stored_weight(
     """A weight from bitsandbytes' parts. With `scale_codes`, `absmax` is the nested one."""
     weight = kbit.Weight4(codes=codes, shape=tuple(shape), type=type, block_size=block_size)
     weight.codebook = _f32(codebook)
+    blocks = blocks_of(prod(shape), max(block_size, 1))
     if scale_codes is None:
-        weight.absmax = _f32(absmax)
+        weight.absmax = _f32(_leading(absmax, blocks))
     elif nested_offset is None:
         raise kbit.ArgumentError("nested scales need their offset")
     else:
-        weight.scale_codes, weight.nested_absmax = scale_codes, _f32(absmax)
+        weight.scale_codes = _leading(scale_codes, blocks)
+        weight.nested_absmax = _f32(_leading(absmax, blocks_of(blocks, NESTED_BLOCK)))
         weight.nested_codebook, weight.nested_offset = _f32(nested_codebook), _f32(nested_offset)
     return weight
 
