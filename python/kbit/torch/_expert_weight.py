@@ -53,7 +53,9 @@ class _Kernel(Product):
             is_ours = not (
                 self.is_gpu
                 and rows > _routes.FEW_ROWS
-                and _routes.prefers_vendor(place.device, op, name, is_native, rows, x.dtype)
+                and _routes.prefers_vendor(
+                    place.device, op, name, is_native, rows, groups * y.shape[-1], x.dtype
+                )
             )
             self.last[backward] = kind, is_ours, wants_workspace
         if not is_ours:
