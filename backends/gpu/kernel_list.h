@@ -17,11 +17,10 @@
     X(dequantize8_any, codec8_params)
 
 #define GPU_MATMUL_KERNELS(X)                                                                      \
-    X(gemv4_m1, matmul_params)                                                                     \
-    X(gemv4_m2, matmul_params)                                                                     \
-    X(gemv4_m4, matmul_params)                                                                     \
-    X(gemv4_m8, matmul_params)                                                                     \
-    X(gemv4_m16, matmul_params)                                                                    \
+    GPU_EACH_DTYPE(X, gemv4_m1, matmul_params)                                                     \
+    GPU_EACH_DTYPE(X, gemv4_m4, matmul_params)                                                     \
+    GPU_EACH_DTYPE(X, gemv4_m8, matmul_params)                                                     \
+    GPU_EACH_DTYPE(X, gemv4_m16, matmul_params)                                                    \
     X(gemv4_single, matmul_params)                                                                 \
     X(gemv4_batch, matmul_params)                                                                  \
     X(matmul_tile, matmul_params)

@@ -103,7 +103,7 @@ typedef struct {
 
 /* kernels/gemv4.h: the most rows, and the columns, of a group's tile of y. */
 #define GEMV_MOST_BATCH 16
-#define GEMV_WIDTH(batch) ((batch) <= 2 ? 16 : 32)
+#define GEMV_WIDTH(batch) ((batch) <= 4 ? 16 : 32)
 
 /* Every floating-point product: y[m, width] = x[m, k] times weights, plus bias. */
 typedef struct {

@@ -31,20 +31,31 @@ static bool suits_gemv(const matmul_params *params) {
            most_tiles < INT32_MAX;
 }
 
+static int64_t gemv_tiles(const matmul_params *params, int batch) {
+    return ROW_TILE_SLOTS(params, batch) * gpu_divide_up(params->width, GEMV_WIDTH(batch));
+}
+
 static kbit_status multiply_gemv(gpu_device *device, matmul_params params, kbit_call *call) {
-    static const char *const names[] = {"gemv4_m1", "gemv4_m2", "gemv4_m4", "gemv4_m8",
-                                        "gemv4_m16"};
+    static const struct {
+        const char *name;
+        gpu_kernel f32;
+        int batch;
+    } sizes[] = {{"gemv4_m1", GPU_KERNEL_gemv4_m1_f32, 1},
+                 {"gemv4_m4", GPU_KERNEL_gemv4_m4_f32, 4},
+                 {"gemv4_m8", GPU_KERNEL_gemv4_m8_f32, 8},
+                 {"gemv4_m16", GPU_KERNEL_gemv4_m16_f32, GEMV_MOST_BATCH}};
     int size = 0;
-    while (1 << size < gpu_min(rows_per_group(&params), GEMV_MOST_BATCH))
+    while (sizes[size].batch < gpu_min(rows_per_group(&params), GEMV_MOST_BATCH))
         size++;
-    const int batch = 1 << size;
+    /* A smaller batch sums in the same order, and spreads a narrow product over more of the GPU. */
+    while (size > 1 && 2 * gemv_tiles(&params, sizes[size].batch) <= device->compute_units)
+        size--;
     const int64_t row_starts = params.k & -params.k;
     params.span_shift = gpu_log2(
         gpu_min(gpu_min(row_starts, GEMV_LONGEST_SPAN), (int64_t)1 << params.weight.block_shift));
-    call->kernel = names[size];
-    GPU_LAUNCH(device, call, (gpu_kernel)(GPU_KERNEL_gemv4_m1 + size),
-               ROW_TILE_SLOTS(&params, batch) * gpu_divide_up(params.width, GEMV_WIDTH(batch)),
-               GPU_ANY_RESIDENT, &params);
+    call->kernel = sizes[size].name;
+    GPU_LAUNCH(device, call, gpu_for_dtype(sizes[size].f32, params.dtype),
+               gemv_tiles(&params, sizes[size].batch), GPU_ANY_RESIDENT, &params);
     return KBIT_OK;
 }
 

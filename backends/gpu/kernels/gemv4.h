@@ -27,8 +27,8 @@
 #define GEMV_SLAB_K(p, batch) ((uint32_t)(GEMV_SCALES / GEMV_WIDTH(batch)) << (p)->span_shift)
 
 /* Steps whose codes are on their way. A small batch has little work to hide their latency behind.
- */
-#define GEMV_AHEAD(batch) ((batch) <= 2 ? 4 : (batch) <= 8 ? 2 : 1)
+ * They must fit in a panel, and in the shortest slab, whose spans are 8 long. */
+#define GEMV_AHEAD(batch) ((batch) == 1 ? 4 : (batch) <= 8 ? 2 : 1)
 
 #define GEMV_SUMS_AT_ONCE 16
 
@@ -247,15 +247,18 @@ KB_FN void gemv4(const matmul_params *p, int dtype, int batch, KB_LOCAL gemv_sha
     }
 }
 
-#define GEMV_KERNEL(batch, resident)                                                               \
-    KB_ROOMY_KERNEL(gemv4_m##batch, matmul_params, resident) {                                     \
+#define GEMV_KERNEL(name, dtype, batch, resident)                                                  \
+    KB_ROOMY_KERNEL(name, matmul_params, resident) {                                               \
         KB_SHARED gemv_shared shared;                                                              \
-        gemv4(KB_PARAMS, p.dtype, batch, &shared);                                                 \
+        gemv4(KB_PARAMS, dtype, batch, &shared);                                                   \
     }
-GEMV_KERNEL(1, 4)
-GEMV_KERNEL(2, 3)
-GEMV_KERNEL(4, 3)
-GEMV_KERNEL(8, 2)
-GEMV_KERNEL(16, 2)
+#define GEMV_KERNELS(batch, resident)                                                              \
+    GEMV_KERNEL(gemv4_m##batch##_f32, GPU_F32, batch, resident)                                    \
+    GEMV_KERNEL(gemv4_m##batch##_f16, GPU_F16, batch, resident)                                    \
+    GEMV_KERNEL(gemv4_m##batch##_bf16, GPU_BF16, batch, resident)
+GEMV_KERNELS(1, 4)
+GEMV_KERNELS(4, 3)
+GEMV_KERNELS(8, 2)
+GEMV_KERNELS(16, 2)
 
 #endif
