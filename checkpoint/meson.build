@@ -23,6 +23,7 @@ checkpoint_sources = files(
   'json/json_text.c',
   'json/text_buffer.c',
   'lora/adapter.c',
+  'lora/biases.c',
   'lora/change.c',
   'lora/heads.c',
   'lora/merge.c',

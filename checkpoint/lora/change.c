@@ -6,6 +6,14 @@
 #include "checkpoint/model/expert_matrices.h"
 #include "checkpoint/model/path_template.h"
 
+kbit_status lora_add_tensor(lora_merge *merge, const char *stem, int length, const char *suffix,
+                            lora_addition **added) {
+    TRY(grow_array(&merge->additions, merge->addition_count, sizeof *merge->additions));
+    *added = &merge->additions[merge->addition_count++];
+    **added = (lora_addition){0};
+    return format_text(&(*added)->name, "%.*s%s", length, stem, suffix);
+}
+
 kbit_status lora_take_entry(const lora_adapter *adapter, lora_entry *entry, lora_change *change) {
     if (entry && entry->replacement) {
         entry->replaces = true;
@@ -169,10 +177,5 @@ kbit_status lora_fit_factors(const lora_merge *merge, const stored_tensor *tenso
             "%s: module '%s' is for %lld experts of rank %.0f, which '%s' does not fit",
             adapter->tensors->path, entry->path, (long long)experts, entry->rank, tensor->name);
     entry->rows_matched += is_stack ? n * experts : n;
-    if (entry->b_bias &&
-        !model_tensor_beside(merge->model, tensor->name,
-                             length_without(tensor->name, WEIGHT_SUFFIX), BIAS_SUFFIX))
-        return CANNOT_MERGE(adapter->tensors->path,
-                            "lora_bias: module '%s' has no bias that could take it", entry->path);
     return check_vector(adapter, entry->magnitude, b[0]);
 }

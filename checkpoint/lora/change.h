@@ -4,6 +4,10 @@
 
 #include "checkpoint/lora/merge.h"
 
+/* Appends an addition that has only its name: `length` bytes of `stem`, and then `suffix`. */
+kbit_status lora_add_tensor(lora_merge *merge, const char *stem, int length, const char *suffix,
+                            lora_addition **added);
+
 /* Gives `change` whatever the entry has. `entry` may be NULL. */
 kbit_status lora_take_entry(const lora_adapter *adapter, lora_entry *entry, lora_change *change);
 

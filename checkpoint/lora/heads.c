@@ -17,12 +17,12 @@ static lora_change *change_of(const lora_merge *merge, const stored_tensor *tens
 
 static kbit_status add_tensor(lora_merge *merge, const char *path, const char *suffix,
                               const stored_tensor *origin, lora_change change) {
-    TRY(grow_array(&merge->additions, merge->addition_count, sizeof *merge->additions));
-    lora_addition *added = &merge->additions[merge->addition_count++];
-    *added = (lora_addition){.origin = origin,
-                             .values = change.replacement ? change.replacement : origin,
-                             .change = change};
-    return format_text(&added->name, "%s%s", path, suffix);
+    lora_addition *added;
+    TRY(lora_add_tensor(merge, path, (int)strlen(path), suffix, &added));
+    added->origin = origin;
+    added->values = change.replacement ? change.replacement : origin;
+    added->change = change;
+    return KBIT_OK;
 }
 
 /* ---- The head of another task ---- */

@@ -1,5 +1,6 @@
 #include "checkpoint/lora/merge.h"
 
+#include "checkpoint/lora/biases.h"
 #include "checkpoint/lora/change.h"
 #include "checkpoint/lora/heads.h"
 #include "checkpoint/lora/settings.h"
@@ -50,6 +51,7 @@ kbit_status lora_merge_plan(lora_merge *merge, const char *adapter_path,
     for (size_t i = 0; i < model->tensor_count; i++)
         TRY(lora_find_change(merge, &model->tensors[i], &merge->changes[i]));
     TRY(lora_plan_heads(merge));
+    TRY(lora_add_biases(merge));
     for (size_t i = 0; i < adapter->entry_count; i++)
         TRY(check_placed(adapter, &adapter->entries[i]));
     TRY(lora_work_out_scales(adapter));
@@ -62,8 +64,10 @@ kbit_status lora_merge_plan(lora_merge *merge, const char *adapter_path,
 }
 
 void lora_merge_free(lora_merge *merge) {
-    for (size_t i = 0; i < merge->addition_count; i++)
+    for (size_t i = 0; i < merge->addition_count; i++) {
         free(merge->additions[i].name);
+        free(merge->additions[i].memory);
+    }
     free(merge->additions);
     free(merge->changes);
     lora_close(&merge->adapter);

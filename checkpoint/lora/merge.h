@@ -14,12 +14,13 @@ typedef struct {
     int64_t expert, first_row;
 } lora_change;
 
-/* A tensor that the model's files lack: a head that was tied, or that of another task. */
+/* A tensor that the model's files lack: a head that was tied, another task's, or a bias. */
 typedef struct {
     char *name;
-    const stored_tensor *origin; /* in the model; NULL if there is only the replacement */
+    const stored_tensor *origin; /* NULL if there is only the replacement */
     const stored_tensor *values; /* the replacement, or else the origin */
     lora_change change;
+    void *memory; /* owned, or NULL: what holds an origin that was made for it */
 } lora_addition;
 
 typedef struct {

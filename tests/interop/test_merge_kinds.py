@@ -80,6 +80,8 @@ def merged(kbit, tmp_path):
         ),
         ("llama", {"modules_to_save": [*ENDS, "input_layernorm", "mlp"]}),
         ("qwen2", {"lora_bias": True, "target_modules": ["q_proj", "v_proj"]}),
+        ("llama", {"lora_bias": True, "target_modules": ["q_proj", "layers.1.mlp.down_proj"]}),
+        ("gemma", {"lora_bias": True}),
         ("qwen2", {"lora_bias": True, "bias": "lora_only"}),
         (
             "gpt2",
@@ -169,7 +171,8 @@ def test_what_cannot_be_merged_is_named(kbit, base, tmp_path):
         merge = ["--merge-lora", tmp_path / "adapter"]
         return kbit("dequantize", tmp_path / "small", tmp_path / "out", *merge, status=1).stderr
 
-    assert "q_proj' has no bias" in refusal(train(base("qwen3_moe"), lora_bias=True))
+    head = train(base("qwen3_moe"), lora_bias=True, target_modules=["lm_head"])
+    assert "'lm_head' has no bias" in refusal(head)
     for experts in (2, 4):
         config = config_for("qwen3_moe")
         config.num_experts = experts
