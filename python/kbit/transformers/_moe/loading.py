@@ -178,6 +178,22 @@ def _assembled(source: Source) -> Iterator[tuple[str, Tensor]]:
             yield f"expert {expert} of {source.projection}", piece
 
 
+class _Unread:
+    """Stands for safetensors' slice, which would hold a tensor twice while it reads it."""
+
+    def __init__(self, file: Any, key: str) -> None:
+        self.file, self.key = file, key
+
+    def get_shape(self) -> list[int]:
+        return self.file.get_slice(self.key).get_shape()
+
+    def get_dtype(self) -> str:
+        return self.file.get_slice(self.key).get_dtype()
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self.file.get_tensor(self.key)[index]
+
+
 @contextlib.contextmanager
 def _unmapped(files: list[str], tensors: dict[str, Any]) -> Iterator[None]:
     """Pages of a mapped file would stay in the process's memory once they had been read."""
@@ -187,7 +203,7 @@ def _unmapped(files: list[str], tensors: dict[str, Any]) -> Iterator[None]:
                 file = stack.enter_context(safe_open(path, "pt", backend="pread"))
                 for key in file.keys():  # noqa: SIM118
                     if key in tensors and not isinstance(tensors[key], Tensor):
-                        tensors[key] = file.get_slice(key)
+                        tensors[key] = _Unread(file, key)
         yield
 
 
