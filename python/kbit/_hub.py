@@ -54,9 +54,10 @@ def wanted_files(names: list[str]) -> list[str]:
 
 def _download(name: str, revision: str | None) -> str:
     import huggingface_hub as hub
+    from huggingface_hub.utils import disable_progress_bars
 
     if not sys.stderr.isatty():
-        hub.utils.disable_progress_bars()
+        disable_progress_bars()
     files = hub.model_info(name, revision=revision, timeout=30).siblings or []
     wanted = wanted_files([file.rfilename for file in files])
     if not any(file.endswith(".safetensors") for file in wanted):
