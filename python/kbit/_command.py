@@ -27,7 +27,7 @@ def fail(message: object) -> NoReturn:
 
 
 def with_downloads(command: str, arguments: list[str]) -> list[str]:
-    """Replaces hub names with folders. Any mistake is left for the command to report."""
+    """Downloads the hub names among them. Any mistake is left for the command to report."""
     usage = subprocess.run([command_path(), command, "--help"], capture_output=True).stdout.decode()
     listed = re.findall(r"^ +(?:-\w, )?--([\w-]+)( [A-Z])?", usage, re.MULTILINE)
     try:
@@ -41,7 +41,7 @@ def with_downloads(command: str, arguments: list[str]) -> list[str]:
     names = [model for model in models if _hub.is_hub_name(model)]
     if not names or not is_complete or ("--help", "") in options or not _hub.can_download():
         return arguments
-    folders = {name: _hub.fetch(name) for name in names}
+    folders = {name: _hub.fetch_for_command(name) for name in names}
     takes_value = {f"--{name}" for name, value in listed if value}
     rebuilt = []
     for name, value in options:

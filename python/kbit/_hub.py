@@ -94,6 +94,7 @@ def _explain(error: Exception, name: str, revision: str | None) -> str:
     if isinstance(error, errors.RevisionNotFoundError):
         return f"{name} has no revision '{revision or 'main'}': see {page}"
     if isinstance(error, ValueError) or status in (401, 403, 404):
+        name += f"@{revision}" if revision else ""
         return (
             f"{name} is no file or folder, and the hub offers no model of that name. Check its "
             "spelling, or run `hf auth login` if it is private"
@@ -107,6 +108,16 @@ def _explain(error: Exception, name: str, revision: str | None) -> str:
         f"cannot download {name} from {constants.ENDPOINT} ({reason}). Check the network, or "
         f"run `hf download {name} --local-dir FOLDER` on another machine and give that folder"
     )
+
+
+def fetch_for_command(text: str) -> str:
+    """Keeps the name where the command will find it in the cache, so that its messages show it."""
+    from huggingface_hub import constants
+
+    folder = fetch(text)
+    os.environ["HF_HUB_CACHE"] = constants.HF_HUB_CACHE
+    usual = ("model.safetensors", "model.safetensors.index.json")
+    return text if any(Path(folder, name).exists() for name in usual) else folder
 
 
 def fetch(text: str) -> str:

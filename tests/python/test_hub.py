@@ -79,7 +79,8 @@ def test_a_download_and_then_no_network(quantize, hub, tmp_path):
     assert (report["format"], report["module_count"], report["left_out"]) == ("fp4", 7, [])
     hub.shutdown()
     hub.server_close()
-    assert "using the cached org/open" in quantize("org/open", "--force").stderr
+    cached = quantize("org/open", "--force")
+    assert "using the cached org/open" in cached.stderr and "compare org/open " in cached.stdout
     assert "Check the network" in quantize("org/other", "--force", status=1).stderr
 
 
