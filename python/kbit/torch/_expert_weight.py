@@ -49,21 +49,17 @@ class _Kernel(Product):
         known, is_ours, wants_workspace = self.last[backward]
         if kind != known:
             name, workspace, is_native = _native.query(op, self.handle, threads, **fields)
-            rows, wants_workspace = m / groups, workspace > 0
+            wants_workspace = workspace > 0
             is_ours = not (
                 self.is_gpu
-                and rows > _routes.FEW_ROWS
-                and _routes.prefers_vendor(
-                    place.device, op, name, is_native, rows, groups * y.shape[-1], x.dtype
-                )
+                and m > groups * _routes.FEW_ROWS
+                and self.prefers_vendor_for_groups(op, name, is_native, m, x.dtype)
             )
             self.last[backward] = kind, is_ours, wants_workspace
         if not is_ours:
             return None
-        allocate, flags = (
-            place.workspace if wants_workspace else None,
-            0 if backward else self.flags,
-        )
+        allocate = place.workspace if wants_workspace else None
+        flags = 0 if backward else self.flags
         _native.run(op, self.handle, place.stream(), threads, flags, allocate, **fields)
         return y
 

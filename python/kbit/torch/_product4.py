@@ -220,6 +220,15 @@ class Product:
             else:
                 torch.addmm(added, source, panel.t(), out=target)
 
+    def prefers_vendor_for_groups(
+        self, op: str, kernel: str, is_native: bool, m: int, dtype: torch.dtype
+    ) -> bool:
+        columns = self.groups * (self.k if op.endswith("backward") else self.n)
+        rows = m / self.groups
+        return _routes.prefers_vendor(
+            self.place.device, op, kernel, is_native, rows, columns, dtype
+        )
+
     def multiply_groups(
         self, given: Tensor, bias: Tensor | None, offsets: Tensor, backward: bool
     ) -> Tensor | None:
@@ -237,15 +246,7 @@ class Product:
         fields.update(groups=self.groups, offsets=offsets.data_ptr())
         op = "matmul4_grouped_backward" if backward else "matmul4_grouped"
         kernel, _, is_native = _native.query(op, self.handle, 0, **fields)
-        if not _routes.prefers_vendor(
-            self.place.device,
-            op,
-            kernel,
-            is_native,
-            len(x) / self.groups,
-            self.groups * y.shape[1],
-            x.dtype,
-        ):
+        if not self.prefers_vendor_for_groups(op, kernel, is_native, len(x), x.dtype):
             return None
         bounds = offsets.tolist()
         if bounds != sorted(bounds) or bounds[0] < 0 or bounds[-1] > len(x):
