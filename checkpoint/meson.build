@@ -64,7 +64,7 @@ libkbit_checkpoint = shared_library(
   checkpoint_sources,
   c_args: ['-DKBIT_BUILDING_CHECKPOINT', '-D_FILE_OFFSET_BITS=64'],
   include_directories: includes,
-  dependencies: [kbit_dep, jansson, libm, pcre2, utf8_dep],
+  dependencies: [kbit_dep, common_dep, jansson, pcre2],
   link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'exports.map',
   link_depends: 'exports.map',
   install_rpath: '$ORIGIN',

@@ -5,6 +5,22 @@
 
 enum { MAX_STATE_BYTES = 4096 };
 
+static const struct {
+    kbit_type4 type;
+    const char *state_suffix;
+} types[] = {
+    [KBIT_FORMAT_NF4] = {KBIT_NF4, STATE_INFIX "nf4"},
+    [KBIT_FORMAT_FP4] = {KBIT_FP4, STATE_INFIX "fp4"},
+};
+
+const weight_format *bnb4_weight_format(kbit_format format) {
+    return format_of(types[format].type);
+}
+
+const char *bnb4_state_suffix(kbit_format format) {
+    return types[format].state_suffix;
+}
+
 static kbit_status claim_nested_scales(kbit_checkpoint *model, stored_module *module,
                                        const json_t *state, int64_t blocks) {
     const json_int_t block_size = json_integer_value(json_object_get(state, "nested_blocksize"));
@@ -82,11 +98,14 @@ static kbit_status add_module4(kbit_checkpoint *model, const stored_tensor *code
 
 static kbit_status recognise(kbit_checkpoint *model, const stored_tensor *codes) {
     const char *name = codes->name;
-    const stored_tensor *state = model_tensor_beside(model, name, strlen(name), STATE_INFIX "nf4");
-    if (state)
-        TRY(add_module4(model, codes, state, KBIT_FORMAT_NF4));
-    state = model_tensor_beside(model, name, strlen(name), STATE_INFIX "fp4");
-    return state ? add_module4(model, codes, state, KBIT_FORMAT_FP4) : KBIT_OK;
+    for (size_t format = 0; format < COUNT_OF(types); format++) {
+        const char *suffix = types[format].state_suffix;
+        const stored_tensor *state =
+            suffix ? model_tensor_beside(model, name, strlen(name), suffix) : NULL;
+        if (state)
+            TRY(add_module4(model, codes, state, (kbit_format)format));
+    }
+    return KBIT_OK;
 }
 
 static bool is_part_name(const char *name) {
@@ -114,20 +133,19 @@ kbit_status load_weight4(const kbit_checkpoint *model, const stored_module *modu
                          loaded_layer *loaded) {
     device_pool *pool = &loaded->pool;
     kbit_weight4 *weight = &loaded->weight;
-    const bool nf4 = module->format == KBIT_FORMAT_NF4;
+    const weight_format *format = bnb4_weight_format(module->format);
     *weight = (kbit_weight4){.struct_size = sizeof *weight,
-                             .type = nf4 ? KBIT_NF4 : KBIT_FP4,
+                             .type = format->type,
                              .nested_offset = module->nested_offset,
                              .block_size = module->block_size};
     loaded->layer.weight4 = weight;
     TRY(device_pool_load(pool, model, module->codes, &weight->codes));
-    TRY(load_codebook(model, module->codebook, nf4 ? KBIT_CODEBOOK_NF4 : KBIT_CODEBOOK_FP4,
-                      pool->device, &weight->codebook));
+    TRY(load_codebook(model, module->codebook, format->codebook, pool->device, &weight->codebook));
     if (!module->nested_absmax)
         return device_pool_load(pool, model, module->absmax, &weight->absmax);
     TRY(device_pool_load(pool, model, module->absmax, &weight->scale_codes));
     TRY(device_pool_load(pool, model, module->nested_absmax, &weight->nested_absmax));
-    return load_codebook(model, module->nested_codebook, KBIT_CODEBOOK_DYNAMIC_SIGNED, pool->device,
+    return load_codebook(model, module->nested_codebook, format->scale_codebook, pool->device,
                          &weight->nested_codebook);
 }
 

@@ -3,6 +3,7 @@
 #define KBIT_CHECKPOINT_BNB4_H
 
 #include "checkpoint/schemes/scheme.h"
+#include "common/numerics/formats.h"
 
 /* These follow the name of the codes. */
 #define ABSMAX_SUFFIX ".absmax"
@@ -12,6 +13,10 @@
 #define STATE_INFIX ".quant_state.bitsandbytes__"
 
 enum { CODEBOOK4_SIZE = 16, CODEBOOK8_SIZE = 256 };
+
+/* `format` is one of the 4-bit ones. */
+const weight_format *bnb4_weight_format(kbit_format format);
+const char *bnb4_state_suffix(kbit_format format);
 
 extern const scheme bnb4_scheme;
 
