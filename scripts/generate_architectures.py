@@ -129,7 +129,7 @@ def vocabulary(entries: list[Entry]) -> Entry:
         for word, is_linear in seen:
             uses[word][is_linear] += 1
     safe = {word for word, count in uses.items() if count[True] >= TRUSTED_SHARE * count.total()}
-    trusted = {word for word in safe if word == last_name(word)}
+    trusted = {word for word in safe if word == last_name(word) and "weight" not in word}
     doubtful = {word for word in uses.keys() - safe if last_name(word) in {word} | trusted}
     return {"trusted": " ".join(sorted(trusted)), "doubtful": " ".join(sorted(doubtful))}
 

@@ -35,7 +35,7 @@ speech-encoder-decoder speecht5_hifigan superpoint t5_gemma_module t5gemma2_deco
 t5gemma2_text table-transformer timm_backbone timm_wrapper univnet upernet uvdoc uvdoc_backbone
 videomt vision-encoder-decoder vision-text-dual-encoder vitmatte voxtral_realtime_text */
 ARCHITECTURE("*", {
- "trusted": "Wi Wk Wo Wq Wv a_proj acoustic_linear_# action_in_proj action_out_proj action_time_mlp_in action_time_mlp_out adaLN_modulation.# adaln_linear adaln_modulation adaln_proj add_k_proj add_q_proj add_v_proj after_proj all_x_embedder.2-1 altup_projections.# altup_unembed_projections.# atom_linear atom_to_token_linear att_proj attention_out attention_weights attn_gate attn_layer attn_proj attr audio_heads.# audio_lm_head audio_proj_in audio_proj_out b_proj base_forecast_block base_pt_block bbox_projection before_proj beta_proj bias_proj block_inject_weight box_fc box_linear_embeddings boxes_direct_project boxes_pos_enc_project bpe_head c_attn c_fc c_proj ca_linear.# cap_embedder.# caption_embedder.# caption_proj channelwise.# channelwise_linear_# char_head class_embed class_embed.# classifier classifier.# clip_txt_pooled_mapper cls cls_classifier codec_head cond_embeds_mapper cond_proj condition_embedder conditioning_emb.# context_embedder context_embedder.# context_embedding.# context_mlp.# context_proj continuous_inputs_projection continuous_position_bias_mlp.# controlnet_blocks.# controlnet_single_blocks.# controlnet_x_embedder conv_in conv_in_x_t conv_kernel_layer conv_out conv_out_layer coords_linear correction_coefs cross_attention_proj.# cross_modal_image_transform cross_modal_text_transform ctc_head ctc_proj data_proj decoder decoder_embed decoder_order_head.# decoder_pred decoder_projector dense dense0 dense1 dense2 dense_# dense_prediction dist_head distillation_classifier distogram_head down down_proj down_proj_for_speech down_proj_for_vision_speech downproject dt_proj e2e_query e2w_query embed_action embed_out embed_return embed_state embedding_hidden_mapping_in embedding_proj embedding_proj_layer embedding_projection embedding_transformation embeddings_project enc_out_class_embed.# enc_output enc_output.# enc_score_head encoder.# encoder_hidden_states_proj encoder_proj encoder_projector encoder_to_decoder end_classifier entity_embedding_dense f_a_proj f_b_proj fc fc1 fc2 fc_encoder fc_in fc_out feat feat_out feature_extractor feature_projection ff.# ff_in ff_out ffn ffn.# ffn_output ffw_layer_# fgate_preact film_add film_mul final final_layer final_linear final_proj final_projection fps_embedding.# g_a_proj g_b_proj g_proj gate_layer gate_proj gate_up_proj gate_up_proj_adapter_list.#.# generator_lm_head global_cond_embedder.# global_proj.# gru_rel_pos_linear head head_linear hidden_layers.# hidden_to_hidden high_res_vision_proj igate_preact image image_cond image_projection image_to_mm_projection img_attn_proj img_attn_qkv img_in img_mod.# img_projection_down img_projection_up img_qkv_proj in_layer in_proj in_proj_a in_proj_b in_proj_ba in_proj_qkv in_proj_qkvz in_proj_z index_qk_proj initial_token_classifier.# inner2emb input_block input_layer input_linear input_mix_weight_down input_mix_weight_up input_proj input_proj_linear input_to_hidden inputs_embeds_projector insertion_k_proj insertion_q_proj intermediate intermediate_dense inverse_trans_compression inverse_trans_expansion itm_head k k_head k_lin k_proj k_proj_cam kernel key key_global key_proj key_protein kv_a_proj_with_mqa kv_b_proj kv_linear kv_mapper kv_mapper.# kv_proj label_features_projection language_projection layer layer1 layer2 layer3 layer_# layers.# layers.#.# layout_key layout_query layout_value lin lin1 lin2 linear linear1 linear2 linear_# linear_a_g linear_a_p linear_b_g linear_b_p linear_end linear_fc1 linear_fc2 linear_g linear_hidden linear_in linear_k linear_left linear_out linear_pos linear_q linear_right linear_start linear_v linear_x linear_y linear_z llm_cond_proj lm_head lm_head.# lm_heads.# lm_loss local_latents_linear.# logit_fc.# logit_scale logit_shift logits_dense logits_proj map_inputs_layer map_scale_compression map_scale_expansion mapper mapper_crp mapper_sca mask_embedder.#.# matchability merge_linear_# merging_layer message_fc mlp mlp.# mlp_gate mlp_in mlp_out modality_projection modality_router modulation.# multi_modal_projector multimodal_projector net.# noise_proj noisy_images_proj o o_b_proj o_proj obj ogate_preact out out_layer out_lin out_linear out_mid out_proj out_proj_cam out_projection out_text_proj out_vision_proj output output_dense output_fc1 output_fc2 output_gate output_layer output_linear output_proj output_projection pae_head pair_bias_proj pair_init_# pair_proj patch_embedding patch_embedding_projection patch_projection patcher pdd_proj_out.# pde_head per_layer_input_gate per_layer_model_projection per_layer_projection plucker_proj pointwise_conv pointwise_conv1 pointwise_conv2 pointwise_lin1 pointwise_lin2 pooler pos_proj positions_projection post post_proj pre_classifier predict_action.# predict_return predict_state prediction_coefs predictor_embeddings prob_out proj proj.# proj1 proj2 proj_attn proj_bundle proj_down proj_emit proj_gate proj_in proj_mlp proj_out proj_out_# proj_to_clip_embeddings proj_up proj_up_gate project project_from_hidden project_hid project_in project_inputs project_k project_out project_q project_to_hidden project_v projection projection_in projection_key projection_layer projection_linear projection_out projection_query projection_value projector protein_projector pwconv1 pwconv2 q q_a_proj q_b_proj q_gate_proj q_head q_lin q_linear q_proj q_proj_cam qa_classifier qa_outputs qkv qkv_proj query query_features_proj query_global query_key query_proj r_proj rank_output readout.# readout_projects.#.# receptance reduces.# reduction redux_down redux_up regression rel_pos_bias rel_pos_x_bias rel_pos_y_bias relative_k_proj relative_pos_embeddings residual_layer s_cycle_proj sampling_offsets scale_bias scale_output.# score seasonality_projection semantic_linear_# seq_relationship sequence_readout.# shared_expert_gate shift_proj single_proj single_to_pair single_to_pair_prod_in1 single_to_pair_prod_in2 single_to_pair_prod_out single_to_pair_transpose single_to_token skip_linear spatial_proj speaker_embeds_layer speaker_proj spec_out start_classifier state_proj summary swish_linear.# t_block.# temporal_dense temporal_positional_encoding_projection_layer text_embedding.# text_proj text_proj_in text_projection text_projection.# text_projector text_to_mm_projection thinker_to_talker_proj time_emb_proj time_embedding.# time_mlp.# time_mod_proj time_projection.# timestep_proj.# to_add_out to_beta to_bias to_cond_embed.# to_g to_gamma.# to_gate to_global_embed.# to_k to_k_t to_key to_kv to_local_embed.# to_out to_out.# to_out_t to_q to_q_t to_qkv to_qkv_mlp_proj to_query to_timestep_embed.# to_v to_v_t to_value token token_bonds token_to_atom_linear transformation txt_attn_proj txt_attn_qkv txt_in txt_kv_proj txt_mod.# unembedding_projection up up_proj up_proj_for_speech up_proj_for_vision_speech v v_head v_lin v_proj v_proj_cam v_proj_current v_proj_delayed value value_global value_proj value_projection value_protein values_text_proj values_vision_proj vision_embed_tokens vision_head vision_proj vision_projection visn_fc visual_projection visual_projection.# vocab_projector vocab_transform w0 w1 w2 w2e_query w3 w_# w_down w_gate w_out w_up weight_proj weights_proj wg wi wi_# wk wo wp_head wq_b x_embedder x_proj xpath_unitseq2_embeddings xpath_unitseq2_inner z_cycle_proj",
+ "trusted": "Wi Wk Wo Wq Wv a_proj acoustic_linear_# action_in_proj action_out_proj action_time_mlp_in action_time_mlp_out adaLN_modulation.# adaln_linear adaln_modulation adaln_proj add_k_proj add_q_proj add_v_proj after_proj all_x_embedder.2-1 altup_projections.# altup_unembed_projections.# atom_linear atom_to_token_linear att_proj attention_out attn_gate attn_layer attn_proj attr audio_heads.# audio_lm_head audio_proj_in audio_proj_out b_proj base_forecast_block base_pt_block bbox_projection before_proj beta_proj bias_proj box_fc box_linear_embeddings boxes_direct_project boxes_pos_enc_project bpe_head c_attn c_fc c_proj ca_linear.# cap_embedder.# caption_embedder.# caption_proj channelwise.# channelwise_linear_# char_head class_embed class_embed.# classifier classifier.# clip_txt_pooled_mapper cls cls_classifier codec_head cond_embeds_mapper cond_proj condition_embedder conditioning_emb.# context_embedder context_embedder.# context_embedding.# context_mlp.# context_proj continuous_inputs_projection continuous_position_bias_mlp.# controlnet_blocks.# controlnet_single_blocks.# controlnet_x_embedder conv_in conv_in_x_t conv_kernel_layer conv_out conv_out_layer coords_linear correction_coefs cross_attention_proj.# cross_modal_image_transform cross_modal_text_transform ctc_head ctc_proj data_proj decoder decoder_embed decoder_order_head.# decoder_pred decoder_projector dense dense0 dense1 dense2 dense_# dense_prediction dist_head distillation_classifier distogram_head down down_proj down_proj_for_speech down_proj_for_vision_speech downproject dt_proj e2e_query e2w_query embed_action embed_out embed_return embed_state embedding_hidden_mapping_in embedding_proj embedding_proj_layer embedding_projection embedding_transformation embeddings_project enc_out_class_embed.# enc_output enc_output.# enc_score_head encoder.# encoder_hidden_states_proj encoder_proj encoder_projector encoder_to_decoder end_classifier entity_embedding_dense f_a_proj f_b_proj fc fc1 fc2 fc_encoder fc_in fc_out feat feat_out feature_extractor feature_projection ff.# ff_in ff_out ffn ffn.# ffn_output ffw_layer_# fgate_preact film_add film_mul final final_layer final_linear final_proj final_projection fps_embedding.# g_a_proj g_b_proj g_proj gate_layer gate_proj gate_up_proj gate_up_proj_adapter_list.#.# generator_lm_head global_cond_embedder.# global_proj.# gru_rel_pos_linear head head_linear hidden_layers.# hidden_to_hidden high_res_vision_proj igate_preact image image_cond image_projection image_to_mm_projection img_attn_proj img_attn_qkv img_in img_mod.# img_projection_down img_projection_up img_qkv_proj in_layer in_proj in_proj_a in_proj_b in_proj_ba in_proj_qkv in_proj_qkvz in_proj_z index_qk_proj initial_token_classifier.# inner2emb input_block input_layer input_linear input_proj input_proj_linear input_to_hidden inputs_embeds_projector insertion_k_proj insertion_q_proj intermediate intermediate_dense inverse_trans_compression inverse_trans_expansion itm_head k k_head k_lin k_proj k_proj_cam kernel key key_global key_proj key_protein kv_a_proj_with_mqa kv_b_proj kv_linear kv_mapper kv_mapper.# kv_proj label_features_projection language_projection layer layer1 layer2 layer3 layer_# layers.# layers.#.# layout_key layout_query layout_value lin lin1 lin2 linear linear1 linear2 linear_# linear_a_g linear_a_p linear_b_g linear_b_p linear_end linear_fc1 linear_fc2 linear_g linear_hidden linear_in linear_k linear_left linear_out linear_pos linear_q linear_right linear_start linear_v linear_x linear_y linear_z llm_cond_proj lm_head lm_head.# lm_heads.# lm_loss local_latents_linear.# logit_fc.# logit_scale logit_shift logits_dense logits_proj map_inputs_layer map_scale_compression map_scale_expansion mapper mapper_crp mapper_sca mask_embedder.#.# matchability merge_linear_# merging_layer message_fc mlp mlp.# mlp_gate mlp_in mlp_out modality_projection modality_router modulation.# multi_modal_projector multimodal_projector net.# noise_proj noisy_images_proj o o_b_proj o_proj obj ogate_preact out out_layer out_lin out_linear out_mid out_proj out_proj_cam out_projection out_text_proj out_vision_proj output output_dense output_fc1 output_fc2 output_gate output_layer output_linear output_proj output_projection pae_head pair_bias_proj pair_init_# pair_proj patch_embedding patch_embedding_projection patch_projection patcher pdd_proj_out.# pde_head per_layer_input_gate per_layer_model_projection per_layer_projection plucker_proj pointwise_conv pointwise_conv1 pointwise_conv2 pointwise_lin1 pointwise_lin2 pooler pos_proj positions_projection post post_proj pre_classifier predict_action.# predict_return predict_state prediction_coefs predictor_embeddings prob_out proj proj.# proj1 proj2 proj_attn proj_bundle proj_down proj_emit proj_gate proj_in proj_mlp proj_out proj_out_# proj_to_clip_embeddings proj_up proj_up_gate project project_from_hidden project_hid project_in project_inputs project_k project_out project_q project_to_hidden project_v projection projection_in projection_key projection_layer projection_linear projection_out projection_query projection_value projector protein_projector pwconv1 pwconv2 q q_a_proj q_b_proj q_gate_proj q_head q_lin q_linear q_proj q_proj_cam qa_classifier qa_outputs qkv qkv_proj query query_features_proj query_global query_key query_proj r_proj rank_output readout.# readout_projects.#.# receptance reduces.# reduction redux_down redux_up regression rel_pos_bias rel_pos_x_bias rel_pos_y_bias relative_k_proj relative_pos_embeddings residual_layer s_cycle_proj sampling_offsets scale_bias scale_output.# score seasonality_projection semantic_linear_# seq_relationship sequence_readout.# shared_expert_gate shift_proj single_proj single_to_pair single_to_pair_prod_in1 single_to_pair_prod_in2 single_to_pair_prod_out single_to_pair_transpose single_to_token skip_linear spatial_proj speaker_embeds_layer speaker_proj spec_out start_classifier state_proj summary swish_linear.# t_block.# temporal_dense temporal_positional_encoding_projection_layer text_embedding.# text_proj text_proj_in text_projection text_projection.# text_projector text_to_mm_projection thinker_to_talker_proj time_emb_proj time_embedding.# time_mlp.# time_mod_proj time_projection.# timestep_proj.# to_add_out to_beta to_bias to_cond_embed.# to_g to_gamma.# to_gate to_global_embed.# to_k to_k_t to_key to_kv to_local_embed.# to_out to_out.# to_out_t to_q to_q_t to_qkv to_qkv_mlp_proj to_query to_timestep_embed.# to_v to_v_t to_value token token_bonds token_to_atom_linear transformation txt_attn_proj txt_attn_qkv txt_in txt_kv_proj txt_mod.# unembedding_projection up up_proj up_proj_for_speech up_proj_for_vision_speech v v_head v_lin v_proj v_proj_cam v_proj_current v_proj_delayed value value_global value_proj value_projection value_protein values_text_proj values_vision_proj vision_embed_tokens vision_head vision_proj vision_projection visn_fc visual_projection visual_projection.# vocab_projector vocab_transform w0 w1 w2 w2e_query w3 w_# w_down w_gate w_out w_up wg wi wi_# wk wo wp_head wq_b x_embedder x_proj xpath_unitseq2_embeddings xpath_unitseq2_inner z_cycle_proj",
  "doubtful": "HashBucketCodepointEmbedder_# Wqkv a atom_charge atomic_element attention.out_proj audio_bos_eos_token audio_embeddings bias_values box_position_embeddings c char_position_embeddings cls_embed codebook codec_embed codec_embedding.# col_position_embeddings column_embedder column_embeddings cond_type_embed cross_attn.out_proj denoising_class_embed dense_4h_to_h dense_h_to_4h dist_bin_pairwise_embed distance_embedding embed embed_audio_tokens embed_char embed_global embed_image_indicator embed_in embed_positions embed_text_tokens embed_timestep embed_tokens embed_tokens.# embed_tokens_per_layer embedding embedding_table embeddings encoder_hash_tok_embedding entity_embeddings freq_emb gate generation_embeddings gqkv_proj h_position_embeddings hq_token input_embedding input_embeds_layer input_embeds_layers.# iou_token k_norm label_embed label_embeddings language_embedding layers.#.self_attn.out_proj level_embed mask_embeddings mask_tokens motion_network.# multihead_attn.out_proj ngram_embeddings no_mask_embed not_a_point_embed o_a_proj obj_score_token objective pe_k point_embed point_embed.# pos_emb pos_embed pos_embedding position_embedding position_embedding_table position_embeddings position_embeds_layer position_encoding positions_embed presence_token prior_token_embedding pronunciation_embed q_norm queries_embedder queries_features query_1024_resolution query_768_resolution query_embed query_feat query_key_value query_position_embeddings reference_point_embed reference_points rel_attn_embed rel_embeddings rel_pos_emb relative_attention_bias router row_embedder row_embeddings row_position_embeddings secondary_structure segment_emb segment_embedding self_attention.dense shape_embed shared speaker_embedding style_embedder t text_embed_tokens text_position_embedding text_token_embedding tile_embedding time_proj tok_embeddings token_embedding token_type token_type_embeddings token_type_embeddings_# tokens_embed unit_embedding value_embeddings visual_embeddings_table visual_position_embeddings visual_token_type_embeddings w w12 w_position_embeddings word_embedding word_embeddings wpe wqkv wte x_position_embeddings xpath_subs_sub_embeddings.# xpath_tag_sub_embeddings.# y_position_embeddings"})
 ARCHITECTURE("AceStepConditionEncoder", {
  "kinds": {
@@ -944,19 +944,21 @@ ARCHITECTURE("beit", {
  "kinds": {
   "linear": "attention.k_proj attention.o_proj attention.q_proj attention.v_proj classifier lm_head mlp.fc1 mlp.fc2"},
  "renames": {
-  "encoder.layer.#": "beit.layers.#",
   "encoder.layer.#.attention.attention.key": "beit.layers.#.attention.k_proj",
   "encoder.layer.#.attention.attention.query": "beit.layers.#.attention.q_proj",
   "encoder.layer.#.attention.attention.value": "beit.layers.#.attention.v_proj",
   "encoder.layer.#.attention.output.dense": "beit.layers.#.attention.o_proj",
   "encoder.layer.#.intermediate.dense": "beit.layers.#.mlp.fc1",
+  "encoder.layer.#.lambda_#": "beit.layers.#.lambda_#",
+  "encoder.layer.#.layernorm_after": "beit.layers.#.layernorm_after",
+  "encoder.layer.#.layernorm_before": "beit.layers.#.layernorm_before",
   "encoder.layer.#.output.dense": "beit.layers.#.mlp.fc2"},
  "last": "beit.layers.#.mlp.fc2",
  "classes": {
   "BeitBackbone": {},
-  "BeitForImageClassification": {"renames": {"beit.encoder.layer.#": "beit.layers.#", "beit.encoder.layer.#.attention.attention.key": "beit.layers.#.attention.k_proj", "beit.encoder.layer.#.attention.attention.query": "beit.layers.#.attention.q_proj", "beit.encoder.layer.#.attention.attention.value": "beit.layers.#.attention.v_proj", "beit.encoder.layer.#.attention.output.dense": "beit.layers.#.attention.o_proj", "beit.encoder.layer.#.intermediate.dense": "beit.layers.#.mlp.fc1", "beit.encoder.layer.#.output.dense": "beit.layers.#.mlp.fc2"}, "last": "classifier"},
-  "BeitModel": {"renames": {"encoder.layer.#": "layers.#", "encoder.layer.#.attention.attention.key": "layers.#.attention.k_proj", "encoder.layer.#.attention.attention.query": "layers.#.attention.q_proj", "encoder.layer.#.attention.attention.value": "layers.#.attention.v_proj", "encoder.layer.#.attention.output.dense": "layers.#.attention.o_proj", "encoder.layer.#.intermediate.dense": "layers.#.mlp.fc1", "encoder.layer.#.output.dense": "layers.#.mlp.fc2"}, "last": ""},
-  "BeitForMaskedImageModeling": {"renames": {"beit.encoder.layer.#": "beit.layers.#", "beit.encoder.layer.#.attention.attention.key": "beit.layers.#.attention.k_proj", "beit.encoder.layer.#.attention.attention.query": "beit.layers.#.attention.q_proj", "beit.encoder.layer.#.attention.attention.value": "beit.layers.#.attention.v_proj", "beit.encoder.layer.#.attention.output.dense": "beit.layers.#.attention.o_proj", "beit.encoder.layer.#.intermediate.dense": "beit.layers.#.mlp.fc1", "beit.encoder.layer.#.output.dense": "beit.layers.#.mlp.fc2"}, "last": "lm_head"}}})
+  "BeitForImageClassification": {"renames": {"beit.encoder.layer.#.attention.attention.key": "beit.layers.#.attention.k_proj", "beit.encoder.layer.#.attention.attention.query": "beit.layers.#.attention.q_proj", "beit.encoder.layer.#.attention.attention.value": "beit.layers.#.attention.v_proj", "beit.encoder.layer.#.attention.output.dense": "beit.layers.#.attention.o_proj", "beit.encoder.layer.#.intermediate.dense": "beit.layers.#.mlp.fc1", "beit.encoder.layer.#.lambda_#": "beit.layers.#.lambda_#", "beit.encoder.layer.#.layernorm_after": "beit.layers.#.layernorm_after", "beit.encoder.layer.#.layernorm_before": "beit.layers.#.layernorm_before", "beit.encoder.layer.#.output.dense": "beit.layers.#.mlp.fc2"}, "last": "classifier"},
+  "BeitModel": {"renames": {"encoder.layer.#.attention.attention.key": "layers.#.attention.k_proj", "encoder.layer.#.attention.attention.query": "layers.#.attention.q_proj", "encoder.layer.#.attention.attention.value": "layers.#.attention.v_proj", "encoder.layer.#.attention.output.dense": "layers.#.attention.o_proj", "encoder.layer.#.intermediate.dense": "layers.#.mlp.fc1", "encoder.layer.#.lambda_#": "layers.#.lambda_#", "encoder.layer.#.layernorm_after": "layers.#.layernorm_after", "encoder.layer.#.layernorm_before": "layers.#.layernorm_before", "encoder.layer.#.output.dense": "layers.#.mlp.fc2"}, "last": ""},
+  "BeitForMaskedImageModeling": {"renames": {"beit.encoder.layer.#.attention.attention.key": "beit.layers.#.attention.k_proj", "beit.encoder.layer.#.attention.attention.query": "beit.layers.#.attention.q_proj", "beit.encoder.layer.#.attention.attention.value": "beit.layers.#.attention.v_proj", "beit.encoder.layer.#.attention.output.dense": "beit.layers.#.attention.o_proj", "beit.encoder.layer.#.intermediate.dense": "beit.layers.#.mlp.fc1", "beit.encoder.layer.#.lambda_#": "beit.layers.#.lambda_#", "beit.encoder.layer.#.layernorm_after": "beit.layers.#.layernorm_after", "beit.encoder.layer.#.layernorm_before": "beit.layers.#.layernorm_before", "beit.encoder.layer.#.output.dense": "beit.layers.#.mlp.fc2"}, "last": "lm_head"}}})
 ARCHITECTURE("bert", {
  "prefix": "bert",
  "kinds": {
@@ -1420,6 +1422,8 @@ ARCHITECTURE("cohere_asr", {
   "model.encoder.layers.#.self_attn.linear_pos": "model.encoder.layers.#.self_attn.relative_k_proj",
   "model.encoder.layers.#.self_attn.linear_q": "model.encoder.layers.#.self_attn.q_proj",
   "model.encoder.layers.#.self_attn.linear_v": "model.encoder.layers.#.self_attn.v_proj",
+  "model.encoder.layers.#.self_attn.pos_bias_u": "model.encoder.layers.#.self_attn.bias_u",
+  "model.encoder.layers.#.self_attn.pos_bias_v": "model.encoder.layers.#.self_attn.bias_v",
   "model.encoder.pre_encode.conv": "model.encoder.subsampling.layers",
   "model.encoder.pre_encode.out": "model.encoder.subsampling.linear",
   "model.encoder_decoder_proj": "model.decoder.proj",
@@ -1438,12 +1442,13 @@ ARCHITECTURE("cohere_asr", {
   "model.transf_decoder._decoder.layers.#.third_sub_layer.dense_in": "model.decoder.layers.#.mlp.fc1",
   "model.transf_decoder._decoder.layers.#.third_sub_layer.dense_out": "model.decoder.layers.#.mlp.fc2",
   "model.transf_decoder._embedding.layer_norm": "model.decoder.embedding_layernorm",
+  "model.transf_decoder._embedding.position_embedding.pos_enc": "model.decoder.pos_emb.weight",
   "model.transf_decoder._embedding.token_embedding": "model.decoder.embed_tokens"},
  "heads": "proj_out",
  "tied_to": "model.decoder.embed_tokens",
  "classes": {
   "CohereAsrForConditionalGeneration": {},
-  "CohereAsrModel": {"renames": {"encoder.layers.#.conv.batch_norm": "encoder.layers.#.conv.norm", "encoder.layers.#.self_attn.linear_k": "encoder.layers.#.self_attn.k_proj", "encoder.layers.#.self_attn.linear_out": "encoder.layers.#.self_attn.o_proj", "encoder.layers.#.self_attn.linear_pos": "encoder.layers.#.self_attn.relative_k_proj", "encoder.layers.#.self_attn.linear_q": "encoder.layers.#.self_attn.q_proj", "encoder.layers.#.self_attn.linear_v": "encoder.layers.#.self_attn.v_proj", "encoder.pre_encode.conv": "encoder.subsampling.layers", "encoder.pre_encode.out": "encoder.subsampling.linear", "encoder_decoder_proj": "decoder.proj", "transf_decoder._decoder.final_layer_norm": "decoder.norm", "transf_decoder._decoder.layers.#.first_sub_layer.key_net": "decoder.layers.#.self_attn.k_proj", "transf_decoder._decoder.layers.#.first_sub_layer.out_projection": "decoder.layers.#.self_attn.o_proj", "transf_decoder._decoder.layers.#.first_sub_layer.query_net": "decoder.layers.#.self_attn.q_proj", "transf_decoder._decoder.layers.#.first_sub_layer.value_net": "decoder.layers.#.self_attn.v_proj", "transf_decoder._decoder.layers.#.layer_norm_1": "decoder.layers.#.input_layernorm", "transf_decoder._decoder.layers.#.layer_norm_2": "decoder.layers.#.post_attention_layernorm", "transf_decoder._decoder.layers.#.layer_norm_3": "decoder.layers.#.final_layernorm", "transf_decoder._decoder.layers.#.second_sub_layer.key_net": "decoder.layers.#.encoder_attn.k_proj", "transf_decoder._decoder.layers.#.second_sub_layer.out_projection": "decoder.layers.#.encoder_attn.o_proj", "transf_decoder._decoder.layers.#.second_sub_layer.query_net": "decoder.layers.#.encoder_attn.q_proj", "transf_decoder._decoder.layers.#.second_sub_layer.value_net": "decoder.layers.#.encoder_attn.v_proj", "transf_decoder._decoder.layers.#.third_sub_layer.dense_in": "decoder.layers.#.mlp.fc1", "transf_decoder._decoder.layers.#.third_sub_layer.dense_out": "decoder.layers.#.mlp.fc2", "transf_decoder._embedding.layer_norm": "decoder.embedding_layernorm", "transf_decoder._embedding.token_embedding": "decoder.embed_tokens"}, "heads": "", "tied_to": "", "last": "decoder.proj"}}})
+  "CohereAsrModel": {"renames": {"encoder.layers.#.conv.batch_norm": "encoder.layers.#.conv.norm", "encoder.layers.#.self_attn.linear_k": "encoder.layers.#.self_attn.k_proj", "encoder.layers.#.self_attn.linear_out": "encoder.layers.#.self_attn.o_proj", "encoder.layers.#.self_attn.linear_pos": "encoder.layers.#.self_attn.relative_k_proj", "encoder.layers.#.self_attn.linear_q": "encoder.layers.#.self_attn.q_proj", "encoder.layers.#.self_attn.linear_v": "encoder.layers.#.self_attn.v_proj", "encoder.layers.#.self_attn.pos_bias_u": "encoder.layers.#.self_attn.bias_u", "encoder.layers.#.self_attn.pos_bias_v": "encoder.layers.#.self_attn.bias_v", "encoder.pre_encode.conv": "encoder.subsampling.layers", "encoder.pre_encode.out": "encoder.subsampling.linear", "encoder_decoder_proj": "decoder.proj", "transf_decoder._decoder.final_layer_norm": "decoder.norm", "transf_decoder._decoder.layers.#.first_sub_layer.key_net": "decoder.layers.#.self_attn.k_proj", "transf_decoder._decoder.layers.#.first_sub_layer.out_projection": "decoder.layers.#.self_attn.o_proj", "transf_decoder._decoder.layers.#.first_sub_layer.query_net": "decoder.layers.#.self_attn.q_proj", "transf_decoder._decoder.layers.#.first_sub_layer.value_net": "decoder.layers.#.self_attn.v_proj", "transf_decoder._decoder.layers.#.layer_norm_1": "decoder.layers.#.input_layernorm", "transf_decoder._decoder.layers.#.layer_norm_2": "decoder.layers.#.post_attention_layernorm", "transf_decoder._decoder.layers.#.layer_norm_3": "decoder.layers.#.final_layernorm", "transf_decoder._decoder.layers.#.second_sub_layer.key_net": "decoder.layers.#.encoder_attn.k_proj", "transf_decoder._decoder.layers.#.second_sub_layer.out_projection": "decoder.layers.#.encoder_attn.o_proj", "transf_decoder._decoder.layers.#.second_sub_layer.query_net": "decoder.layers.#.encoder_attn.q_proj", "transf_decoder._decoder.layers.#.second_sub_layer.value_net": "decoder.layers.#.encoder_attn.v_proj", "transf_decoder._decoder.layers.#.third_sub_layer.dense_in": "decoder.layers.#.mlp.fc1", "transf_decoder._decoder.layers.#.third_sub_layer.dense_out": "decoder.layers.#.mlp.fc2", "transf_decoder._embedding.layer_norm": "decoder.embedding_layernorm", "transf_decoder._embedding.position_embedding.pos_enc": "decoder.pos_emb.weight", "transf_decoder._embedding.token_embedding": "decoder.embed_tokens"}, "heads": "", "tied_to": "", "last": "decoder.proj"}}})
 ARCHITECTURE("cohere_compass", {
  "prefix": "model",
  "kinds": {
@@ -1543,12 +1548,18 @@ ARCHITECTURE("cosmos3_edge", {
   "embed_tokens": "model.language_model.embed_tokens",
   "layers.#.input_layernorm": "model.language_model.layers.#.input_layernorm",
   "layers.#.mlp.down_proj": "model.language_model.layers.#.mlp.fc2",
+  "layers.#.mlp.fc1": "model.language_model.layers.#.mlp.fc1",
+  "layers.#.mlp.fc2": "model.language_model.layers.#.mlp.fc2",
   "layers.#.mlp.up_proj": "model.language_model.layers.#.mlp.fc1",
   "layers.#.post_attention_layernorm": "model.language_model.layers.#.post_attention_layernorm",
+  "layers.#.self_attn.k_proj": "model.language_model.layers.#.self_attn.k_proj",
+  "layers.#.self_attn.o_proj": "model.language_model.layers.#.self_attn.o_proj",
+  "layers.#.self_attn.q_proj": "model.language_model.layers.#.self_attn.q_proj",
   "layers.#.self_attn.to_k": "model.language_model.layers.#.self_attn.k_proj",
   "layers.#.self_attn.to_out": "model.language_model.layers.#.self_attn.o_proj",
   "layers.#.self_attn.to_q": "model.language_model.layers.#.self_attn.q_proj",
   "layers.#.self_attn.to_v": "model.language_model.layers.#.self_attn.v_proj",
+  "layers.#.self_attn.v_proj": "model.language_model.layers.#.self_attn.v_proj",
   "model.visual.encoder.layers.#.mlp.down_proj": "model.visual.encoder.layers.#.mlp.fc2",
   "model.visual.encoder.layers.#.mlp.up_proj": "model.visual.encoder.layers.#.mlp.fc1",
   "model.visual.encoder.layers.#.self_attn.to_k": "model.visual.encoder.layers.#.self_attn.k_proj",
@@ -1585,12 +1596,18 @@ ARCHITECTURE("cosmos3_omni", {
   "layers.#.input_layernorm": "model.language_model.layers.#.input_layernorm",
   "layers.#.mlp": "model.language_model.layers.#.mlp",
   "layers.#.post_attention_layernorm": "model.language_model.layers.#.post_attention_layernorm",
+  "layers.#.self_attn.k_norm": "model.language_model.layers.#.self_attn.k_norm",
+  "layers.#.self_attn.k_proj": "model.language_model.layers.#.self_attn.k_proj",
   "layers.#.self_attn.norm_k": "model.language_model.layers.#.self_attn.k_norm",
   "layers.#.self_attn.norm_q": "model.language_model.layers.#.self_attn.q_norm",
+  "layers.#.self_attn.o_proj": "model.language_model.layers.#.self_attn.o_proj",
+  "layers.#.self_attn.q_norm": "model.language_model.layers.#.self_attn.q_norm",
+  "layers.#.self_attn.q_proj": "model.language_model.layers.#.self_attn.q_proj",
   "layers.#.self_attn.to_k": "model.language_model.layers.#.self_attn.k_proj",
   "layers.#.self_attn.to_out": "model.language_model.layers.#.self_attn.o_proj",
   "layers.#.self_attn.to_q": "model.language_model.layers.#.self_attn.q_proj",
   "layers.#.self_attn.to_v": "model.language_model.layers.#.self_attn.v_proj",
+  "layers.#.self_attn.v_proj": "model.language_model.layers.#.self_attn.v_proj",
   "merger": "model.visual.merger",
   "norm": "model.language_model.norm",
   "patch_embed": "model.visual.patch_embed",
@@ -1672,11 +1689,11 @@ ARCHITECTURE("d_fine", {
   "model.encoder.encoder.#.layers.#.self_attn.q_proj": "model.encoder.aifi.#.layers.#.self_attn.q_proj",
   "model.encoder.encoder.#.layers.#.self_attn.v_proj": "model.encoder.aifi.#.layers.#.self_attn.v_proj",
   "model.encoder.encoder.#.layers.#.self_attn_layer_norm": "model.encoder.aifi.#.layers.#.self_attn_layer_norm"},
- "dense": "bbox_embed.#.layers.# class_embed.# model.decoder.bbox_embed.#.layers.# model.decoder.class_embed.#",
+ "dense": "bbox_embed.#.layers.# class_embed.# model.decoder.bbox_embed.#.layers.# model.decoder.class_embed.# model.decoder.layers.#.encoder_attn.attention_weights",
  "explicit": true,
  "classes": {
   "DFineForObjectDetection": {},
-  "DFineModel": {"renames": {"decoder.layers.#.fc1": "decoder.layers.#.mlp.layers.0", "decoder.layers.#.fc2": "decoder.layers.#.mlp.layers.1", "decoder.layers.#.self_attn.out_proj": "decoder.layers.#.self_attn.o_proj", "encoder.encoder.#.layers.#.fc1": "encoder.aifi.#.layers.#.mlp.layers.0", "encoder.encoder.#.layers.#.fc2": "encoder.aifi.#.layers.#.mlp.layers.1", "encoder.encoder.#.layers.#.final_layer_norm": "encoder.aifi.#.layers.#.final_layer_norm", "encoder.encoder.#.layers.#.self_attn.k_proj": "encoder.aifi.#.layers.#.self_attn.k_proj", "encoder.encoder.#.layers.#.self_attn.out_proj": "encoder.aifi.#.layers.#.self_attn.o_proj", "encoder.encoder.#.layers.#.self_attn.q_proj": "encoder.aifi.#.layers.#.self_attn.q_proj", "encoder.encoder.#.layers.#.self_attn.v_proj": "encoder.aifi.#.layers.#.self_attn.v_proj", "encoder.encoder.#.layers.#.self_attn_layer_norm": "encoder.aifi.#.layers.#.self_attn_layer_norm"}, "last": "decoder.lqe_layers.#.reg_conf.layers.#", "dense": "", "explicit": false}}})
+  "DFineModel": {"renames": {"decoder.layers.#.fc1": "decoder.layers.#.mlp.layers.0", "decoder.layers.#.fc2": "decoder.layers.#.mlp.layers.1", "decoder.layers.#.self_attn.out_proj": "decoder.layers.#.self_attn.o_proj", "encoder.encoder.#.layers.#.fc1": "encoder.aifi.#.layers.#.mlp.layers.0", "encoder.encoder.#.layers.#.fc2": "encoder.aifi.#.layers.#.mlp.layers.1", "encoder.encoder.#.layers.#.final_layer_norm": "encoder.aifi.#.layers.#.final_layer_norm", "encoder.encoder.#.layers.#.self_attn.k_proj": "encoder.aifi.#.layers.#.self_attn.k_proj", "encoder.encoder.#.layers.#.self_attn.out_proj": "encoder.aifi.#.layers.#.self_attn.o_proj", "encoder.encoder.#.layers.#.self_attn.q_proj": "encoder.aifi.#.layers.#.self_attn.q_proj", "encoder.encoder.#.layers.#.self_attn.v_proj": "encoder.aifi.#.layers.#.self_attn.v_proj", "encoder.encoder.#.layers.#.self_attn_layer_norm": "encoder.aifi.#.layers.#.self_attn_layer_norm"}, "last": "decoder.lqe_layers.#.reg_conf.layers.#", "dense": "decoder.layers.#.encoder_attn.attention_weights", "explicit": false}}})
 ARCHITECTURE("dac", {
  "prefix": "dac",
  "kinds": {
@@ -1770,7 +1787,6 @@ ARCHITECTURE("deepseek_ocr2", {
   "model.qwen2_model.model.model": "model.vision_tower.vision_encoder",
   "model.qwen2_model.query_1024": "model.vision_tower.query_1024_resolution",
   "model.qwen2_model.query_768": "model.vision_tower.query_768_resolution",
-  "model.sam_model": "model.vision_tower.sam_encoder",
   "model.sam_model.blocks.#.attn": "model.vision_tower.sam_encoder.layers.#.attn",
   "model.sam_model.blocks.#.mlp": "model.vision_tower.sam_encoder.layers.#.mlp",
   "model.sam_model.blocks.#.norm1": "model.vision_tower.sam_encoder.layers.#.layer_norm1",
@@ -1781,13 +1797,15 @@ ARCHITECTURE("deepseek_ocr2", {
   "model.sam_model.neck.3": "model.vision_tower.sam_encoder.neck.layer_norm2",
   "model.sam_model.net_2": "model.vision_tower.sam_encoder.proj.conv1",
   "model.sam_model.net_3": "model.vision_tower.sam_encoder.proj.conv2",
-  "model.sam_model.patch_embed.proj": "model.vision_tower.sam_encoder.patch_embed.projection"},
+  "model.sam_model.patch_embed.proj": "model.vision_tower.sam_encoder.patch_embed.projection",
+  "model.sam_model.pos_embed": "model.vision_tower.sam_encoder.pos_embed",
+  "model.view_seperator": "model.view_separator"},
  "heads": "lm_head",
  "tied_to": "model.language_model.embed_tokens",
  "experts": "separate",
  "classes": {
   "DeepseekOcr2ForConditionalGeneration": {},
-  "DeepseekOcr2Model": {"renames": {"embed_tokens": "language_model.embed_tokens", "layers": "language_model.layers", "norm": "language_model.norm", "projector.layers": "multi_modal_projector", "qwen2_model.model.model": "vision_tower.vision_encoder", "qwen2_model.query_1024": "vision_tower.query_1024_resolution", "qwen2_model.query_768": "vision_tower.query_768_resolution", "sam_model": "vision_tower.sam_encoder", "sam_model.blocks.#.attn": "vision_tower.sam_encoder.layers.#.attn", "sam_model.blocks.#.mlp": "vision_tower.sam_encoder.layers.#.mlp", "sam_model.blocks.#.norm1": "vision_tower.sam_encoder.layers.#.layer_norm1", "sam_model.blocks.#.norm2": "vision_tower.sam_encoder.layers.#.layer_norm2", "sam_model.neck.0": "vision_tower.sam_encoder.neck.conv1", "sam_model.neck.1": "vision_tower.sam_encoder.neck.layer_norm1", "sam_model.neck.2": "vision_tower.sam_encoder.neck.conv2", "sam_model.neck.3": "vision_tower.sam_encoder.neck.layer_norm2", "sam_model.net_2": "vision_tower.sam_encoder.proj.conv1", "sam_model.net_3": "vision_tower.sam_encoder.proj.conv2", "sam_model.patch_embed.proj": "vision_tower.sam_encoder.patch_embed.projection"}, "heads": "", "tied_to": ""}}})
+  "DeepseekOcr2Model": {"renames": {"embed_tokens": "language_model.embed_tokens", "layers": "language_model.layers", "norm": "language_model.norm", "projector.layers": "multi_modal_projector", "qwen2_model.model.model": "vision_tower.vision_encoder", "qwen2_model.query_1024": "vision_tower.query_1024_resolution", "qwen2_model.query_768": "vision_tower.query_768_resolution", "sam_model.blocks.#.attn": "vision_tower.sam_encoder.layers.#.attn", "sam_model.blocks.#.mlp": "vision_tower.sam_encoder.layers.#.mlp", "sam_model.blocks.#.norm1": "vision_tower.sam_encoder.layers.#.layer_norm1", "sam_model.blocks.#.norm2": "vision_tower.sam_encoder.layers.#.layer_norm2", "sam_model.neck.0": "vision_tower.sam_encoder.neck.conv1", "sam_model.neck.1": "vision_tower.sam_encoder.neck.layer_norm1", "sam_model.neck.2": "vision_tower.sam_encoder.neck.conv2", "sam_model.neck.3": "vision_tower.sam_encoder.neck.layer_norm2", "sam_model.net_2": "vision_tower.sam_encoder.proj.conv1", "sam_model.net_3": "vision_tower.sam_encoder.proj.conv2", "sam_model.patch_embed.proj": "vision_tower.sam_encoder.patch_embed.projection", "sam_model.pos_embed": "vision_tower.sam_encoder.pos_embed", "view_seperator": "view_separator"}, "heads": "", "tied_to": ""}}})
 ARCHITECTURE("deepseek_v2", {
  "prefix": "model",
  "kinds": {
@@ -1841,9 +1859,12 @@ ARCHITECTURE("deepseek_v4", {
   "router": "mlp.gate"},
  "renames": {
   "head": "lm_head",
+  "model.layers.#.attn.attn_sink": "model.layers.#.self_attn.sinks",
+  "model.layers.#.attn.compressor.ape": "model.layers.#.self_attn.compressor.position_bias",
   "model.layers.#.attn.compressor.norm": "model.layers.#.self_attn.compressor.kv_norm",
   "model.layers.#.attn.compressor.wgate": "model.layers.#.self_attn.compressor.gate_proj",
   "model.layers.#.attn.compressor.wkv": "model.layers.#.self_attn.compressor.kv_proj",
+  "model.layers.#.attn.indexer.compressor.ape": "model.layers.#.self_attn.compressor.indexer.position_bias",
   "model.layers.#.attn.indexer.compressor.norm": "model.layers.#.self_attn.compressor.indexer.kv_norm",
   "model.layers.#.attn.indexer.compressor.wgate": "model.layers.#.self_attn.compressor.indexer.gate_proj",
   "model.layers.#.attn.indexer.compressor.wkv": "model.layers.#.self_attn.compressor.indexer.kv_proj",
@@ -1862,14 +1883,20 @@ ARCHITECTURE("deepseek_v4", {
   "model.layers.#.ffn.shared_experts.w1": "model.layers.#.mlp.shared_experts.gate_proj",
   "model.layers.#.ffn.shared_experts.w2": "model.layers.#.mlp.shared_experts.down_proj",
   "model.layers.#.ffn.shared_experts.w3": "model.layers.#.mlp.shared_experts.up_proj",
-  "model.layers.#.ffn_norm": "model.layers.#.post_attention_layernorm"},
+  "model.layers.#.ffn_norm": "model.layers.#.post_attention_layernorm",
+  "model.layers.#.hc_attn_base": "model.layers.#.attn_hc.base",
+  "model.layers.#.hc_attn_fn": "model.layers.#.attn_hc.fn",
+  "model.layers.#.hc_attn_scale": "model.layers.#.attn_hc.scale",
+  "model.layers.#.hc_ffn_base": "model.layers.#.ffn_hc.base",
+  "model.layers.#.hc_ffn_fn": "model.layers.#.ffn_hc.fn",
+  "model.layers.#.hc_ffn_scale": "model.layers.#.ffn_hc.scale"},
  "heads": "lm_head",
  "tied_to": "model.embed_tokens",
  "experts": "separate",
  "dense": "lm_head",
  "classes": {
   "DeepseekV4ForCausalLM": {},
-  "DeepseekV4Model": {"renames": {"embed": "embed_tokens", "layers.#.attn.compressor.norm": "layers.#.self_attn.compressor.kv_norm", "layers.#.attn.compressor.wgate": "layers.#.self_attn.compressor.gate_proj", "layers.#.attn.compressor.wkv": "layers.#.self_attn.compressor.kv_proj", "layers.#.attn.indexer.compressor.norm": "layers.#.self_attn.compressor.indexer.kv_norm", "layers.#.attn.indexer.compressor.wgate": "layers.#.self_attn.compressor.indexer.gate_proj", "layers.#.attn.indexer.compressor.wkv": "layers.#.self_attn.compressor.indexer.kv_proj", "layers.#.attn.indexer.weights_proj": "layers.#.self_attn.compressor.indexer.scorer.weights_proj", "layers.#.attn.indexer.wq_b": "layers.#.self_attn.compressor.indexer.q_b_proj", "layers.#.attn.norm": "layers.#.self_attn.kv_norm", "layers.#.attn.q_norm": "layers.#.self_attn.q_a_norm", "layers.#.attn.wkv": "layers.#.self_attn.kv_proj", "layers.#.attn.wo_a": "layers.#.self_attn.o_a_proj", "layers.#.attn.wo_b": "layers.#.self_attn.o_b_proj", "layers.#.attn.wq_a": "layers.#.self_attn.q_a_proj", "layers.#.attn.wq_b": "layers.#.self_attn.q_b_proj", "layers.#.attn_norm": "layers.#.input_layernorm", "layers.#.ffn.experts": "layers.#.mlp.experts", "layers.#.ffn.gate": "layers.#.mlp.gate", "layers.#.ffn.shared_experts.w1": "layers.#.mlp.shared_experts.gate_proj", "layers.#.ffn.shared_experts.w2": "layers.#.mlp.shared_experts.down_proj", "layers.#.ffn.shared_experts.w3": "layers.#.mlp.shared_experts.up_proj", "layers.#.ffn_norm": "layers.#.post_attention_layernorm"}, "heads": "", "tied_to": "", "dense": ""}}})
+  "DeepseekV4Model": {"renames": {"embed": "embed_tokens", "hc_head_base": "hc_head.hc_base", "hc_head_fn": "hc_head.hc_fn", "hc_head_scale": "hc_head.hc_scale", "layers.#.attn.attn_sink": "layers.#.self_attn.sinks", "layers.#.attn.compressor.ape": "layers.#.self_attn.compressor.position_bias", "layers.#.attn.compressor.norm": "layers.#.self_attn.compressor.kv_norm", "layers.#.attn.compressor.wgate": "layers.#.self_attn.compressor.gate_proj", "layers.#.attn.compressor.wkv": "layers.#.self_attn.compressor.kv_proj", "layers.#.attn.indexer.compressor.ape": "layers.#.self_attn.compressor.indexer.position_bias", "layers.#.attn.indexer.compressor.norm": "layers.#.self_attn.compressor.indexer.kv_norm", "layers.#.attn.indexer.compressor.wgate": "layers.#.self_attn.compressor.indexer.gate_proj", "layers.#.attn.indexer.compressor.wkv": "layers.#.self_attn.compressor.indexer.kv_proj", "layers.#.attn.indexer.weights_proj": "layers.#.self_attn.compressor.indexer.scorer.weights_proj", "layers.#.attn.indexer.wq_b": "layers.#.self_attn.compressor.indexer.q_b_proj", "layers.#.attn.norm": "layers.#.self_attn.kv_norm", "layers.#.attn.q_norm": "layers.#.self_attn.q_a_norm", "layers.#.attn.wkv": "layers.#.self_attn.kv_proj", "layers.#.attn.wo_a": "layers.#.self_attn.o_a_proj", "layers.#.attn.wo_b": "layers.#.self_attn.o_b_proj", "layers.#.attn.wq_a": "layers.#.self_attn.q_a_proj", "layers.#.attn.wq_b": "layers.#.self_attn.q_b_proj", "layers.#.attn_norm": "layers.#.input_layernorm", "layers.#.ffn.experts": "layers.#.mlp.experts", "layers.#.ffn.gate": "layers.#.mlp.gate", "layers.#.ffn.shared_experts.w1": "layers.#.mlp.shared_experts.gate_proj", "layers.#.ffn.shared_experts.w2": "layers.#.mlp.shared_experts.down_proj", "layers.#.ffn.shared_experts.w3": "layers.#.mlp.shared_experts.up_proj", "layers.#.ffn_norm": "layers.#.post_attention_layernorm", "layers.#.hc_attn_base": "layers.#.attn_hc.base", "layers.#.hc_attn_fn": "layers.#.attn_hc.fn", "layers.#.hc_attn_scale": "layers.#.attn_hc.scale", "layers.#.hc_ffn_base": "layers.#.ffn_hc.base", "layers.#.hc_ffn_fn": "layers.#.ffn_hc.fn", "layers.#.hc_ffn_scale": "layers.#.ffn_hc.scale"}, "heads": "", "tied_to": "", "dense": ""}}})
 ARCHITECTURE("deepseek_vl", {
  "prefix": "model",
  "kinds": {
@@ -1901,11 +1928,11 @@ ARCHITECTURE("deimv2", {
  "kinds": {
   "embedding": "denoising_class_embed model.denoising_class_embed",
   "linear": "bbox_embed.#.layers.# class_embed.# decoder.class_embed.# enc_bbox_head.layers.# enc_output.# enc_score_head encoder_attn.attention_weights encoder_attn.sampling_offsets gateway.gate mlp.down_proj mlp.gate_proj mlp.layers.# mlp.up_proj model.enc_output.# model.enc_score_head pre_bbox_head.layers.# query_pos_head.layers.# reg_conf.layers.# self_attn.k_proj self_attn.o_proj self_attn.q_proj self_attn.v_proj"},
- "dense": "bbox_embed.#.layers.# class_embed.# model.decoder.bbox_embed.#.layers.# model.decoder.class_embed.#",
+ "dense": "bbox_embed.#.layers.# class_embed.# model.decoder.bbox_embed.#.layers.# model.decoder.class_embed.# model.decoder.layers.#.encoder_attn.attention_weights",
  "explicit": true,
  "classes": {
   "Deimv2ForObjectDetection": {},
-  "Deimv2Model": {"last": "decoder.lqe_layers.#.reg_conf.layers.#", "dense": "", "explicit": false}}})
+  "Deimv2Model": {"last": "decoder.lqe_layers.#.reg_conf.layers.#", "dense": "decoder.layers.#.encoder_attn.attention_weights", "explicit": false}}})
 ARCHITECTURE("deit", {
  "prefix": "deit",
  "kinds": {
@@ -2203,13 +2230,18 @@ ARCHITECTURE("esm", {
  "kinds": {
   "embedding": "embeddings.position_embeddings embeddings.word_embeddings",
   "linear": "classifier classifier.dense classifier.out_proj contact_head.regression intermediate.dense lm_head.decoder lm_head.dense output.dense pooler.dense self.key self.query self.value"},
+ "renames": {
+  "esm.encoder.layer.#.LayerNorm.beta": "esm.encoder.layer.#.LayerNorm.bias",
+  "esm.encoder.layer.#.LayerNorm.gamma": "esm.encoder.layer.#.LayerNorm.weight",
+  "esm.encoder.layer.#.attention.LayerNorm.beta": "esm.encoder.layer.#.attention.LayerNorm.bias",
+  "esm.encoder.layer.#.attention.LayerNorm.gamma": "esm.encoder.layer.#.attention.LayerNorm.weight"},
  "heads": "lm_head.decoder",
  "tied_to": "esm.embeddings.word_embeddings",
  "classes": {
   "EsmForMaskedLM": {},
   "EsmForSequenceClassification": {"heads": "", "tied_to": "", "last": "classifier.out_proj"},
   "EsmForTokenClassification": {"heads": "", "tied_to": "", "last": "classifier"},
-  "EsmModel": {"heads": "", "tied_to": "", "last": "contact_head.regression"}}})
+  "EsmModel": {"renames": {"encoder.layer.#.LayerNorm.beta": "encoder.layer.#.LayerNorm.bias", "encoder.layer.#.LayerNorm.gamma": "encoder.layer.#.LayerNorm.weight", "encoder.layer.#.attention.LayerNorm.beta": "encoder.layer.#.attention.LayerNorm.bias", "encoder.layer.#.attention.LayerNorm.gamma": "encoder.layer.#.attention.LayerNorm.weight"}, "heads": "", "tied_to": "", "last": "contact_head.regression"}}})
 ARCHITECTURE("esmc", {
  "prefix": "esmc",
  "kinds": {
@@ -2227,6 +2259,7 @@ ARCHITECTURE("esmfold2", {
   "embedding": "confidence_head.dist_bin_pairwise_embed esmc.embed_tokens",
   "linear": "atom_decoder.output_linear atom_decoder.token_to_atom_linear atom_encoder.atom_linear atom_encoder.atom_to_token_linear conditioning.noise_proj conditioning.pair_proj conditioning.single_proj confidence_head.pae_head confidence_head.pde_head distogram_head input_embedder.pair_init_# input_embedder.single_to_pair input_embedder.single_to_pair_prod_in1 input_embedder.single_to_pair_prod_in2 input_embedder.single_to_pair_prod_out input_embedder.single_to_pair_transpose input_embedder.token_bonds input_layernorm.gate_proj input_layernorm.shift_proj language_model.pair_proj layers.#.adaln_linear layers.#.attn_gate layers.#.mlp_gate layers.#.pair_bias_proj mlp.down_proj mlp.gate_proj mlp.gate_up_proj mlp.up_proj msa_encoder.embed msa_encoder.project_inputs msa_pair_weighted_averaging.bias_proj msa_pair_weighted_averaging.gate_proj msa_pair_weighted_averaging.o_proj msa_pair_weighted_averaging.v_proj outer_product_mean.input_proj outer_product_mean.output_proj parcae.out_proj post_attention_layernorm.gate_proj post_attention_layernorm.shift_proj rel_pos.embed row_attention_pooling.attn_proj row_attention_pooling.out_proj self_attn.gate_proj self_attn.k_proj self_attn.o_proj self_attn.q_proj self_attn.v_proj single_to_pair.downproject single_to_pair.output_fc1 single_to_pair.output_fc2 structure_head.coords_linear structure_head.single_to_token tri_mul_in.proj_bundle tri_mul_in.proj_emit tri_mul_in.proj_gate tri_mul_out.proj_bundle tri_mul_out.proj_emit tri_mul_out.proj_gate"},
  "last": "msa_encoder.layers.#.outer_product_mean.output_proj",
+ "dense": "msa_encoder.layers.#.msa_pair_weighted_averaging.bias_proj msa_encoder.layers.#.msa_pair_weighted_averaging.gate_proj msa_encoder.layers.#.msa_pair_weighted_averaging.o_proj msa_encoder.layers.#.msa_pair_weighted_averaging.v_proj",
  "classes": {
   "EsmFold2Model": {}}})
 ARCHITECTURE("eurobert", {
@@ -2286,17 +2319,13 @@ ARCHITECTURE("exaone_moe", {
   "linear": "lm_head mlp.down_proj mlp.gate_proj mlp.up_proj self_attn.k_proj self_attn.o_proj self_attn.q_proj self_attn.v_proj shared_experts.down_proj shared_experts.gate_proj shared_experts.up_proj",
   "router": "mlp.gate"},
  "renames": {
-  "model.layers.#.mlp": "model.layers.#.mlp.gate",
-  "model.layers.#.mlp.experts": "model.layers.#.mlp.experts",
-  "model.layers.#.mlp.gate": "model.layers.#.mlp.gate",
-  "model.layers.#.mlp.shared_experts": "model.layers.#.mlp.shared_experts",
-  "model.layers.0": "model.layers.0"},
+  "model.layers.#.mlp.e_score_correction_bias": "model.layers.#.mlp.gate.e_score_correction_bias"},
  "heads": "lm_head",
  "tied_to": "model.embed_tokens",
  "experts": "separate",
  "classes": {
   "ExaoneMoeForCausalLM": {},
-  "ExaoneMoeModel": {"renames": {"layers.#.mlp": "layers.#.mlp.gate", "layers.#.mlp.experts": "layers.#.mlp.experts", "layers.#.mlp.gate": "layers.#.mlp.gate", "layers.#.mlp.shared_experts": "layers.#.mlp.shared_experts", "layers.0": "layers.0"}, "heads": "", "tied_to": ""}}})
+  "ExaoneMoeModel": {"renames": {"layers.#.mlp.e_score_correction_bias": "layers.#.mlp.gate.e_score_correction_bias"}, "heads": "", "tied_to": ""}}})
 ARCHITECTURE("falcon", {
  "prefix": "transformer",
  "kinds": {
@@ -2748,31 +2777,23 @@ ARCHITECTURE("glm5_next", {
   "linear": "attn.proj attn.qkv forget_gate.f_a_proj forget_gate.f_b_proj indexer.weights_proj indexer.wk indexer.wq_b lm_head merger.down_proj merger.gate_proj merger.proj merger.up_proj mlp.down_proj mlp.gate_proj mlp.up_proj self_attn.b_proj self_attn.g_a_proj self_attn.g_b_proj self_attn.k_proj self_attn.kv_a_proj_with_mqa self_attn.kv_b_proj self_attn.o_proj self_attn.q_a_proj self_attn.q_b_proj self_attn.q_proj self_attn.v_proj shared_experts.down_proj shared_experts.gate_proj shared_experts.up_proj",
   "router": "mlp.gate"},
  "renames": {
-  "model.language_model.layers.#.self_attn": "model.language_model.layers.#.self_attn.forget_gate",
-  "model.language_model.layers.#.self_attn.b_proj": "model.language_model.layers.#.self_attn.b_proj",
-  "model.language_model.layers.#.self_attn.conv1d": "model.language_model.layers.#.self_attn.conv1d",
-  "model.language_model.layers.#.self_attn.forget_gate": "model.language_model.layers.#.self_attn.forget_gate",
-  "model.language_model.layers.#.self_attn.g_a_proj": "model.language_model.layers.#.self_attn.g_a_proj",
-  "model.language_model.layers.#.self_attn.g_b_proj": "model.language_model.layers.#.self_attn.g_b_proj",
-  "model.language_model.layers.#.self_attn.k_conv1d": "model.language_model.layers.#.self_attn.k_conv1d",
-  "model.language_model.layers.#.self_attn.k_proj": "model.language_model.layers.#.self_attn.k_proj",
-  "model.language_model.layers.#.self_attn.o_norm": "model.language_model.layers.#.self_attn.o_norm",
-  "model.language_model.layers.#.self_attn.o_proj": "model.language_model.layers.#.self_attn.o_proj",
-  "model.language_model.layers.#.self_attn.q_conv1d": "model.language_model.layers.#.self_attn.q_conv1d",
-  "model.language_model.layers.#.self_attn.q_proj": "model.language_model.layers.#.self_attn.q_proj",
-  "model.language_model.layers.#.self_attn.v_conv1d": "model.language_model.layers.#.self_attn.v_conv1d",
-  "model.language_model.layers.#.self_attn.v_proj": "model.language_model.layers.#.self_attn.v_proj",
-  "model.language_model.layers.11": "model.language_model.layers.11",
-  "model.language_model.layers.15": "model.language_model.layers.15",
-  "model.language_model.layers.19": "model.language_model.layers.19",
-  "model.language_model.layers.3": "model.language_model.layers.3",
-  "model.language_model.layers.7": "model.language_model.layers.7"},
+  "model.language_model.layers.#.hc_attn_base": "model.language_model.layers.#.attn_hc.base",
+  "model.language_model.layers.#.hc_attn_fn": "model.language_model.layers.#.attn_hc.fn",
+  "model.language_model.layers.#.hc_attn_scale": "model.language_model.layers.#.attn_hc.scale",
+  "model.language_model.layers.#.hc_ffn_base": "model.language_model.layers.#.ffn_hc.base",
+  "model.language_model.layers.#.hc_ffn_fn": "model.language_model.layers.#.ffn_hc.fn",
+  "model.language_model.layers.#.hc_ffn_scale": "model.language_model.layers.#.ffn_hc.scale",
+  "model.language_model.layers.#.self_attn.A_log": "model.language_model.layers.#.self_attn.forget_gate.A_log",
+  "model.language_model.layers.#.self_attn.dt_bias": "model.language_model.layers.#.self_attn.forget_gate.dt_bias",
+  "model.language_model.layers.#.self_attn.f_a_proj": "model.language_model.layers.#.self_attn.forget_gate.f_a_proj",
+  "model.language_model.layers.#.self_attn.f_b_proj": "model.language_model.layers.#.self_attn.forget_gate.f_b_proj"},
  "heads": "lm_head",
  "tied_to": "model.language_model.embed_tokens",
  "experts": "separate",
+ "dense": "model.language_model.layers.#.self_attn.indexer.weights_proj",
  "classes": {
   "Glm5NextForConditionalGeneration": {},
-  "Glm5NextModel": {"renames": {"language_model.layers.#.self_attn": "language_model.layers.#.self_attn.forget_gate", "language_model.layers.#.self_attn.b_proj": "language_model.layers.#.self_attn.b_proj", "language_model.layers.#.self_attn.conv1d": "language_model.layers.#.self_attn.conv1d", "language_model.layers.#.self_attn.forget_gate": "language_model.layers.#.self_attn.forget_gate", "language_model.layers.#.self_attn.g_a_proj": "language_model.layers.#.self_attn.g_a_proj", "language_model.layers.#.self_attn.g_b_proj": "language_model.layers.#.self_attn.g_b_proj", "language_model.layers.#.self_attn.k_conv1d": "language_model.layers.#.self_attn.k_conv1d", "language_model.layers.#.self_attn.k_proj": "language_model.layers.#.self_attn.k_proj", "language_model.layers.#.self_attn.o_norm": "language_model.layers.#.self_attn.o_norm", "language_model.layers.#.self_attn.o_proj": "language_model.layers.#.self_attn.o_proj", "language_model.layers.#.self_attn.q_conv1d": "language_model.layers.#.self_attn.q_conv1d", "language_model.layers.#.self_attn.q_proj": "language_model.layers.#.self_attn.q_proj", "language_model.layers.#.self_attn.v_conv1d": "language_model.layers.#.self_attn.v_conv1d", "language_model.layers.#.self_attn.v_proj": "language_model.layers.#.self_attn.v_proj", "language_model.layers.11": "language_model.layers.11", "language_model.layers.15": "language_model.layers.15", "language_model.layers.19": "language_model.layers.19", "language_model.layers.3": "language_model.layers.3", "language_model.layers.7": "language_model.layers.7"}, "heads": "", "tied_to": ""}}})
+  "Glm5NextModel": {"renames": {"language_model.layers.#.hc_attn_base": "language_model.layers.#.attn_hc.base", "language_model.layers.#.hc_attn_fn": "language_model.layers.#.attn_hc.fn", "language_model.layers.#.hc_attn_scale": "language_model.layers.#.attn_hc.scale", "language_model.layers.#.hc_ffn_base": "language_model.layers.#.ffn_hc.base", "language_model.layers.#.hc_ffn_fn": "language_model.layers.#.ffn_hc.fn", "language_model.layers.#.hc_ffn_scale": "language_model.layers.#.ffn_hc.scale", "language_model.layers.#.self_attn.A_log": "language_model.layers.#.self_attn.forget_gate.A_log", "language_model.layers.#.self_attn.dt_bias": "language_model.layers.#.self_attn.forget_gate.dt_bias", "language_model.layers.#.self_attn.f_a_proj": "language_model.layers.#.self_attn.forget_gate.f_a_proj", "language_model.layers.#.self_attn.f_b_proj": "language_model.layers.#.self_attn.forget_gate.f_b_proj"}, "heads": "", "tied_to": "", "dense": "language_model.layers.#.self_attn.indexer.weights_proj"}}})
 ARCHITECTURE("glm5_next_text", {
  "prefix": "model",
  "kinds": {
@@ -2780,6 +2801,7 @@ ARCHITECTURE("glm5_next_text", {
   "linear": "forget_gate.f_a_proj forget_gate.f_b_proj indexer.weights_proj indexer.wk indexer.wq_b mlp.down_proj mlp.gate_proj mlp.up_proj self_attn.b_proj self_attn.g_a_proj self_attn.g_b_proj self_attn.k_proj self_attn.kv_a_proj_with_mqa self_attn.kv_b_proj self_attn.o_proj self_attn.q_a_proj self_attn.q_b_proj self_attn.q_proj self_attn.v_proj shared_experts.down_proj shared_experts.gate_proj shared_experts.up_proj",
   "router": "mlp.gate"},
  "experts": "stacked",
+ "dense": "layers.#.self_attn.indexer.weights_proj",
  "classes": {
   "Glm5NextTextModel": {}}})
 ARCHITECTURE("glm5_next_vision", {
@@ -3167,22 +3189,28 @@ ARCHITECTURE("grounding-dino", {
   "linear": "attention.k_proj attention.o_proj attention.q_proj attention.v_proj attn.out_text_proj attn.out_vision_proj attn.text_proj attn.values_text_proj attn.values_vision_proj attn.vision_proj bbox_embed.#.layers.# deformable_layer.fc1 deformable_layer.fc2 downsample.reduction enc_output encoder_attn.attention_weights encoder_attn.output_proj encoder_attn.sampling_offsets encoder_attn.value_proj encoder_attn_text.key encoder_attn_text.out_proj encoder_attn_text.query encoder_attn_text.value encoder_output_bbox_embed.layers.# intermediate.dense layers.#.fc1 layers.#.fc2 mlp.fc1 mlp.fc2 output.dense reference_points_head.layers.# self.key self.query self.value self_attn.attention_weights self_attn.key self_attn.out_proj self_attn.output_proj self_attn.query self_attn.sampling_offsets self_attn.value self_attn.value_proj text_enhancer_layer.fc1 text_enhancer_layer.fc2 text_projection"},
  "renames": {
   "model.backbone.conv_encoder.model.embeddings": "model.backbone.conv_encoder.model.swin.embeddings",
+  "model.backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.k_proj": "model.backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.k_proj",
+  "model.backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.o_proj": "model.backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.o_proj",
   "model.backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.output.dense": "model.backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.o_proj",
-  "model.backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.self": "model.backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.relative_position_bias",
+  "model.backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.q_proj": "model.backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.q_proj",
+  "model.backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.relative_position_bias": "model.backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.relative_position_bias",
   "model.backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.self.key": "model.backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.k_proj",
   "model.backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.self.query": "model.backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.q_proj",
+  "model.backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.self.relative_position_bias_table": "model.backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.relative_position_bias.relative_position_bias_table",
   "model.backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.self.value": "model.backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.v_proj",
+  "model.backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.v_proj": "model.backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.v_proj",
   "model.backbone.conv_encoder.model.encoder.layers.#.blocks.#.intermediate.dense": "model.backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.mlp.fc1",
   "model.backbone.conv_encoder.model.encoder.layers.#.blocks.#.layernorm_after": "model.backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.layernorm_after",
   "model.backbone.conv_encoder.model.encoder.layers.#.blocks.#.layernorm_before": "model.backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.layernorm_before",
+  "model.backbone.conv_encoder.model.encoder.layers.#.blocks.#.mlp": "model.backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.mlp",
   "model.backbone.conv_encoder.model.encoder.layers.#.blocks.#.output.dense": "model.backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.mlp.fc2",
   "model.backbone.conv_encoder.model.encoder.layers.#.downsample": "model.backbone.conv_encoder.model.swin.encoder.layers.#.downsample"},
  "last": "model.encoder_output_bbox_embed.layers.#",
- "dense": "bbox_embed.#.layers.# model.decoder.bbox_embed.#.layers.#",
+ "dense": "bbox_embed.#.layers.# model.decoder.bbox_embed.#.layers.# model.decoder.layers.#.encoder_attn.attention_weights model.encoder.layers.#.deformable_layer.self_attn.attention_weights",
  "explicit": true,
  "classes": {
   "GroundingDinoForObjectDetection": {},
-  "GroundingDinoModel": {"renames": {"backbone.conv_encoder.model.embeddings": "backbone.conv_encoder.model.swin.embeddings", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.output.dense": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.o_proj", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.self": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.relative_position_bias", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.self.key": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.k_proj", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.self.query": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.q_proj", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.self.value": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.v_proj", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.intermediate.dense": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.mlp.fc1", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.layernorm_after": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.layernorm_after", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.layernorm_before": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.layernorm_before", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.output.dense": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.mlp.fc2", "backbone.conv_encoder.model.encoder.layers.#.downsample": "backbone.conv_encoder.model.swin.encoder.layers.#.downsample"}, "last": "encoder_output_bbox_embed.layers.#", "dense": "", "explicit": false}}})
+  "GroundingDinoModel": {"renames": {"backbone.conv_encoder.model.embeddings": "backbone.conv_encoder.model.swin.embeddings", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.k_proj": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.k_proj", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.o_proj": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.o_proj", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.output.dense": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.o_proj", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.q_proj": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.q_proj", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.relative_position_bias": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.relative_position_bias", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.self.key": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.k_proj", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.self.query": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.q_proj", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.self.relative_position_bias_table": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.relative_position_bias.relative_position_bias_table", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.self.value": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.v_proj", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.v_proj": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.v_proj", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.intermediate.dense": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.mlp.fc1", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.layernorm_after": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.layernorm_after", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.layernorm_before": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.layernorm_before", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.mlp": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.mlp", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.output.dense": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.mlp.fc2", "backbone.conv_encoder.model.encoder.layers.#.downsample": "backbone.conv_encoder.model.swin.encoder.layers.#.downsample"}, "last": "encoder_output_bbox_embed.layers.#", "dense": "decoder.layers.#.encoder_attn.attention_weights encoder.layers.#.deformable_layer.self_attn.attention_weights", "explicit": false}}})
 ARCHITECTURE("groupvit", {
  "prefix": "groupvit",
  "kinds": {
@@ -3299,16 +3327,25 @@ ARCHITECTURE("hunyuan_vl", {
   "vit.layers.#.input_layernorm": "model.vision_tower.layers.#.layer_norm1",
   "vit.layers.#.mlp.dense_4h_to_h": "model.vision_tower.layers.#.mlp.fc2",
   "vit.layers.#.mlp.dense_h_to_4h": "model.vision_tower.layers.#.mlp.fc1",
+  "vit.layers.#.mlp.fc1": "model.vision_tower.layers.#.mlp.fc1",
+  "vit.layers.#.mlp.fc2": "model.vision_tower.layers.#.mlp.fc2",
   "vit.layers.#.post_attention_layernorm": "model.vision_tower.layers.#.layer_norm2",
   "vit.layers.#.self_attn": "model.vision_tower.layers.#.self_attn",
-  "vit.perceive": "model.vision_tower.patch_merger",
+  "vit.patch_merger": "model.vision_tower.patch_merger",
+  "vit.perceive.after_rms": "model.vision_tower.patch_merger.after_rms",
+  "vit.perceive.before_rms": "model.vision_tower.patch_merger.before_rms",
+  "vit.perceive.image_begin": "model.vision_tower.patch_merger.image_begin",
+  "vit.perceive.image_end": "model.vision_tower.patch_merger.image_end",
+  "vit.perceive.image_newline": "model.vision_tower.patch_merger.image_newline",
+  "vit.perceive.image_sep": "model.vision_tower.patch_merger.image_sep",
+  "vit.perceive.mlp": "model.vision_tower.patch_merger.mlp",
   "vit.perceive.proj.0": "model.vision_tower.patch_merger.proj_conv",
   "vit.perceive.proj.2": "model.vision_tower.patch_merger.proj_out"},
  "heads": "lm_head",
  "tied_to": "model.language_model.embed_tokens",
  "classes": {
   "HunYuanVLForConditionalGeneration": {},
-  "HunYuanVLModel": {"renames": {"vision_tower.layers.#.mlp.dense_4h_to_h": "vision_tower.layers.#.mlp.fc2", "vision_tower.layers.#.mlp.dense_h_to_4h": "vision_tower.layers.#.mlp.fc1", "vision_tower.perceive": "vision_tower.patch_merger", "vision_tower.perceive.proj.0": "vision_tower.patch_merger.proj_conv", "vision_tower.perceive.proj.2": "vision_tower.patch_merger.proj_out"}, "heads": "", "tied_to": ""}}})
+  "HunYuanVLModel": {"renames": {"vision_tower.layers.#.mlp.dense_4h_to_h": "vision_tower.layers.#.mlp.fc2", "vision_tower.layers.#.mlp.dense_h_to_4h": "vision_tower.layers.#.mlp.fc1", "vision_tower.perceive.after_rms": "vision_tower.patch_merger.after_rms", "vision_tower.perceive.before_rms": "vision_tower.patch_merger.before_rms", "vision_tower.perceive.image_begin": "vision_tower.patch_merger.image_begin", "vision_tower.perceive.image_end": "vision_tower.patch_merger.image_end", "vision_tower.perceive.image_newline": "vision_tower.patch_merger.image_newline", "vision_tower.perceive.image_sep": "vision_tower.patch_merger.image_sep", "vision_tower.perceive.mlp": "vision_tower.patch_merger.mlp", "vision_tower.perceive.proj.0": "vision_tower.patch_merger.proj_conv", "vision_tower.perceive.proj.2": "vision_tower.patch_merger.proj_out"}, "heads": "", "tied_to": ""}}})
 ARCHITECTURE("hunyuan_vl_vision", {
  "prefix": "model",
  "kinds": {
@@ -3324,6 +3361,7 @@ ARCHITECTURE("hy_v3", {
   "linear": "lm_head mlp.down_proj mlp.gate_proj mlp.up_proj self_attn.k_proj self_attn.o_proj self_attn.q_proj self_attn.v_proj shared_experts.down_proj shared_experts.gate_proj shared_experts.up_proj",
   "router": "mlp.gate"},
  "renames": {
+  "model.layers.#.mlp.expert_bias": "model.layers.#.mlp.e_score_correction_bias",
   "model.layers.#.mlp.router": "model.layers.#.mlp",
   "model.layers.#.mlp.shared_mlp": "model.layers.#.mlp.shared_experts"},
  "heads": "lm_head",
@@ -3331,7 +3369,7 @@ ARCHITECTURE("hy_v3", {
  "experts": "separate",
  "classes": {
   "HYV3ForCausalLM": {},
-  "HYV3Model": {"renames": {"layers.#.mlp.router": "layers.#.mlp", "layers.#.mlp.shared_mlp": "layers.#.mlp.shared_experts"}, "heads": "", "tied_to": ""}}})
+  "HYV3Model": {"renames": {"layers.#.mlp.expert_bias": "layers.#.mlp.e_score_correction_bias", "layers.#.mlp.router": "layers.#.mlp", "layers.#.mlp.shared_mlp": "layers.#.mlp.shared_experts"}, "heads": "", "tied_to": ""}}})
 ARCHITECTURE("hy_v4", {
  "prefix": "model",
  "kinds": {
@@ -3339,15 +3377,26 @@ ARCHITECTURE("hy_v4", {
   "linear": "indexer.weights_proj indexer.wk indexer.wq_b lm_head mlp.down_proj mlp.gate_proj mlp.up_proj self_attn.gate_proj self_attn.kv_a_proj_with_mqa self_attn.kv_b_proj self_attn.o_proj self_attn.q_a_proj self_attn.q_b_proj shared_experts.down_proj shared_experts.gate_proj shared_experts.up_proj",
   "router": "mlp.gate"},
  "renames": {
+  "model.hc_pre.hc_head.hc_head_base": "model.hc_head.hc_base",
+  "model.hc_pre.hc_head.hc_head_fn": "model.hc_head.hc_fn",
+  "model.hc_pre.hc_head.hc_head_scale": "model.hc_head.hc_scale",
+  "model.layers.#.hc_pre.hc_attn_layer.hc_base": "model.layers.#.attn_hc.base",
+  "model.layers.#.hc_pre.hc_attn_layer.hc_fn": "model.layers.#.attn_hc.fn",
+  "model.layers.#.hc_pre.hc_attn_layer.hc_scale": "model.layers.#.attn_hc.scale",
+  "model.layers.#.hc_pre.hc_mlp_layer.hc_base": "model.layers.#.ffn_hc.base",
+  "model.layers.#.hc_pre.hc_mlp_layer.hc_fn": "model.layers.#.ffn_hc.fn",
+  "model.layers.#.hc_pre.hc_mlp_layer.hc_scale": "model.layers.#.ffn_hc.scale",
   "model.layers.#.mlp.linear_gate": "model.layers.#.mlp.gate_proj",
   "model.layers.#.mlp.shared_experts.linear_gate": "model.layers.#.mlp.shared_experts.gate_proj",
+  "model.layers.#.self_attn.learnable_sink_param": "model.layers.#.self_attn.sinks",
   "model.layers.#.self_attn.linear_gate": "model.layers.#.self_attn.gate_proj"},
  "heads": "lm_head",
  "tied_to": "model.embed_tokens",
  "experts": "stacked",
+ "dense": "model.layers.#.self_attn.indexer.weights_proj",
  "classes": {
   "HYV4ForCausalLM": {},
-  "HYV4Model": {"renames": {"layers.#.mlp.linear_gate": "layers.#.mlp.gate_proj", "layers.#.mlp.shared_experts.linear_gate": "layers.#.mlp.shared_experts.gate_proj", "layers.#.self_attn.linear_gate": "layers.#.self_attn.gate_proj"}, "heads": "", "tied_to": ""}}})
+  "HYV4Model": {"renames": {"hc_head.hc_pre.hc_head_base": "hc_head.hc_base", "hc_head.hc_pre.hc_head_fn": "hc_head.hc_fn", "hc_head.hc_pre.hc_head_scale": "hc_head.hc_scale", "layers.#.hc_pre.hc_attn_layer.hc_base": "layers.#.attn_hc.base", "layers.#.hc_pre.hc_attn_layer.hc_fn": "layers.#.attn_hc.fn", "layers.#.hc_pre.hc_attn_layer.hc_scale": "layers.#.attn_hc.scale", "layers.#.hc_pre.hc_mlp_layer.hc_base": "layers.#.ffn_hc.base", "layers.#.hc_pre.hc_mlp_layer.hc_fn": "layers.#.ffn_hc.fn", "layers.#.hc_pre.hc_mlp_layer.hc_scale": "layers.#.ffn_hc.scale", "layers.#.mlp.linear_gate": "layers.#.mlp.gate_proj", "layers.#.mlp.shared_experts.linear_gate": "layers.#.mlp.shared_experts.gate_proj", "layers.#.self_attn.learnable_sink_param": "layers.#.self_attn.sinks", "layers.#.self_attn.linear_gate": "layers.#.self_attn.gate_proj"}, "heads": "", "tied_to": "", "dense": "layers.#.self_attn.indexer.weights_proj"}}})
 ARCHITECTURE("hyperclovax", {
  "prefix": "model",
  "kinds": {
@@ -3465,7 +3514,9 @@ ARCHITECTURE("inkling_mm_model", {
   "model.llm.layers.#.attn.wv_dv": "model.language_model.layers.#.self_attn.v_proj",
   "model.llm.layers.#.attn_norm": "model.language_model.layers.#.input_layernorm",
   "model.llm.layers.#.attn_sconv": "model.language_model.layers.#.attn_sconv.conv1d",
-  "model.llm.layers.#.mlp": "model.language_model.layers.#.mlp",
+  "model.llm.layers.#.mlp.experts.w2_weight": "model.language_model.layers.#.mlp.experts.down_proj",
+  "model.llm.layers.#.mlp.gate": "model.language_model.layers.#.mlp.gate",
+  "model.llm.layers.#.mlp.shared_experts.shared_w2_weight": "model.language_model.layers.#.mlp.shared_experts.down_proj",
   "model.llm.layers.#.mlp_norm": "model.language_model.layers.#.post_attention_layernorm",
   "model.llm.layers.#.mlp_sconv": "model.language_model.layers.#.mlp_sconv.conv1d",
   "model.llm.norm": "model.language_model.norm",
@@ -3478,7 +3529,7 @@ ARCHITECTURE("inkling_mm_model", {
  "dense_in_int8": "lm_head",
  "classes": {
   "InklingForConditionalGeneration": {},
-  "InklingModel": {"renames": {"audio_tower.encoder": "audio_tower.embed_audio_tokens.embed_audio_tokens", "audio_tower.final_norm": "audio_tower.norm", "language_model.layers.#.attn.k_norm": "language_model.layers.#.self_attn.k_norm", "language_model.layers.#.attn.k_sconv": "language_model.layers.#.self_attn.k_sconv.conv1d", "language_model.layers.#.attn.q_norm": "language_model.layers.#.self_attn.q_norm", "language_model.layers.#.attn.rel_logits_proj": "language_model.layers.#.self_attn.rel_logits_proj", "language_model.layers.#.attn.v_sconv": "language_model.layers.#.self_attn.v_sconv.conv1d", "language_model.layers.#.attn.wk_dv": "language_model.layers.#.self_attn.k_proj", "language_model.layers.#.attn.wo_ud": "language_model.layers.#.self_attn.o_proj", "language_model.layers.#.attn.wq_du": "language_model.layers.#.self_attn.q_proj", "language_model.layers.#.attn.wr_du": "language_model.layers.#.self_attn.r_proj", "language_model.layers.#.attn.wv_dv": "language_model.layers.#.self_attn.v_proj", "language_model.layers.#.attn_norm": "language_model.layers.#.input_layernorm", "language_model.layers.#.attn_sconv": "language_model.layers.#.attn_sconv.conv1d", "language_model.layers.#.attn_sconv.conv1d": "language_model.layers.#.attn_sconv.conv1d", "language_model.layers.#.mlp_norm": "language_model.layers.#.post_attention_layernorm", "language_model.layers.#.mlp_sconv": "language_model.layers.#.mlp_sconv.conv1d", "language_model.layers.#.mlp_sconv.conv1d": "language_model.layers.#.mlp_sconv.conv1d", "vision_tower.layers.linear_#": "vision_tower.encoder_layers.#.projection", "vision_tower.layers.norm_#": "vision_tower.encoder_layers.#.layer_norm"}, "heads": "", "dense_in_int8": ""}}})
+  "InklingModel": {"renames": {"audio_tower.encoder": "audio_tower.embed_audio_tokens.embed_audio_tokens", "audio_tower.final_norm": "audio_tower.norm", "language_model.layers.#.attn.k_norm": "language_model.layers.#.self_attn.k_norm", "language_model.layers.#.attn.k_sconv": "language_model.layers.#.self_attn.k_sconv.conv1d", "language_model.layers.#.attn.q_norm": "language_model.layers.#.self_attn.q_norm", "language_model.layers.#.attn.rel_logits_proj": "language_model.layers.#.self_attn.rel_logits_proj", "language_model.layers.#.attn.v_sconv": "language_model.layers.#.self_attn.v_sconv.conv1d", "language_model.layers.#.attn.wk_dv": "language_model.layers.#.self_attn.k_proj", "language_model.layers.#.attn.wo_ud": "language_model.layers.#.self_attn.o_proj", "language_model.layers.#.attn.wq_du": "language_model.layers.#.self_attn.q_proj", "language_model.layers.#.attn.wr_du": "language_model.layers.#.self_attn.r_proj", "language_model.layers.#.attn.wv_dv": "language_model.layers.#.self_attn.v_proj", "language_model.layers.#.attn_norm": "language_model.layers.#.input_layernorm", "language_model.layers.#.attn_sconv": "language_model.layers.#.attn_sconv.conv1d", "language_model.layers.#.attn_sconv.conv1d": "language_model.layers.#.attn_sconv.conv1d", "language_model.layers.#.mlp.experts.w2_weight": "language_model.layers.#.mlp.experts.down_proj", "language_model.layers.#.mlp.shared_experts.shared_w2_weight": "language_model.layers.#.mlp.shared_experts.down_proj", "language_model.layers.#.mlp_norm": "language_model.layers.#.post_attention_layernorm", "language_model.layers.#.mlp_sconv": "language_model.layers.#.mlp_sconv.conv1d", "language_model.layers.#.mlp_sconv.conv1d": "language_model.layers.#.mlp_sconv.conv1d", "vision_tower.layers.linear_#": "vision_tower.encoder_layers.#.projection", "vision_tower.layers.norm_#": "vision_tower.encoder_layers.#.layer_norm"}, "heads": "", "dense_in_int8": ""}}})
 ARCHITECTURE("inkling_text", {
  "prefix": "model",
  "kinds": {
@@ -3627,6 +3678,7 @@ ARCHITECTURE("kimi_k25", {
   "language_model.lm_head": "lm_head",
   "language_model.model.blocks": "model.language_model.layers",
   "language_model.model.embed_tokens": "model.language_model.embed_tokens",
+  "language_model.model.layers": "model.language_model.layers",
   "language_model.model.norm": "model.language_model.norm",
   "mm_projector.proj.0": "model.mm_projector.in_proj",
   "mm_projector.proj.2": "model.mm_projector.out_proj",
@@ -3660,30 +3712,15 @@ ARCHITECTURE("kimi_linear", {
   "router": "mlp.gate"},
  "renames": {
   "model.layers.#.block_sparse_moe": "model.layers.#.mlp",
-  "model.layers.#.self_attn": "model.layers.#.self_attn.forget_gate",
-  "model.layers.#.self_attn.b_proj": "model.layers.#.self_attn.b_proj",
-  "model.layers.#.self_attn.conv1d": "model.layers.#.self_attn.conv1d",
-  "model.layers.#.self_attn.forget_gate": "model.layers.#.self_attn.forget_gate",
-  "model.layers.#.self_attn.g_a_proj": "model.layers.#.self_attn.g_a_proj",
-  "model.layers.#.self_attn.g_b_proj": "model.layers.#.self_attn.g_b_proj",
-  "model.layers.#.self_attn.k_conv1d": "model.layers.#.self_attn.k_conv1d",
-  "model.layers.#.self_attn.k_proj": "model.layers.#.self_attn.k_proj",
-  "model.layers.#.self_attn.o_norm": "model.layers.#.self_attn.o_norm",
-  "model.layers.#.self_attn.o_proj": "model.layers.#.self_attn.o_proj",
-  "model.layers.#.self_attn.q_conv1d": "model.layers.#.self_attn.q_conv1d",
-  "model.layers.#.self_attn.q_proj": "model.layers.#.self_attn.q_proj",
-  "model.layers.#.self_attn.v_conv1d": "model.layers.#.self_attn.v_conv1d",
-  "model.layers.#.self_attn.v_proj": "model.layers.#.self_attn.v_proj",
-  "model.layers.12": "model.layers.12",
-  "model.layers.16": "model.layers.16",
-  "model.layers.20": "model.layers.20",
-  "model.layers.4.self_attn": "model.layers.4.self_attn",
-  "model.layers.8": "model.layers.8"},
+  "model.layers.#.self_attn.A_log": "model.layers.#.self_attn.forget_gate.A_log",
+  "model.layers.#.self_attn.dt_bias": "model.layers.#.self_attn.forget_gate.dt_bias",
+  "model.layers.#.self_attn.f_a_proj": "model.layers.#.self_attn.forget_gate.f_a_proj",
+  "model.layers.#.self_attn.f_b_proj": "model.layers.#.self_attn.forget_gate.f_b_proj"},
  "heads": "lm_head",
  "experts": "separate",
  "classes": {
   "KimiLinearForCausalLM": {},
-  "KimiLinearModel": {"renames": {"layers.#.block_sparse_moe": "layers.#.mlp", "layers.#.self_attn": "layers.#.self_attn.forget_gate", "layers.#.self_attn.b_proj": "layers.#.self_attn.b_proj", "layers.#.self_attn.conv1d": "layers.#.self_attn.conv1d", "layers.#.self_attn.forget_gate": "layers.#.self_attn.forget_gate", "layers.#.self_attn.g_a_proj": "layers.#.self_attn.g_a_proj", "layers.#.self_attn.g_b_proj": "layers.#.self_attn.g_b_proj", "layers.#.self_attn.k_conv1d": "layers.#.self_attn.k_conv1d", "layers.#.self_attn.k_proj": "layers.#.self_attn.k_proj", "layers.#.self_attn.o_norm": "layers.#.self_attn.o_norm", "layers.#.self_attn.o_proj": "layers.#.self_attn.o_proj", "layers.#.self_attn.q_conv1d": "layers.#.self_attn.q_conv1d", "layers.#.self_attn.q_proj": "layers.#.self_attn.q_proj", "layers.#.self_attn.v_conv1d": "layers.#.self_attn.v_conv1d", "layers.#.self_attn.v_proj": "layers.#.self_attn.v_proj", "layers.12": "layers.12", "layers.16": "layers.16", "layers.20": "layers.20", "layers.4.self_attn": "layers.4.self_attn", "layers.8": "layers.8"}, "heads": ""}}})
+  "KimiLinearModel": {"renames": {"layers.#.block_sparse_moe": "layers.#.mlp", "layers.#.self_attn.A_log": "layers.#.self_attn.forget_gate.A_log", "layers.#.self_attn.dt_bias": "layers.#.self_attn.forget_gate.dt_bias", "layers.#.self_attn.f_a_proj": "layers.#.self_attn.forget_gate.f_a_proj", "layers.#.self_attn.f_b_proj": "layers.#.self_attn.forget_gate.f_b_proj"}, "heads": ""}}})
 ARCHITECTURE("kosmos-2", {
  "kinds": {
   "embedding": "embeddings.position_embedding model.embed_tokens",
@@ -3721,16 +3758,14 @@ ARCHITECTURE("laguna", {
   "linear": "lm_head mlp.down_proj mlp.gate_proj mlp.up_proj self_attn.g_proj self_attn.k_proj self_attn.o_proj self_attn.q_proj self_attn.v_proj shared_experts.down_proj shared_experts.gate_proj shared_experts.up_proj",
   "router": "mlp.gate"},
  "renames": {
-  "model.layers.#.mlp.shared_expert": "model.layers.#.mlp.shared_experts",
-  "model.layers.3.mlp.experts": "model.layers.3.mlp.gate",
-  "model.layers.4.mlp.experts": "model.layers.4.mlp.gate",
-  "model.layers.5.mlp.experts": "model.layers.5.mlp.gate"},
+  "model.layers.#.mlp.experts.e_score_correction_bias": "model.layers.#.mlp.gate.e_score_correction_bias",
+  "model.layers.#.mlp.shared_expert": "model.layers.#.mlp.shared_experts"},
  "heads": "lm_head",
  "tied_to": "model.embed_tokens",
  "experts": "separate",
  "classes": {
   "LagunaForCausalLM": {},
-  "LagunaModel": {"renames": {"layers.#.mlp.shared_expert": "layers.#.mlp.shared_experts", "layers.3.mlp.experts": "layers.3.mlp.gate", "layers.4.mlp.experts": "layers.4.mlp.gate", "layers.5.mlp.experts": "layers.5.mlp.gate"}, "heads": "", "tied_to": ""}}})
+  "LagunaModel": {"renames": {"layers.#.mlp.experts.e_score_correction_bias": "layers.#.mlp.gate.e_score_correction_bias", "layers.#.mlp.shared_expert": "layers.#.mlp.shared_experts"}, "heads": "", "tied_to": ""}}})
 ARCHITECTURE("lasr_ctc", {
  "prefix": "model",
  "kinds": {
@@ -3868,6 +3903,7 @@ ARCHITECTURE("llama4", {
   "linear": "language_model.lm_head mlp.fc1 mlp.fc2 multi_modal_projector.linear_# patch_embedding.linear self_attn.k_proj self_attn.o_proj self_attn.q_proj self_attn.v_proj shared_expert.down_proj shared_expert.gate_proj shared_expert.up_proj",
   "router": "feed_forward.router"},
  "heads": "language_model.lm_head",
+ "experts": "linear",
  "classes": {
   "Llama4ForConditionalGeneration": {}}})
 ARCHITECTURE("llama4_text", {
@@ -3878,6 +3914,7 @@ ARCHITECTURE("llama4_text", {
   "router": "feed_forward.router"},
  "heads": "lm_head",
  "tied_to": "model.embed_tokens",
+ "experts": "linear",
  "classes": {
   "Llama4ForCausalLM": {},
   "Llama4TextModel": {"prefix": "model", "heads": "", "tied_to": ""}}})
@@ -3999,9 +4036,10 @@ ARCHITECTURE("lw_detr", {
   "model.backbone.backbone.encoder.layer.#.attention.attention.value": "model.backbone.backbone.encoder.layer.#.attention.v_proj",
   "model.backbone.backbone.encoder.layer.#.attention.output": "model.backbone.backbone.encoder.layer.#.attention.o_proj"},
  "last": "bbox_embed.layers.#",
+ "dense": "model.decoder.layers.#.cross_attn.attention_weights",
  "classes": {
   "LwDetrForObjectDetection": {},
-  "LwDetrModel": {"renames": {"backbone.backbone.encoder.layer.#.attention.attention.key": "backbone.backbone.encoder.layer.#.attention.k_proj", "backbone.backbone.encoder.layer.#.attention.attention.query": "backbone.backbone.encoder.layer.#.attention.q_proj", "backbone.backbone.encoder.layer.#.attention.attention.value": "backbone.backbone.encoder.layer.#.attention.v_proj", "backbone.backbone.encoder.layer.#.attention.output": "backbone.backbone.encoder.layer.#.attention.o_proj"}, "last": "enc_out_class_embed.#"}}})
+  "LwDetrModel": {"renames": {"backbone.backbone.encoder.layer.#.attention.attention.key": "backbone.backbone.encoder.layer.#.attention.k_proj", "backbone.backbone.encoder.layer.#.attention.attention.query": "backbone.backbone.encoder.layer.#.attention.q_proj", "backbone.backbone.encoder.layer.#.attention.attention.value": "backbone.backbone.encoder.layer.#.attention.v_proj", "backbone.backbone.encoder.layer.#.attention.output": "backbone.backbone.encoder.layer.#.attention.o_proj"}, "last": "enc_out_class_embed.#", "dense": "decoder.layers.#.cross_attn.attention_weights"}}})
 ARCHITECTURE("lw_detr_vit", {
  "prefix": "lw_detr_vit",
  "kinds": {
@@ -4077,16 +4115,23 @@ ARCHITECTURE("mask2former", {
   "other": "cross_attn.out_proj"},
  "renames": {
   "pixel_level_module.encoder.embeddings": "pixel_level_module.encoder.swin.embeddings",
+  "pixel_level_module.encoder.encoder.layers.#.blocks.#.attention.k_proj": "pixel_level_module.encoder.swin.encoder.layers.#.blocks.#.attention.k_proj",
+  "pixel_level_module.encoder.encoder.layers.#.blocks.#.attention.o_proj": "pixel_level_module.encoder.swin.encoder.layers.#.blocks.#.attention.o_proj",
   "pixel_level_module.encoder.encoder.layers.#.blocks.#.attention.output.dense": "pixel_level_module.encoder.swin.encoder.layers.#.blocks.#.attention.o_proj",
-  "pixel_level_module.encoder.encoder.layers.#.blocks.#.attention.self": "pixel_level_module.encoder.swin.encoder.layers.#.blocks.#.attention.relative_position_bias",
+  "pixel_level_module.encoder.encoder.layers.#.blocks.#.attention.q_proj": "pixel_level_module.encoder.swin.encoder.layers.#.blocks.#.attention.q_proj",
+  "pixel_level_module.encoder.encoder.layers.#.blocks.#.attention.relative_position_bias": "pixel_level_module.encoder.swin.encoder.layers.#.blocks.#.attention.relative_position_bias",
   "pixel_level_module.encoder.encoder.layers.#.blocks.#.attention.self.key": "pixel_level_module.encoder.swin.encoder.layers.#.blocks.#.attention.k_proj",
   "pixel_level_module.encoder.encoder.layers.#.blocks.#.attention.self.query": "pixel_level_module.encoder.swin.encoder.layers.#.blocks.#.attention.q_proj",
+  "pixel_level_module.encoder.encoder.layers.#.blocks.#.attention.self.relative_position_bias_table": "pixel_level_module.encoder.swin.encoder.layers.#.blocks.#.attention.relative_position_bias.relative_position_bias_table",
   "pixel_level_module.encoder.encoder.layers.#.blocks.#.attention.self.value": "pixel_level_module.encoder.swin.encoder.layers.#.blocks.#.attention.v_proj",
+  "pixel_level_module.encoder.encoder.layers.#.blocks.#.attention.v_proj": "pixel_level_module.encoder.swin.encoder.layers.#.blocks.#.attention.v_proj",
   "pixel_level_module.encoder.encoder.layers.#.blocks.#.intermediate.dense": "pixel_level_module.encoder.swin.encoder.layers.#.blocks.#.mlp.fc1",
   "pixel_level_module.encoder.encoder.layers.#.blocks.#.layernorm_after": "pixel_level_module.encoder.swin.encoder.layers.#.blocks.#.layernorm_after",
   "pixel_level_module.encoder.encoder.layers.#.blocks.#.layernorm_before": "pixel_level_module.encoder.swin.encoder.layers.#.blocks.#.layernorm_before",
+  "pixel_level_module.encoder.encoder.layers.#.blocks.#.mlp": "pixel_level_module.encoder.swin.encoder.layers.#.blocks.#.mlp",
   "pixel_level_module.encoder.encoder.layers.#.blocks.#.output.dense": "pixel_level_module.encoder.swin.encoder.layers.#.blocks.#.mlp.fc2",
   "pixel_level_module.encoder.encoder.layers.#.downsample": "pixel_level_module.encoder.swin.encoder.layers.#.downsample"},
+ "dense": "pixel_level_module.decoder.encoder.layers.#.self_attn.attention_weights",
  "classes": {
   "Mask2FormerModel": {}}})
 ARCHITECTURE("maskformer", {
@@ -4099,6 +4144,7 @@ ARCHITECTURE("maskformer", {
   "transformer_module.decoder.layers.#.fc1": "transformer_module.decoder.layers.#.mlp.fc1",
   "transformer_module.decoder.layers.#.fc2": "transformer_module.decoder.layers.#.mlp.fc2",
   "transformer_module.decoder.layers.#.self_attn.out_proj": "transformer_module.decoder.layers.#.self_attn.o_proj"},
+ "dense": "pixel_level_module.encoder.model.encoder.layers.#.blocks.#.attention.output.dense pixel_level_module.encoder.model.encoder.layers.#.blocks.#.attention.self.key pixel_level_module.encoder.model.encoder.layers.#.blocks.#.attention.self.query pixel_level_module.encoder.model.encoder.layers.#.blocks.#.attention.self.value pixel_level_module.encoder.model.encoder.layers.#.blocks.#.intermediate.dense pixel_level_module.encoder.model.encoder.layers.#.blocks.#.output.dense",
  "classes": {
   "MaskFormerModel": {}}})
 ARCHITECTURE("maskformer-swin", {
@@ -4198,12 +4244,14 @@ ARCHITECTURE("mimo_v2_flash", {
   "experts": "experts.#.down_proj experts.#.gate_proj experts.#.up_proj",
   "linear": "lm_head mlp.down_proj mlp.gate_proj mlp.up_proj self_attn.k_proj self_attn.o_proj self_attn.q_proj self_attn.v_proj",
   "router": "mlp.gate"},
+ "renames": {
+  "model.layers.#.self_attn.attention_sink_bias": "model.layers.#.self_attn.sinks"},
  "heads": "lm_head",
  "tied_to": "model.embed_tokens",
  "experts": "separate",
  "classes": {
   "MiMoV2FlashForCausalLM": {},
-  "MiMoV2FlashModel": {"heads": "", "tied_to": ""}}})
+  "MiMoV2FlashModel": {"renames": {"layers.#.self_attn.attention_sink_bias": "layers.#.self_attn.sinks"}, "heads": "", "tied_to": ""}}})
 ARCHITECTURE("minicpm3", {
  "prefix": "model",
  "kinds": {
@@ -4268,11 +4316,12 @@ ARCHITECTURE("minimax_m3_vl", {
  "renames": {
   "language_model.lm_head": "lm_head",
   "language_model.model.embed_tokens": "model.language_model.embed_tokens",
-  "language_model.model.layers.#.block_sparse_moe": "model.language_model.layers.#.mlp.gate",
+  "language_model.model.layers.#.block_sparse_moe.e_score_correction_bias": "model.language_model.layers.#.mlp.gate.e_score_correction_bias",
   "language_model.model.layers.#.block_sparse_moe.experts": "model.language_model.layers.#.mlp.experts",
   "language_model.model.layers.#.block_sparse_moe.gate": "model.language_model.layers.#.mlp.gate",
   "language_model.model.layers.#.block_sparse_moe.shared_experts": "model.language_model.layers.#.mlp.shared_experts",
   "language_model.model.layers.#.input_layernorm": "model.language_model.layers.#.input_layernorm",
+  "language_model.model.layers.#.mlp": "model.language_model.layers.#.mlp",
   "language_model.model.layers.#.post_attention_layernorm": "model.language_model.layers.#.post_attention_layernorm",
   "language_model.model.layers.#.self_attn": "model.language_model.layers.#.self_attn",
   "language_model.model.norm": "model.language_model.norm",
@@ -4281,6 +4330,7 @@ ARCHITECTURE("minimax_m3_vl", {
   "vision_tower.vision_model.encoder.layers.#.block_sparse_moe": "model.vision_tower.layers.#.mlp",
   "vision_tower.vision_model.encoder.layers.#.layer_norm1": "model.vision_tower.layers.#.layer_norm1",
   "vision_tower.vision_model.encoder.layers.#.layer_norm2": "model.vision_tower.layers.#.layer_norm2",
+  "vision_tower.vision_model.encoder.layers.#.mlp": "model.vision_tower.layers.#.mlp",
   "vision_tower.vision_model.encoder.layers.#.self_attn": "model.vision_tower.layers.#.self_attn",
   "vision_tower.vision_model.pre_layrnorm": "model.vision_tower.pre_layrnorm"},
  "heads": "lm_head",
@@ -4289,7 +4339,7 @@ ARCHITECTURE("minimax_m3_vl", {
  "dense": "model.language_model.layers.#.mlp.shared_experts.gate_up_proj",
  "classes": {
   "MiniMaxM3SparseForConditionalGeneration": {},
-  "MiniMaxM3VLModel": {"renames": {"language_model.layers.#.block_sparse_moe": "language_model.layers.#.mlp.gate", "language_model.layers.#.block_sparse_moe.experts": "language_model.layers.#.mlp.experts", "language_model.layers.#.block_sparse_moe.gate": "language_model.layers.#.mlp.gate", "language_model.layers.#.block_sparse_moe.shared_experts": "language_model.layers.#.mlp.shared_experts", "vision_tower.layers.#.block_sparse_moe": "vision_tower.layers.#.mlp"}, "heads": "", "tied_to": "", "dense": "language_model.layers.#.mlp.shared_experts.gate_up_proj"}}})
+  "MiniMaxM3VLModel": {"renames": {"language_model.layers.#.block_sparse_moe.e_score_correction_bias": "language_model.layers.#.mlp.gate.e_score_correction_bias", "language_model.layers.#.block_sparse_moe.experts": "language_model.layers.#.mlp.experts", "language_model.layers.#.block_sparse_moe.gate": "language_model.layers.#.mlp.gate", "language_model.layers.#.block_sparse_moe.shared_experts": "language_model.layers.#.mlp.shared_experts", "vision_tower.layers.#.block_sparse_moe": "vision_tower.layers.#.mlp"}, "heads": "", "tied_to": "", "dense": "language_model.layers.#.mlp.shared_experts.gate_up_proj"}}})
 ARCHITECTURE("minimax_m3_vl_text", {
  "prefix": "model",
  "kinds": {
@@ -4435,21 +4485,27 @@ ARCHITECTURE("mm-grounding-dino", {
   "linear": "attention.k_proj attention.o_proj attention.q_proj attention.v_proj attn.out_text_proj attn.out_vision_proj attn.text_proj attn.values_text_proj attn.values_vision_proj attn.vision_proj bbox_embed.#.layers.# deformable_layer.fc1 deformable_layer.fc2 downsample.reduction enc_output encoder_attn.attention_weights encoder_attn.output_proj encoder_attn.sampling_offsets encoder_attn.value_proj encoder_attn_text.key encoder_attn_text.out_proj encoder_attn_text.query encoder_attn_text.value encoder_output_bbox_embed.layers.# intermediate.dense layers.#.fc1 layers.#.fc2 mlp.fc1 mlp.fc2 output.dense reference_points_head.layers.# self.key self.query self.value self_attn.attention_weights self_attn.key self_attn.out_proj self_attn.output_proj self_attn.query self_attn.sampling_offsets self_attn.value self_attn.value_proj text_enhancer_layer.fc1 text_enhancer_layer.fc2 text_projection"},
  "renames": {
   "model.backbone.conv_encoder.model.embeddings": "model.backbone.conv_encoder.model.swin.embeddings",
+  "model.backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.k_proj": "model.backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.k_proj",
+  "model.backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.o_proj": "model.backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.o_proj",
   "model.backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.output.dense": "model.backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.o_proj",
-  "model.backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.self": "model.backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.relative_position_bias",
+  "model.backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.q_proj": "model.backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.q_proj",
+  "model.backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.relative_position_bias": "model.backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.relative_position_bias",
   "model.backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.self.key": "model.backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.k_proj",
   "model.backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.self.query": "model.backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.q_proj",
+  "model.backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.self.relative_position_bias_table": "model.backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.relative_position_bias.relative_position_bias_table",
   "model.backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.self.value": "model.backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.v_proj",
+  "model.backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.v_proj": "model.backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.v_proj",
   "model.backbone.conv_encoder.model.encoder.layers.#.blocks.#.intermediate.dense": "model.backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.mlp.fc1",
   "model.backbone.conv_encoder.model.encoder.layers.#.blocks.#.layernorm_after": "model.backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.layernorm_after",
   "model.backbone.conv_encoder.model.encoder.layers.#.blocks.#.layernorm_before": "model.backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.layernorm_before",
+  "model.backbone.conv_encoder.model.encoder.layers.#.blocks.#.mlp": "model.backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.mlp",
   "model.backbone.conv_encoder.model.encoder.layers.#.blocks.#.output.dense": "model.backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.mlp.fc2",
   "model.backbone.conv_encoder.model.encoder.layers.#.downsample": "model.backbone.conv_encoder.model.swin.encoder.layers.#.downsample"},
- "dense": "bbox_embed.#.layers.# model.decoder.bbox_embed.#.layers.#",
+ "dense": "bbox_embed.#.layers.# model.decoder.bbox_embed.#.layers.# model.decoder.layers.#.encoder_attn.attention_weights model.encoder.layers.#.deformable_layer.self_attn.attention_weights",
  "explicit": true,
  "classes": {
   "MMGroundingDinoForObjectDetection": {},
-  "MMGroundingDinoModel": {"renames": {"backbone.conv_encoder.model.embeddings": "backbone.conv_encoder.model.swin.embeddings", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.output.dense": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.o_proj", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.self": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.relative_position_bias", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.self.key": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.k_proj", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.self.query": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.q_proj", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.self.value": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.v_proj", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.intermediate.dense": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.mlp.fc1", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.layernorm_after": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.layernorm_after", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.layernorm_before": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.layernorm_before", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.output.dense": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.mlp.fc2", "backbone.conv_encoder.model.encoder.layers.#.downsample": "backbone.conv_encoder.model.swin.encoder.layers.#.downsample"}, "dense": "", "explicit": false}}})
+  "MMGroundingDinoModel": {"renames": {"backbone.conv_encoder.model.embeddings": "backbone.conv_encoder.model.swin.embeddings", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.k_proj": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.k_proj", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.o_proj": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.o_proj", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.output.dense": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.o_proj", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.q_proj": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.q_proj", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.relative_position_bias": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.relative_position_bias", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.self.key": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.k_proj", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.self.query": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.q_proj", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.self.relative_position_bias_table": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.relative_position_bias.relative_position_bias_table", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.self.value": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.v_proj", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.attention.v_proj": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.attention.v_proj", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.intermediate.dense": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.mlp.fc1", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.layernorm_after": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.layernorm_after", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.layernorm_before": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.layernorm_before", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.mlp": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.mlp", "backbone.conv_encoder.model.encoder.layers.#.blocks.#.output.dense": "backbone.conv_encoder.model.swin.encoder.layers.#.blocks.#.mlp.fc2", "backbone.conv_encoder.model.encoder.layers.#.downsample": "backbone.conv_encoder.model.swin.encoder.layers.#.downsample"}, "dense": "decoder.layers.#.encoder_attn.attention_weights encoder.layers.#.deformable_layer.self_attn.attention_weights", "explicit": false}}})
 ARCHITECTURE("mobilebert", {
  "prefix": "mobilebert",
  "kinds": {
@@ -4859,17 +4915,24 @@ ARCHITECTURE("oneformer", {
   "other": "layers.#.self_attn.out_proj multihead_attn.out_proj"},
  "renames": {
   "pixel_level_module.encoder.embeddings": "pixel_level_module.encoder.swin.embeddings",
+  "pixel_level_module.encoder.encoder.layers.#.blocks.#.attention.k_proj": "pixel_level_module.encoder.swin.encoder.layers.#.blocks.#.attention.k_proj",
+  "pixel_level_module.encoder.encoder.layers.#.blocks.#.attention.o_proj": "pixel_level_module.encoder.swin.encoder.layers.#.blocks.#.attention.o_proj",
   "pixel_level_module.encoder.encoder.layers.#.blocks.#.attention.output.dense": "pixel_level_module.encoder.swin.encoder.layers.#.blocks.#.attention.o_proj",
-  "pixel_level_module.encoder.encoder.layers.#.blocks.#.attention.self": "pixel_level_module.encoder.swin.encoder.layers.#.blocks.#.attention.relative_position_bias",
+  "pixel_level_module.encoder.encoder.layers.#.blocks.#.attention.q_proj": "pixel_level_module.encoder.swin.encoder.layers.#.blocks.#.attention.q_proj",
+  "pixel_level_module.encoder.encoder.layers.#.blocks.#.attention.relative_position_bias": "pixel_level_module.encoder.swin.encoder.layers.#.blocks.#.attention.relative_position_bias",
   "pixel_level_module.encoder.encoder.layers.#.blocks.#.attention.self.key": "pixel_level_module.encoder.swin.encoder.layers.#.blocks.#.attention.k_proj",
   "pixel_level_module.encoder.encoder.layers.#.blocks.#.attention.self.query": "pixel_level_module.encoder.swin.encoder.layers.#.blocks.#.attention.q_proj",
+  "pixel_level_module.encoder.encoder.layers.#.blocks.#.attention.self.relative_position_bias_table": "pixel_level_module.encoder.swin.encoder.layers.#.blocks.#.attention.relative_position_bias.relative_position_bias_table",
   "pixel_level_module.encoder.encoder.layers.#.blocks.#.attention.self.value": "pixel_level_module.encoder.swin.encoder.layers.#.blocks.#.attention.v_proj",
+  "pixel_level_module.encoder.encoder.layers.#.blocks.#.attention.v_proj": "pixel_level_module.encoder.swin.encoder.layers.#.blocks.#.attention.v_proj",
   "pixel_level_module.encoder.encoder.layers.#.blocks.#.intermediate.dense": "pixel_level_module.encoder.swin.encoder.layers.#.blocks.#.mlp.fc1",
   "pixel_level_module.encoder.encoder.layers.#.blocks.#.layernorm_after": "pixel_level_module.encoder.swin.encoder.layers.#.blocks.#.layernorm_after",
   "pixel_level_module.encoder.encoder.layers.#.blocks.#.layernorm_before": "pixel_level_module.encoder.swin.encoder.layers.#.blocks.#.layernorm_before",
+  "pixel_level_module.encoder.encoder.layers.#.blocks.#.mlp": "pixel_level_module.encoder.swin.encoder.layers.#.blocks.#.mlp",
   "pixel_level_module.encoder.encoder.layers.#.blocks.#.output.dense": "pixel_level_module.encoder.swin.encoder.layers.#.blocks.#.mlp.fc2",
   "pixel_level_module.encoder.encoder.layers.#.downsample": "pixel_level_module.encoder.swin.encoder.layers.#.downsample"},
  "last": "task_encoder.task_mlp.layers.#.#",
+ "dense": "pixel_level_module.decoder.encoder.layers.#.self_attn.attention_weights",
  "classes": {
   "OneFormerModel": {}}})
 ARCHITECTURE("openai-gpt", {
@@ -5226,7 +5289,8 @@ ARCHITECTURE("pixio", {
   "encoder.encoder.layer.#.norm1": "pixio.layers.#.layernorm_before",
   "encoder.encoder.layer.#.norm2": "pixio.layers.#.layernorm_after",
   "encoder.encoder.layer.#.output.dense": "pixio.layers.#.mlp.fc2",
-  "encoder.layernorm": "layernorm"},
+  "encoder.layernorm": "layernorm",
+  "encoder.layers": "pixio.layers"},
  "classes": {
   "PixioBackbone": {},
   "PixioModel": {"renames": {"encoder.layer.#.attention.attention.key": "layers.#.attention.k_proj", "encoder.layer.#.attention.attention.query": "layers.#.attention.q_proj", "encoder.layer.#.attention.attention.value": "layers.#.attention.v_proj", "encoder.layer.#.attention.output.dense": "layers.#.attention.o_proj", "encoder.layer.#.intermediate.dense": "layers.#.mlp.fc1", "encoder.layer.#.norm1": "layers.#.layernorm_before", "encoder.layer.#.norm2": "layers.#.layernorm_after", "encoder.layer.#.output.dense": "layers.#.mlp.fc2"}}}})
@@ -5294,9 +5358,10 @@ ARCHITECTURE("pp_doclayout_v2", {
   "model.encoder.encoder.#.layers.#.self_attn.v_proj": "model.encoder.aifi.#.layers.#.self_attn.v_proj",
   "model.encoder.encoder.#.layers.#.self_attn_layer_norm": "model.encoder.aifi.#.layers.#.self_attn_layer_norm"},
  "last": "reading_order.relative_head.dense",
+ "dense": "model.decoder.layers.#.encoder_attn.attention_weights",
  "classes": {
   "PPDocLayoutV2ForObjectDetection": {},
-  "PPDocLayoutV2Model": {"renames": {"decoder.layers.#.fc1": "decoder.layers.#.mlp.fc1", "decoder.layers.#.fc2": "decoder.layers.#.mlp.fc2", "decoder.layers.#.self_attn.out_proj": "decoder.layers.#.self_attn.o_proj", "encoder.encoder.#.layers.#.fc1": "encoder.aifi.#.layers.#.mlp.fc1", "encoder.encoder.#.layers.#.fc2": "encoder.aifi.#.layers.#.mlp.fc2", "encoder.encoder.#.layers.#.final_layer_norm": "encoder.aifi.#.layers.#.final_layer_norm", "encoder.encoder.#.layers.#.self_attn.k_proj": "encoder.aifi.#.layers.#.self_attn.k_proj", "encoder.encoder.#.layers.#.self_attn.out_proj": "encoder.aifi.#.layers.#.self_attn.o_proj", "encoder.encoder.#.layers.#.self_attn.q_proj": "encoder.aifi.#.layers.#.self_attn.q_proj", "encoder.encoder.#.layers.#.self_attn.v_proj": "encoder.aifi.#.layers.#.self_attn.v_proj", "encoder.encoder.#.layers.#.self_attn_layer_norm": "encoder.aifi.#.layers.#.self_attn_layer_norm"}, "last": "decoder.query_pos_head.layers.#"}}})
+  "PPDocLayoutV2Model": {"renames": {"decoder.layers.#.fc1": "decoder.layers.#.mlp.fc1", "decoder.layers.#.fc2": "decoder.layers.#.mlp.fc2", "decoder.layers.#.self_attn.out_proj": "decoder.layers.#.self_attn.o_proj", "encoder.encoder.#.layers.#.fc1": "encoder.aifi.#.layers.#.mlp.fc1", "encoder.encoder.#.layers.#.fc2": "encoder.aifi.#.layers.#.mlp.fc2", "encoder.encoder.#.layers.#.final_layer_norm": "encoder.aifi.#.layers.#.final_layer_norm", "encoder.encoder.#.layers.#.self_attn.k_proj": "encoder.aifi.#.layers.#.self_attn.k_proj", "encoder.encoder.#.layers.#.self_attn.out_proj": "encoder.aifi.#.layers.#.self_attn.o_proj", "encoder.encoder.#.layers.#.self_attn.q_proj": "encoder.aifi.#.layers.#.self_attn.q_proj", "encoder.encoder.#.layers.#.self_attn.v_proj": "encoder.aifi.#.layers.#.self_attn.v_proj", "encoder.encoder.#.layers.#.self_attn_layer_norm": "encoder.aifi.#.layers.#.self_attn_layer_norm"}, "last": "decoder.query_pos_head.layers.#", "dense": "decoder.layers.#.encoder_attn.attention_weights"}}})
 ARCHITECTURE("pp_doclayout_v3", {
  "prefix": "pp_doclayout_v3",
  "kinds": {
@@ -5315,10 +5380,10 @@ ARCHITECTURE("pp_doclayout_v3", {
   "model.encoder.encoder.#.layers.#.self_attn.v_proj": "model.encoder.aifi.#.layers.#.self_attn.v_proj",
   "model.encoder.encoder.#.layers.#.self_attn_layer_norm": "model.encoder.aifi.#.layers.#.self_attn_layer_norm"},
  "last": "model.mask_query_head.layers.#",
- "dense": "model.decoder.bbox_embed.layers.# model.decoder.class_embed model.enc_bbox_head.layers.# model.enc_score_head",
+ "dense": "model.decoder.bbox_embed.layers.# model.decoder.class_embed model.decoder.layers.#.encoder_attn.attention_weights model.enc_bbox_head.layers.# model.enc_score_head",
  "classes": {
   "PPDocLayoutV3ForObjectDetection": {},
-  "PPDocLayoutV3Model": {"renames": {"decoder.layers.#.fc1": "decoder.layers.#.mlp.fc1", "decoder.layers.#.fc2": "decoder.layers.#.mlp.fc2", "decoder.layers.#.self_attn.out_proj": "decoder.layers.#.self_attn.o_proj", "encoder.encoder.#.layers.#.fc1": "encoder.aifi.#.layers.#.mlp.fc1", "encoder.encoder.#.layers.#.fc2": "encoder.aifi.#.layers.#.mlp.fc2", "encoder.encoder.#.layers.#.final_layer_norm": "encoder.aifi.#.layers.#.final_layer_norm", "encoder.encoder.#.layers.#.self_attn.k_proj": "encoder.aifi.#.layers.#.self_attn.k_proj", "encoder.encoder.#.layers.#.self_attn.out_proj": "encoder.aifi.#.layers.#.self_attn.o_proj", "encoder.encoder.#.layers.#.self_attn.q_proj": "encoder.aifi.#.layers.#.self_attn.q_proj", "encoder.encoder.#.layers.#.self_attn.v_proj": "encoder.aifi.#.layers.#.self_attn.v_proj", "encoder.encoder.#.layers.#.self_attn_layer_norm": "encoder.aifi.#.layers.#.self_attn_layer_norm"}, "last": "mask_query_head.layers.#", "dense": "decoder.bbox_embed.layers.# decoder.class_embed enc_bbox_head.layers.# enc_score_head", "explicit": true}}})
+  "PPDocLayoutV3Model": {"renames": {"decoder.layers.#.fc1": "decoder.layers.#.mlp.fc1", "decoder.layers.#.fc2": "decoder.layers.#.mlp.fc2", "decoder.layers.#.self_attn.out_proj": "decoder.layers.#.self_attn.o_proj", "encoder.encoder.#.layers.#.fc1": "encoder.aifi.#.layers.#.mlp.fc1", "encoder.encoder.#.layers.#.fc2": "encoder.aifi.#.layers.#.mlp.fc2", "encoder.encoder.#.layers.#.final_layer_norm": "encoder.aifi.#.layers.#.final_layer_norm", "encoder.encoder.#.layers.#.self_attn.k_proj": "encoder.aifi.#.layers.#.self_attn.k_proj", "encoder.encoder.#.layers.#.self_attn.out_proj": "encoder.aifi.#.layers.#.self_attn.o_proj", "encoder.encoder.#.layers.#.self_attn.q_proj": "encoder.aifi.#.layers.#.self_attn.q_proj", "encoder.encoder.#.layers.#.self_attn.v_proj": "encoder.aifi.#.layers.#.self_attn.v_proj", "encoder.encoder.#.layers.#.self_attn_layer_norm": "encoder.aifi.#.layers.#.self_attn_layer_norm"}, "last": "mask_query_head.layers.#", "dense": "decoder.bbox_embed.layers.# decoder.class_embed decoder.layers.#.encoder_attn.attention_weights enc_bbox_head.layers.# enc_score_head", "explicit": true}}})
 ARCHITECTURE("pp_formulanet", {
  "prefix": "model",
  "kinds": {
@@ -5408,22 +5473,30 @@ ARCHITECTURE("qianfan_ocr", {
   "language_model.lm_head": "lm_head",
   "language_model.model.embed_tokens": "model.language_model.embed_tokens",
   "language_model.model.encoder": "model.language_model",
+  "language_model.model.layers": "model.language_model.layers",
   "language_model.model.norm": "model.language_model.norm",
   "mlp1.0": "model.multi_modal_projector.layer_norm",
   "mlp1.1": "model.multi_modal_projector.linear_1",
   "mlp1.3": "model.multi_modal_projector.linear_2",
+  "vision_model.embeddings.class_embedding": "model.vision_tower.embeddings.cls_token",
+  "vision_model.embeddings.cls_token": "model.vision_tower.embeddings.cls_token",
   "vision_model.embeddings.patch_embedding": "model.vision_tower.embeddings.patch_embeddings.projection",
+  "vision_model.embeddings.patch_embeddings": "model.vision_tower.embeddings.patch_embeddings",
+  "vision_model.embeddings.position_embedding": "model.vision_tower.embeddings.position_embeddings",
   "vision_model.encoder.layers.#.attn.proj": "model.vision_tower.layers.#.attention.projection_layer",
   "vision_model.encoder.layers.#.attn.qkv": "model.vision_tower.layers.#.attn.qkv",
+  "vision_model.encoder.layers.#.ls1": "model.vision_tower.layers.#.lambda_1",
+  "vision_model.encoder.layers.#.ls2": "model.vision_tower.layers.#.lambda_2",
   "vision_model.encoder.layers.#.mlp": "model.vision_tower.layers.#.mlp",
   "vision_model.encoder.layers.#.norm1": "model.vision_tower.layers.#.layernorm_before",
-  "vision_model.encoder.layers.#.norm2": "model.vision_tower.layers.#.layernorm_after"},
+  "vision_model.encoder.layers.#.norm2": "model.vision_tower.layers.#.layernorm_after",
+  "vision_model.layers": "model.vision_tower.layers"},
  "heads": "lm_head",
  "tied_to": "model.language_model.embed_tokens",
  "dense": "model.vision_tower.layers.#.attention.k_proj model.vision_tower.layers.#.attention.q_proj model.vision_tower.layers.#.attention.v_proj",
  "classes": {
   "QianfanOCRForConditionalGeneration": {},
-  "QianfanOCRModel": {"renames": {"language_model.encoder": "language_model", "vision_tower.embeddings.patch_embedding": "vision_tower.embeddings.patch_embeddings.projection", "vision_tower.encoder.layers.#.attn.proj": "vision_tower.layers.#.attention.projection_layer", "vision_tower.encoder.layers.#.attn.qkv": "vision_tower.layers.#.attn.qkv", "vision_tower.encoder.layers.#.mlp": "vision_tower.layers.#.mlp", "vision_tower.encoder.layers.#.norm1": "vision_tower.layers.#.layernorm_before", "vision_tower.encoder.layers.#.norm2": "vision_tower.layers.#.layernorm_after"}, "heads": "", "tied_to": "", "dense": "vision_tower.layers.#.attention.k_proj vision_tower.layers.#.attention.q_proj vision_tower.layers.#.attention.v_proj"}}})
+  "QianfanOCRModel": {"renames": {"language_model.encoder": "language_model", "vision_tower.embeddings.class_embedding": "vision_tower.embeddings.cls_token", "vision_tower.embeddings.patch_embedding": "vision_tower.embeddings.patch_embeddings.projection", "vision_tower.embeddings.position_embedding": "vision_tower.embeddings.position_embeddings", "vision_tower.encoder.layers.#.attn.proj": "vision_tower.layers.#.attention.projection_layer", "vision_tower.encoder.layers.#.attn.qkv": "vision_tower.layers.#.attn.qkv", "vision_tower.encoder.layers.#.ls1": "vision_tower.layers.#.lambda_1", "vision_tower.encoder.layers.#.ls2": "vision_tower.layers.#.lambda_2", "vision_tower.encoder.layers.#.mlp": "vision_tower.layers.#.mlp", "vision_tower.encoder.layers.#.norm1": "vision_tower.layers.#.layernorm_before", "vision_tower.encoder.layers.#.norm2": "vision_tower.layers.#.layernorm_after"}, "heads": "", "tied_to": "", "dense": "vision_tower.layers.#.attention.k_proj vision_tower.layers.#.attention.q_proj vision_tower.layers.#.attention.v_proj"}}})
 ARCHITECTURE("qianfan_ocr_vision", {
  "prefix": "vision_model",
  "kinds": {
@@ -5786,9 +5859,10 @@ ARCHITECTURE("qwen4_exp", {
  "heads": "lm_head",
  "tied_to": "model.language_model.embed_tokens",
  "experts": "separate",
+ "dense": "model.language_model.hyper_connection_mixer.input_mix_weight_down model.language_model.hyper_connection_mixer.input_mix_weight_up model.language_model.layers.#.attn_hyper_connection.block_inject_weight model.language_model.layers.#.attn_hyper_connection.input_mix_weight_down model.language_model.layers.#.attn_hyper_connection.input_mix_weight_up model.language_model.layers.#.mlp_hyper_connection.block_inject_weight model.language_model.layers.#.mlp_hyper_connection.input_mix_weight_down model.language_model.layers.#.mlp_hyper_connection.input_mix_weight_up",
  "classes": {
   "Qwen4ExpForConditionalGeneration": {},
-  "Qwen4ExpModel": {"heads": "", "tied_to": "", "last": "language_model.hyper_connection_mixer.input_mix_weight_up"}}})
+  "Qwen4ExpModel": {"heads": "", "tied_to": "", "last": "language_model.hyper_connection_mixer.input_mix_weight_up", "dense": "language_model.hyper_connection_mixer.input_mix_weight_down language_model.layers.#.attn_hyper_connection.block_inject_weight language_model.layers.#.attn_hyper_connection.input_mix_weight_down language_model.layers.#.attn_hyper_connection.input_mix_weight_up language_model.layers.#.mlp_hyper_connection.block_inject_weight language_model.layers.#.mlp_hyper_connection.input_mix_weight_down language_model.layers.#.mlp_hyper_connection.input_mix_weight_up"}}})
 ARCHITECTURE("qwen4_exp_text", {
  "prefix": "model",
  "kinds": {
@@ -5801,9 +5875,10 @@ ARCHITECTURE("qwen4_exp_text", {
  "heads": "lm_head",
  "tied_to": "model.embed_tokens",
  "experts": "separate",
+ "dense": "model.hyper_connection_mixer.input_mix_weight_down model.hyper_connection_mixer.input_mix_weight_up model.layers.#.attn_hyper_connection.block_inject_weight model.layers.#.attn_hyper_connection.input_mix_weight_down model.layers.#.attn_hyper_connection.input_mix_weight_up model.layers.#.mlp_hyper_connection.block_inject_weight model.layers.#.mlp_hyper_connection.input_mix_weight_down model.layers.#.mlp_hyper_connection.input_mix_weight_up",
  "classes": {
   "Qwen4ExpForCausalLM": {},
-  "Qwen4ExpTextModel": {"renames": {}, "heads": "", "tied_to": "", "last": "hyper_connection_mixer.input_mix_weight_up"}}})
+  "Qwen4ExpTextModel": {"renames": {}, "heads": "", "tied_to": "", "last": "hyper_connection_mixer.input_mix_weight_up", "dense": "hyper_connection_mixer.input_mix_weight_down layers.#.attn_hyper_connection.block_inject_weight layers.#.attn_hyper_connection.input_mix_weight_down layers.#.attn_hyper_connection.input_mix_weight_up layers.#.mlp_hyper_connection.block_inject_weight layers.#.mlp_hyper_connection.input_mix_weight_down layers.#.mlp_hyper_connection.input_mix_weight_up"}}})
 ARCHITECTURE("qwen4_exp_vision", {
  "prefix": "model",
  "kinds": {
@@ -5826,7 +5901,10 @@ ARCHITECTURE("radio", {
   "radio_model.model.blocks.#.mlp": "encoder.layer.#.mlp",
   "radio_model.model.blocks.#.norm1": "encoder.layer.#.norm1",
   "radio_model.model.blocks.#.norm2": "encoder.layer.#.norm2",
-  "radio_model.model.patch_generator.embedder": "embeddings.patch_projection"},
+  "radio_model.model.patch_generator.cls_token.token": "embeddings.cls_register_token",
+  "radio_model.model.patch_generator.embedder": "embeddings.patch_projection",
+  "radio_model.model.patch_generator.pos_embed": "embeddings.position_embedding",
+  "radio_model.summary_idxs": "summary_idxs"},
  "dense": "encoder.layer.#.attention.attention.key encoder.layer.#.attention.attention.query encoder.layer.#.attention.attention.value",
  "classes": {
   "RadioModel": {}}})
@@ -5898,7 +5976,13 @@ ARCHITECTURE("rf_detr", {
   "backbone.0.projector.stages.0.0.m.1.cv2.conv": "model.model.backbone.projector.projector_layer.bottlenecks.1.conv2.conv",
   "backbone.0.projector.stages.0.0.m.2.cv1.bn": "model.model.backbone.projector.projector_layer.bottlenecks.2.conv1.norm",
   "backbone.0.projector.stages.0.0.m.2.cv2.bn": "model.model.backbone.projector.projector_layer.bottlenecks.2.conv2.norm",
+  "backbone.backbone": "model.model.backbone.backbone",
+  "backbone.projector": "model.model.backbone.projector",
+  "decoder": "model.model.decoder",
+  "enc_out_bbox_embed": "model.model.enc_out_bbox_embed",
+  "enc_out_class_embed": "model.model.enc_out_class_embed",
   "query_feat": "model.model.query_feat",
+  "reference_point_embed": "model.model.reference_point_embed",
   "refpoint_embed": "model.model.reference_point_embed",
   "segmentation_head.blocks.#.dwconv": "blocks.#.depthwise_conv",
   "segmentation_head.blocks.#.norm": "blocks.#.layernorm",
@@ -5922,11 +6006,11 @@ ARCHITECTURE("rf_detr", {
   "transformer.enc_output": "model.model.enc_output",
   "transformer.enc_output_norm": "model.model.enc_output_norm"},
  "last": "query_features_proj",
- "dense": "model.model.decoder.layers.#.self_attn.k_proj model.model.decoder.layers.#.self_attn.q_proj model.model.decoder.layers.#.self_attn.v_proj",
+ "dense": "model.model.decoder.layers.#.cross_attn.attention_weights model.model.decoder.layers.#.self_attn.k_proj model.model.decoder.layers.#.self_attn.q_proj model.model.decoder.layers.#.self_attn.v_proj",
  "classes": {
   "RfDetrForInstanceSegmentation": {},
-  "RfDetrForObjectDetection": {"renames": {"backbone.#.encoder.encoder": "model.backbone.backbone", "backbone.#.projector.stages.#.#.cv1.bn": "model.backbone.projector.projector_layer.conv1.norm", "backbone.#.projector.stages.#.#.cv1.conv": "model.backbone.projector.projector_layer.conv1.conv", "backbone.#.projector.stages.#.#.cv2.bn": "model.backbone.projector.projector_layer.conv2.norm", "backbone.#.projector.stages.#.#.cv2.conv": "model.backbone.projector.projector_layer.conv2.conv", "backbone.#.projector.stages.#.#.m.0.cv1.bn": "model.backbone.projector.projector_layer.bottlenecks.#.conv1.norm", "backbone.#.projector.stages.#.#.m.0.cv1.conv": "model.backbone.projector.projector_layer.bottlenecks.#.conv1.conv", "backbone.#.projector.stages.#.#.m.0.cv2.bn": "model.backbone.projector.projector_layer.bottlenecks.#.conv2.norm", "backbone.#.projector.stages.#.#.m.0.cv2.conv": "model.backbone.projector.projector_layer.bottlenecks.#.conv2.conv", "backbone.#.projector.stages.#.1": "model.backbone.projector.layer_norm", "backbone.0.projector.stages.0.0.m.1.cv1.bn": "model.backbone.projector.projector_layer.bottlenecks.1.conv1.norm", "backbone.0.projector.stages.0.0.m.1.cv1.conv": "model.backbone.projector.projector_layer.bottlenecks.1.conv1.conv", "backbone.0.projector.stages.0.0.m.1.cv2.bn": "model.backbone.projector.projector_layer.bottlenecks.1.conv2.norm", "backbone.0.projector.stages.0.0.m.1.cv2.conv": "model.backbone.projector.projector_layer.bottlenecks.1.conv2.conv", "backbone.0.projector.stages.0.0.m.2.cv1.bn": "model.backbone.projector.projector_layer.bottlenecks.2.conv1.norm", "backbone.0.projector.stages.0.0.m.2.cv2.bn": "model.backbone.projector.projector_layer.bottlenecks.2.conv2.norm", "refpoint_embed": "model.reference_point_embed", "transformer.decoder.layers.#.cross_attn": "model.decoder.layers.#.cross_attn", "transformer.decoder.layers.#.linear1": "model.decoder.layers.#.mlp.fc1", "transformer.decoder.layers.#.linear2": "model.decoder.layers.#.mlp.fc2", "transformer.decoder.layers.#.norm1": "model.decoder.layers.#.self_attn_layer_norm", "transformer.decoder.layers.#.norm2": "model.decoder.layers.#.cross_attn_layer_norm", "transformer.decoder.layers.#.norm3": "model.decoder.layers.#.layer_norm", "transformer.decoder.layers.#.self_attn.out_proj": "model.decoder.layers.#.self_attn.o_proj", "transformer.decoder.norm": "model.decoder.layernorm", "transformer.decoder.ref_point_head": "model.decoder.ref_point_head", "transformer.enc_out_bbox_embed": "model.enc_out_bbox_embed", "transformer.enc_out_class_embed": "model.enc_out_class_embed", "transformer.enc_output": "model.enc_output", "transformer.enc_output_norm": "model.enc_output_norm"}, "last": "bbox_embed.layers.#", "dense": "model.decoder.layers.#.self_attn.k_proj model.decoder.layers.#.self_attn.q_proj model.decoder.layers.#.self_attn.v_proj"},
-  "RfDetrModel": {"renames": {"backbone.#.encoder.encoder": "backbone.backbone", "backbone.#.projector.stages.#.#.cv1.bn": "backbone.projector.projector_layer.conv1.norm", "backbone.#.projector.stages.#.#.cv1.conv": "backbone.projector.projector_layer.conv1.conv", "backbone.#.projector.stages.#.#.cv2.bn": "backbone.projector.projector_layer.conv2.norm", "backbone.#.projector.stages.#.#.cv2.conv": "backbone.projector.projector_layer.conv2.conv", "backbone.#.projector.stages.#.#.m.0.cv1.bn": "backbone.projector.projector_layer.bottlenecks.#.conv1.norm", "backbone.#.projector.stages.#.#.m.0.cv1.conv": "backbone.projector.projector_layer.bottlenecks.#.conv1.conv", "backbone.#.projector.stages.#.#.m.0.cv2.bn": "backbone.projector.projector_layer.bottlenecks.#.conv2.norm", "backbone.#.projector.stages.#.#.m.0.cv2.conv": "backbone.projector.projector_layer.bottlenecks.#.conv2.conv", "backbone.#.projector.stages.#.1": "backbone.projector.layer_norm", "backbone.0.projector.stages.0.0.m.1.cv1.bn": "backbone.projector.projector_layer.bottlenecks.1.conv1.norm", "backbone.0.projector.stages.0.0.m.1.cv1.conv": "backbone.projector.projector_layer.bottlenecks.1.conv1.conv", "backbone.0.projector.stages.0.0.m.1.cv2.bn": "backbone.projector.projector_layer.bottlenecks.1.conv2.norm", "backbone.0.projector.stages.0.0.m.1.cv2.conv": "backbone.projector.projector_layer.bottlenecks.1.conv2.conv", "backbone.0.projector.stages.0.0.m.2.cv1.bn": "backbone.projector.projector_layer.bottlenecks.2.conv1.norm", "backbone.0.projector.stages.0.0.m.2.cv2.bn": "backbone.projector.projector_layer.bottlenecks.2.conv2.norm", "refpoint_embed": "reference_point_embed", "transformer.decoder.layers.#.cross_attn": "decoder.layers.#.cross_attn", "transformer.decoder.layers.#.linear1": "decoder.layers.#.mlp.fc1", "transformer.decoder.layers.#.linear2": "decoder.layers.#.mlp.fc2", "transformer.decoder.layers.#.norm1": "decoder.layers.#.self_attn_layer_norm", "transformer.decoder.layers.#.norm2": "decoder.layers.#.cross_attn_layer_norm", "transformer.decoder.layers.#.norm3": "decoder.layers.#.layer_norm", "transformer.decoder.layers.#.self_attn.out_proj": "decoder.layers.#.self_attn.o_proj", "transformer.decoder.norm": "decoder.layernorm", "transformer.decoder.ref_point_head": "decoder.ref_point_head", "transformer.enc_out_bbox_embed": "enc_out_bbox_embed", "transformer.enc_out_class_embed": "enc_out_class_embed", "transformer.enc_output": "enc_output", "transformer.enc_output_norm": "enc_output_norm"}, "last": "enc_out_class_embed.#", "dense": "decoder.layers.#.self_attn.k_proj decoder.layers.#.self_attn.q_proj decoder.layers.#.self_attn.v_proj"}}})
+  "RfDetrForObjectDetection": {"renames": {"backbone.#.encoder.encoder": "model.backbone.backbone", "backbone.#.projector.stages.#.#.cv1.bn": "model.backbone.projector.projector_layer.conv1.norm", "backbone.#.projector.stages.#.#.cv1.conv": "model.backbone.projector.projector_layer.conv1.conv", "backbone.#.projector.stages.#.#.cv2.bn": "model.backbone.projector.projector_layer.conv2.norm", "backbone.#.projector.stages.#.#.cv2.conv": "model.backbone.projector.projector_layer.conv2.conv", "backbone.#.projector.stages.#.#.m.0.cv1.bn": "model.backbone.projector.projector_layer.bottlenecks.#.conv1.norm", "backbone.#.projector.stages.#.#.m.0.cv1.conv": "model.backbone.projector.projector_layer.bottlenecks.#.conv1.conv", "backbone.#.projector.stages.#.#.m.0.cv2.bn": "model.backbone.projector.projector_layer.bottlenecks.#.conv2.norm", "backbone.#.projector.stages.#.#.m.0.cv2.conv": "model.backbone.projector.projector_layer.bottlenecks.#.conv2.conv", "backbone.#.projector.stages.#.1": "model.backbone.projector.layer_norm", "backbone.0.projector.stages.0.0.m.1.cv1.bn": "model.backbone.projector.projector_layer.bottlenecks.1.conv1.norm", "backbone.0.projector.stages.0.0.m.1.cv1.conv": "model.backbone.projector.projector_layer.bottlenecks.1.conv1.conv", "backbone.0.projector.stages.0.0.m.1.cv2.bn": "model.backbone.projector.projector_layer.bottlenecks.1.conv2.norm", "backbone.0.projector.stages.0.0.m.1.cv2.conv": "model.backbone.projector.projector_layer.bottlenecks.1.conv2.conv", "backbone.0.projector.stages.0.0.m.2.cv1.bn": "model.backbone.projector.projector_layer.bottlenecks.2.conv1.norm", "backbone.0.projector.stages.0.0.m.2.cv2.bn": "model.backbone.projector.projector_layer.bottlenecks.2.conv2.norm", "refpoint_embed": "model.reference_point_embed", "transformer.decoder.layers.#.cross_attn": "model.decoder.layers.#.cross_attn", "transformer.decoder.layers.#.linear1": "model.decoder.layers.#.mlp.fc1", "transformer.decoder.layers.#.linear2": "model.decoder.layers.#.mlp.fc2", "transformer.decoder.layers.#.norm1": "model.decoder.layers.#.self_attn_layer_norm", "transformer.decoder.layers.#.norm2": "model.decoder.layers.#.cross_attn_layer_norm", "transformer.decoder.layers.#.norm3": "model.decoder.layers.#.layer_norm", "transformer.decoder.layers.#.self_attn.out_proj": "model.decoder.layers.#.self_attn.o_proj", "transformer.decoder.norm": "model.decoder.layernorm", "transformer.decoder.ref_point_head": "model.decoder.ref_point_head", "transformer.enc_out_bbox_embed": "model.enc_out_bbox_embed", "transformer.enc_out_class_embed": "model.enc_out_class_embed", "transformer.enc_output": "model.enc_output", "transformer.enc_output_norm": "model.enc_output_norm"}, "last": "bbox_embed.layers.#", "dense": "model.decoder.layers.#.cross_attn.attention_weights model.decoder.layers.#.self_attn.k_proj model.decoder.layers.#.self_attn.q_proj model.decoder.layers.#.self_attn.v_proj"},
+  "RfDetrModel": {"renames": {"backbone.#.encoder.encoder": "backbone.backbone", "backbone.#.projector.stages.#.#.cv1.bn": "backbone.projector.projector_layer.conv1.norm", "backbone.#.projector.stages.#.#.cv1.conv": "backbone.projector.projector_layer.conv1.conv", "backbone.#.projector.stages.#.#.cv2.bn": "backbone.projector.projector_layer.conv2.norm", "backbone.#.projector.stages.#.#.cv2.conv": "backbone.projector.projector_layer.conv2.conv", "backbone.#.projector.stages.#.#.m.0.cv1.bn": "backbone.projector.projector_layer.bottlenecks.#.conv1.norm", "backbone.#.projector.stages.#.#.m.0.cv1.conv": "backbone.projector.projector_layer.bottlenecks.#.conv1.conv", "backbone.#.projector.stages.#.#.m.0.cv2.bn": "backbone.projector.projector_layer.bottlenecks.#.conv2.norm", "backbone.#.projector.stages.#.#.m.0.cv2.conv": "backbone.projector.projector_layer.bottlenecks.#.conv2.conv", "backbone.#.projector.stages.#.1": "backbone.projector.layer_norm", "backbone.0.projector.stages.0.0.m.1.cv1.bn": "backbone.projector.projector_layer.bottlenecks.1.conv1.norm", "backbone.0.projector.stages.0.0.m.1.cv1.conv": "backbone.projector.projector_layer.bottlenecks.1.conv1.conv", "backbone.0.projector.stages.0.0.m.1.cv2.bn": "backbone.projector.projector_layer.bottlenecks.1.conv2.norm", "backbone.0.projector.stages.0.0.m.1.cv2.conv": "backbone.projector.projector_layer.bottlenecks.1.conv2.conv", "backbone.0.projector.stages.0.0.m.2.cv1.bn": "backbone.projector.projector_layer.bottlenecks.2.conv1.norm", "backbone.0.projector.stages.0.0.m.2.cv2.bn": "backbone.projector.projector_layer.bottlenecks.2.conv2.norm", "refpoint_embed": "reference_point_embed", "transformer.decoder.layers.#.cross_attn": "decoder.layers.#.cross_attn", "transformer.decoder.layers.#.linear1": "decoder.layers.#.mlp.fc1", "transformer.decoder.layers.#.linear2": "decoder.layers.#.mlp.fc2", "transformer.decoder.layers.#.norm1": "decoder.layers.#.self_attn_layer_norm", "transformer.decoder.layers.#.norm2": "decoder.layers.#.cross_attn_layer_norm", "transformer.decoder.layers.#.norm3": "decoder.layers.#.layer_norm", "transformer.decoder.layers.#.self_attn.out_proj": "decoder.layers.#.self_attn.o_proj", "transformer.decoder.norm": "decoder.layernorm", "transformer.decoder.ref_point_head": "decoder.ref_point_head", "transformer.enc_out_bbox_embed": "enc_out_bbox_embed", "transformer.enc_out_class_embed": "enc_out_class_embed", "transformer.enc_output": "enc_output", "transformer.enc_output_norm": "enc_output_norm"}, "last": "enc_out_class_embed.#", "dense": "decoder.layers.#.cross_attn.attention_weights decoder.layers.#.self_attn.k_proj decoder.layers.#.self_attn.q_proj decoder.layers.#.self_attn.v_proj"}}})
 ARCHITECTURE("rf_detr_dinov2", {
  "prefix": "rf_detr_dinov2",
  "kinds": {
@@ -5998,9 +6082,10 @@ ARCHITECTURE("rt_detr", {
   "model.encoder.encoder.#.layers.#.self_attn.v_proj": "model.encoder.aifi.#.layers.#.self_attn.v_proj",
   "model.encoder.encoder.#.layers.#.self_attn_layer_norm": "model.encoder.aifi.#.layers.#.self_attn_layer_norm"},
  "last": "model.decoder.bbox_embed.#.layers.#",
+ "dense": "model.decoder.layers.#.encoder_attn.attention_weights",
  "classes": {
   "RTDetrForObjectDetection": {},
-  "RTDetrModel": {"renames": {"decoder.layers.#.fc1": "decoder.layers.#.mlp.fc1", "decoder.layers.#.fc2": "decoder.layers.#.mlp.fc2", "decoder.layers.#.self_attn.out_proj": "decoder.layers.#.self_attn.o_proj", "encoder.encoder.#.layers.#.fc1": "encoder.aifi.#.layers.#.mlp.fc1", "encoder.encoder.#.layers.#.fc2": "encoder.aifi.#.layers.#.mlp.fc2", "encoder.encoder.#.layers.#.final_layer_norm": "encoder.aifi.#.layers.#.final_layer_norm", "encoder.encoder.#.layers.#.self_attn.k_proj": "encoder.aifi.#.layers.#.self_attn.k_proj", "encoder.encoder.#.layers.#.self_attn.out_proj": "encoder.aifi.#.layers.#.self_attn.o_proj", "encoder.encoder.#.layers.#.self_attn.q_proj": "encoder.aifi.#.layers.#.self_attn.q_proj", "encoder.encoder.#.layers.#.self_attn.v_proj": "encoder.aifi.#.layers.#.self_attn.v_proj", "encoder.encoder.#.layers.#.self_attn_layer_norm": "encoder.aifi.#.layers.#.self_attn_layer_norm"}, "last": "decoder.query_pos_head.layers.#"}}})
+  "RTDetrModel": {"renames": {"decoder.layers.#.fc1": "decoder.layers.#.mlp.fc1", "decoder.layers.#.fc2": "decoder.layers.#.mlp.fc2", "decoder.layers.#.self_attn.out_proj": "decoder.layers.#.self_attn.o_proj", "encoder.encoder.#.layers.#.fc1": "encoder.aifi.#.layers.#.mlp.fc1", "encoder.encoder.#.layers.#.fc2": "encoder.aifi.#.layers.#.mlp.fc2", "encoder.encoder.#.layers.#.final_layer_norm": "encoder.aifi.#.layers.#.final_layer_norm", "encoder.encoder.#.layers.#.self_attn.k_proj": "encoder.aifi.#.layers.#.self_attn.k_proj", "encoder.encoder.#.layers.#.self_attn.out_proj": "encoder.aifi.#.layers.#.self_attn.o_proj", "encoder.encoder.#.layers.#.self_attn.q_proj": "encoder.aifi.#.layers.#.self_attn.q_proj", "encoder.encoder.#.layers.#.self_attn.v_proj": "encoder.aifi.#.layers.#.self_attn.v_proj", "encoder.encoder.#.layers.#.self_attn_layer_norm": "encoder.aifi.#.layers.#.self_attn_layer_norm"}, "last": "decoder.query_pos_head.layers.#", "dense": "decoder.layers.#.encoder_attn.attention_weights"}}})
 ARCHITECTURE("rt_detr_v2", {
  "prefix": "rt_detr_v2",
  "kinds": {
@@ -6018,11 +6103,11 @@ ARCHITECTURE("rt_detr_v2", {
   "model.encoder.encoder.#.layers.#.self_attn.q_proj": "model.encoder.aifi.#.layers.#.self_attn.q_proj",
   "model.encoder.encoder.#.layers.#.self_attn.v_proj": "model.encoder.aifi.#.layers.#.self_attn.v_proj",
   "model.encoder.encoder.#.layers.#.self_attn_layer_norm": "model.encoder.aifi.#.layers.#.self_attn_layer_norm"},
- "dense": "bbox_embed.#.layers.# class_embed.# model.decoder.bbox_embed.#.layers.# model.decoder.class_embed.#",
+ "dense": "bbox_embed.#.layers.# class_embed.# model.decoder.bbox_embed.#.layers.# model.decoder.class_embed.# model.decoder.layers.#.encoder_attn.attention_weights",
  "explicit": true,
  "classes": {
   "RTDetrV2ForObjectDetection": {},
-  "RTDetrV2Model": {"renames": {"decoder.layers.#.fc1": "decoder.layers.#.mlp.fc1", "decoder.layers.#.fc2": "decoder.layers.#.mlp.fc2", "decoder.layers.#.self_attn.out_proj": "decoder.layers.#.self_attn.o_proj", "encoder.encoder.#.layers.#.fc1": "encoder.aifi.#.layers.#.mlp.fc1", "encoder.encoder.#.layers.#.fc2": "encoder.aifi.#.layers.#.mlp.fc2", "encoder.encoder.#.layers.#.final_layer_norm": "encoder.aifi.#.layers.#.final_layer_norm", "encoder.encoder.#.layers.#.self_attn.k_proj": "encoder.aifi.#.layers.#.self_attn.k_proj", "encoder.encoder.#.layers.#.self_attn.out_proj": "encoder.aifi.#.layers.#.self_attn.o_proj", "encoder.encoder.#.layers.#.self_attn.q_proj": "encoder.aifi.#.layers.#.self_attn.q_proj", "encoder.encoder.#.layers.#.self_attn.v_proj": "encoder.aifi.#.layers.#.self_attn.v_proj", "encoder.encoder.#.layers.#.self_attn_layer_norm": "encoder.aifi.#.layers.#.self_attn_layer_norm"}, "last": "decoder.query_pos_head.layers.#", "dense": "", "explicit": false}}})
+  "RTDetrV2Model": {"renames": {"decoder.layers.#.fc1": "decoder.layers.#.mlp.fc1", "decoder.layers.#.fc2": "decoder.layers.#.mlp.fc2", "decoder.layers.#.self_attn.out_proj": "decoder.layers.#.self_attn.o_proj", "encoder.encoder.#.layers.#.fc1": "encoder.aifi.#.layers.#.mlp.fc1", "encoder.encoder.#.layers.#.fc2": "encoder.aifi.#.layers.#.mlp.fc2", "encoder.encoder.#.layers.#.final_layer_norm": "encoder.aifi.#.layers.#.final_layer_norm", "encoder.encoder.#.layers.#.self_attn.k_proj": "encoder.aifi.#.layers.#.self_attn.k_proj", "encoder.encoder.#.layers.#.self_attn.out_proj": "encoder.aifi.#.layers.#.self_attn.o_proj", "encoder.encoder.#.layers.#.self_attn.q_proj": "encoder.aifi.#.layers.#.self_attn.q_proj", "encoder.encoder.#.layers.#.self_attn.v_proj": "encoder.aifi.#.layers.#.self_attn.v_proj", "encoder.encoder.#.layers.#.self_attn_layer_norm": "encoder.aifi.#.layers.#.self_attn_layer_norm"}, "last": "decoder.query_pos_head.layers.#", "dense": "decoder.layers.#.encoder_attn.attention_weights", "explicit": false}}})
 ARCHITECTURE("rwkv", {
  "prefix": "rwkv",
  "kinds": {
@@ -6105,6 +6190,7 @@ ARCHITECTURE("sam3_tracker", {
  "renames": {
   "tracker_model.detector_model": "",
   "tracker_model.mask_decoder": "mask_decoder",
+  "tracker_model.no_memory_embedding": "no_memory_embedding",
   "tracker_model.prompt_encoder": "prompt_encoder",
   "tracker_model.shared_image_embedding": "shared_image_embedding",
   "tracker_model.tracker_neck": "vision_encoder.neck"},
@@ -6130,6 +6216,7 @@ ARCHITECTURE("sam3_video", {
  "renames": {
   "tracker_model.detector_model": "",
   "tracker_model.mask_decoder": "mask_decoder",
+  "tracker_model.no_memory_embedding": "no_memory_embedding",
   "tracker_model.prompt_encoder": "prompt_encoder",
   "tracker_model.shared_image_embedding": "shared_image_embedding",
   "tracker_model.tracker_neck": "vision_encoder.neck"},
@@ -6185,8 +6272,10 @@ ARCHITECTURE("sapiens2", {
   "blocks.#.ffn.w3": "model.layer.#.mlp.down_proj",
   "blocks.#.ln1": "model.layer.#.norm1",
   "blocks.#.ln2": "model.layer.#.norm2",
+  "cls_token": "embeddings.cls_token",
   "ln1": "norm",
-  "patch_embed.projection": "embeddings.patch_embeddings"},
+  "patch_embed.projection": "embeddings.patch_embeddings",
+  "storage_tokens": "embeddings.register_tokens"},
  "dense": "model.layer.#.mlp.gate_proj model.layer.#.mlp.up_proj",
  "classes": {
   "Sapiens2Backbone Sapiens2Model": {}}})
@@ -6476,11 +6565,19 @@ ARCHITECTURE("step3p5_vision", {
  "renames": {
   "conv1": "embeddings.patch_embedding",
   "ln_pre": "pre_layernorm",
+  "positional_embedding": "embeddings.position_embedding.weight",
   "transformer.resblocks.#.attn": "layers.#.self_attn",
+  "transformer.resblocks.#.lambda_#": "layers.#.lambda_#",
+  "transformer.resblocks.#.layernorm_after": "layers.#.layernorm_after",
+  "transformer.resblocks.#.layernorm_before": "layers.#.layernorm_before",
   "transformer.resblocks.#.ln_1": "layers.#.layernorm_before",
   "transformer.resblocks.#.ln_2": "layers.#.layernorm_after",
+  "transformer.resblocks.#.ls_#.gamma": "layers.#.lambda_#",
   "transformer.resblocks.#.mlp.c_fc": "layers.#.mlp.fc1",
   "transformer.resblocks.#.mlp.c_proj": "layers.#.mlp.fc2",
+  "transformer.resblocks.#.mlp.fc1": "layers.#.mlp.fc1",
+  "transformer.resblocks.#.mlp.fc2": "layers.#.mlp.fc2",
+  "transformer.resblocks.#.self_attn": "layers.#.self_attn",
   "vit_downsampler1": "downsampler1",
   "vit_downsampler2": "downsampler2"},
  "dense": "layers.#.self_attn.k_proj layers.#.self_attn.q_proj layers.#.self_attn.v_proj",
@@ -6495,23 +6592,30 @@ ARCHITECTURE("step3p7", {
  "renames": {
   "model.embed_tokens": "model.language_model.embed_tokens",
   "model.layers.#.input_layernorm": "model.language_model.layers.#.input_layernorm",
+  "model.layers.#.mlp": "model.language_model.layers.#.mlp",
   "model.layers.#.moe.gate": "model.language_model.layers.#.mlp.gate",
   "model.layers.#.moe.gate_proj": "model.language_model.layers.#.moe.gate_proj",
+  "model.layers.#.moe.router_bias": "model.language_model.layers.#.mlp.gate.e_score_correction_bias",
   "model.layers.#.moe.up_proj": "model.language_model.layers.#.moe.up_proj",
   "model.layers.#.post_attention_layernorm": "model.language_model.layers.#.post_attention_layernorm",
   "model.layers.#.self_attn": "model.language_model.layers.#.self_attn",
   "model.layers.#.share_expert": "model.language_model.layers.#.mlp.shared_experts",
-  "model.layers.0": "model.language_model.layers.0",
-  "model.layers.1": "model.language_model.layers.1",
-  "model.layers.2": "model.language_model.layers.2",
   "model.norm": "model.language_model.norm",
   "vision_model.conv1": "model.vision_model.embeddings.patch_embedding",
   "vision_model.ln_pre": "model.vision_model.pre_layernorm",
+  "vision_model.positional_embedding": "model.vision_model.embeddings.position_embedding.weight",
   "vision_model.transformer.resblocks.#.attn": "model.vision_model.layers.#.self_attn",
+  "vision_model.transformer.resblocks.#.lambda_#": "model.vision_model.layers.#.lambda_#",
+  "vision_model.transformer.resblocks.#.layernorm_after": "model.vision_model.layers.#.layernorm_after",
+  "vision_model.transformer.resblocks.#.layernorm_before": "model.vision_model.layers.#.layernorm_before",
   "vision_model.transformer.resblocks.#.ln_1": "model.vision_model.layers.#.layernorm_before",
   "vision_model.transformer.resblocks.#.ln_2": "model.vision_model.layers.#.layernorm_after",
+  "vision_model.transformer.resblocks.#.ls_#.gamma": "model.vision_model.layers.#.lambda_#",
   "vision_model.transformer.resblocks.#.mlp.c_fc": "model.vision_model.layers.#.mlp.fc1",
   "vision_model.transformer.resblocks.#.mlp.c_proj": "model.vision_model.layers.#.mlp.fc2",
+  "vision_model.transformer.resblocks.#.mlp.fc1": "model.vision_model.layers.#.mlp.fc1",
+  "vision_model.transformer.resblocks.#.mlp.fc2": "model.vision_model.layers.#.mlp.fc2",
+  "vision_model.transformer.resblocks.#.self_attn": "model.vision_model.layers.#.self_attn",
   "vision_model.vit_downsampler1": "model.vision_model.downsampler1",
   "vision_model.vit_downsampler2": "model.vision_model.downsampler2",
   "vit_large_projector": "model.multi_modal_projector"},
@@ -6520,7 +6624,7 @@ ARCHITECTURE("step3p7", {
  "dense": "model.vision_model.layers.#.self_attn.k_proj model.vision_model.layers.#.self_attn.q_proj model.vision_model.layers.#.self_attn.v_proj",
  "classes": {
   "Step3p7ForConditionalGeneration": {},
-  "Step3p7Model": {"renames": {"language_model.layers.#.moe.gate": "language_model.layers.#.mlp.gate", "language_model.layers.#.share_expert": "language_model.layers.#.mlp.shared_experts", "vision_model.conv1": "vision_model.embeddings.patch_embedding", "vision_model.ln_pre": "vision_model.pre_layernorm", "vision_model.transformer.resblocks.#.attn": "vision_model.layers.#.self_attn", "vision_model.transformer.resblocks.#.ln_1": "vision_model.layers.#.layernorm_before", "vision_model.transformer.resblocks.#.ln_2": "vision_model.layers.#.layernorm_after", "vision_model.transformer.resblocks.#.mlp.c_fc": "vision_model.layers.#.mlp.fc1", "vision_model.transformer.resblocks.#.mlp.c_proj": "vision_model.layers.#.mlp.fc2", "vision_model.vit_downsampler1": "vision_model.downsampler1", "vision_model.vit_downsampler2": "vision_model.downsampler2"}, "heads": "", "tied_to": "", "last": "multi_modal_projector", "dense": "vision_model.layers.#.self_attn.k_proj vision_model.layers.#.self_attn.q_proj vision_model.layers.#.self_attn.v_proj"}}})
+  "Step3p7Model": {"renames": {"language_model.layers.#.moe.gate": "language_model.layers.#.mlp.gate", "language_model.layers.#.moe.router_bias": "language_model.layers.#.mlp.gate.e_score_correction_bias", "language_model.layers.#.share_expert": "language_model.layers.#.mlp.shared_experts", "vision_model.conv1": "vision_model.embeddings.patch_embedding", "vision_model.ln_pre": "vision_model.pre_layernorm", "vision_model.positional_embedding": "vision_model.embeddings.position_embedding.weight", "vision_model.transformer.resblocks.#.attn": "vision_model.layers.#.self_attn", "vision_model.transformer.resblocks.#.lambda_#": "vision_model.layers.#.lambda_#", "vision_model.transformer.resblocks.#.layernorm_after": "vision_model.layers.#.layernorm_after", "vision_model.transformer.resblocks.#.layernorm_before": "vision_model.layers.#.layernorm_before", "vision_model.transformer.resblocks.#.ln_1": "vision_model.layers.#.layernorm_before", "vision_model.transformer.resblocks.#.ln_2": "vision_model.layers.#.layernorm_after", "vision_model.transformer.resblocks.#.ls_#.gamma": "vision_model.layers.#.lambda_#", "vision_model.transformer.resblocks.#.mlp.c_fc": "vision_model.layers.#.mlp.fc1", "vision_model.transformer.resblocks.#.mlp.c_proj": "vision_model.layers.#.mlp.fc2", "vision_model.transformer.resblocks.#.mlp.fc1": "vision_model.layers.#.mlp.fc1", "vision_model.transformer.resblocks.#.mlp.fc2": "vision_model.layers.#.mlp.fc2", "vision_model.transformer.resblocks.#.self_attn": "vision_model.layers.#.self_attn", "vision_model.vit_downsampler1": "vision_model.downsampler1", "vision_model.vit_downsampler2": "vision_model.downsampler2"}, "heads": "", "tied_to": "", "last": "multi_modal_projector", "dense": "vision_model.layers.#.self_attn.k_proj vision_model.layers.#.self_attn.q_proj vision_model.layers.#.self_attn.v_proj"}}})
 ARCHITECTURE("superglue", {
  "prefix": "superglue",
  "kinds": {
@@ -6542,17 +6646,17 @@ ARCHITECTURE("swin", {
   "linear": "attention.k_proj attention.o_proj attention.q_proj attention.v_proj classifier downsample.reduction mlp.fc1 mlp.fc2"},
  "renames": {
   "encoder.layers.#.blocks.#.attention.output.dense": "swin.encoder.layers.#.blocks.#.attention.o_proj",
-  "encoder.layers.#.blocks.#.attention.self": "swin.encoder.layers.#.blocks.#.attention.relative_position_bias",
   "encoder.layers.#.blocks.#.attention.self.key": "swin.encoder.layers.#.blocks.#.attention.k_proj",
   "encoder.layers.#.blocks.#.attention.self.query": "swin.encoder.layers.#.blocks.#.attention.q_proj",
+  "encoder.layers.#.blocks.#.attention.self.relative_position_bias_table": "swin.encoder.layers.#.blocks.#.attention.relative_position_bias.relative_position_bias_table",
   "encoder.layers.#.blocks.#.attention.self.value": "swin.encoder.layers.#.blocks.#.attention.v_proj",
   "encoder.layers.#.blocks.#.intermediate.dense": "swin.encoder.layers.#.blocks.#.mlp.fc1",
   "encoder.layers.#.blocks.#.output.dense": "swin.encoder.layers.#.blocks.#.mlp.fc2"},
  "classes": {
   "SwinBackbone": {},
-  "SwinForImageClassification": {"renames": {"swin.encoder.layers.#.blocks.#.attention.output.dense": "swin.encoder.layers.#.blocks.#.attention.o_proj", "swin.encoder.layers.#.blocks.#.attention.self": "swin.encoder.layers.#.blocks.#.attention.relative_position_bias", "swin.encoder.layers.#.blocks.#.attention.self.key": "swin.encoder.layers.#.blocks.#.attention.k_proj", "swin.encoder.layers.#.blocks.#.attention.self.query": "swin.encoder.layers.#.blocks.#.attention.q_proj", "swin.encoder.layers.#.blocks.#.attention.self.value": "swin.encoder.layers.#.blocks.#.attention.v_proj", "swin.encoder.layers.#.blocks.#.intermediate.dense": "swin.encoder.layers.#.blocks.#.mlp.fc1", "swin.encoder.layers.#.blocks.#.output.dense": "swin.encoder.layers.#.blocks.#.mlp.fc2"}, "last": "classifier"},
-  "SwinModel": {"renames": {"encoder.layers.#.blocks.#.attention.output.dense": "encoder.layers.#.blocks.#.attention.o_proj", "encoder.layers.#.blocks.#.attention.self": "encoder.layers.#.blocks.#.attention.relative_position_bias", "encoder.layers.#.blocks.#.attention.self.key": "encoder.layers.#.blocks.#.attention.k_proj", "encoder.layers.#.blocks.#.attention.self.query": "encoder.layers.#.blocks.#.attention.q_proj", "encoder.layers.#.blocks.#.attention.self.value": "encoder.layers.#.blocks.#.attention.v_proj", "encoder.layers.#.blocks.#.intermediate.dense": "encoder.layers.#.blocks.#.mlp.fc1", "encoder.layers.#.blocks.#.output.dense": "encoder.layers.#.blocks.#.mlp.fc2"}},
-  "SwinForMaskedImageModeling": {"renames": {"swin.encoder.layers.#.blocks.#.attention.output.dense": "swin.encoder.layers.#.blocks.#.attention.o_proj", "swin.encoder.layers.#.blocks.#.attention.self": "swin.encoder.layers.#.blocks.#.attention.relative_position_bias", "swin.encoder.layers.#.blocks.#.attention.self.key": "swin.encoder.layers.#.blocks.#.attention.k_proj", "swin.encoder.layers.#.blocks.#.attention.self.query": "swin.encoder.layers.#.blocks.#.attention.q_proj", "swin.encoder.layers.#.blocks.#.attention.self.value": "swin.encoder.layers.#.blocks.#.attention.v_proj", "swin.encoder.layers.#.blocks.#.intermediate.dense": "swin.encoder.layers.#.blocks.#.mlp.fc1", "swin.encoder.layers.#.blocks.#.output.dense": "swin.encoder.layers.#.blocks.#.mlp.fc2"}}}})
+  "SwinForImageClassification": {"renames": {"swin.encoder.layers.#.blocks.#.attention.output.dense": "swin.encoder.layers.#.blocks.#.attention.o_proj", "swin.encoder.layers.#.blocks.#.attention.self.key": "swin.encoder.layers.#.blocks.#.attention.k_proj", "swin.encoder.layers.#.blocks.#.attention.self.query": "swin.encoder.layers.#.blocks.#.attention.q_proj", "swin.encoder.layers.#.blocks.#.attention.self.relative_position_bias_table": "swin.encoder.layers.#.blocks.#.attention.relative_position_bias.relative_position_bias_table", "swin.encoder.layers.#.blocks.#.attention.self.value": "swin.encoder.layers.#.blocks.#.attention.v_proj", "swin.encoder.layers.#.blocks.#.intermediate.dense": "swin.encoder.layers.#.blocks.#.mlp.fc1", "swin.encoder.layers.#.blocks.#.output.dense": "swin.encoder.layers.#.blocks.#.mlp.fc2"}, "last": "classifier"},
+  "SwinModel": {"renames": {"encoder.layers.#.blocks.#.attention.output.dense": "encoder.layers.#.blocks.#.attention.o_proj", "encoder.layers.#.blocks.#.attention.self.key": "encoder.layers.#.blocks.#.attention.k_proj", "encoder.layers.#.blocks.#.attention.self.query": "encoder.layers.#.blocks.#.attention.q_proj", "encoder.layers.#.blocks.#.attention.self.relative_position_bias_table": "encoder.layers.#.blocks.#.attention.relative_position_bias.relative_position_bias_table", "encoder.layers.#.blocks.#.attention.self.value": "encoder.layers.#.blocks.#.attention.v_proj", "encoder.layers.#.blocks.#.intermediate.dense": "encoder.layers.#.blocks.#.mlp.fc1", "encoder.layers.#.blocks.#.output.dense": "encoder.layers.#.blocks.#.mlp.fc2"}},
+  "SwinForMaskedImageModeling": {"renames": {"swin.encoder.layers.#.blocks.#.attention.output.dense": "swin.encoder.layers.#.blocks.#.attention.o_proj", "swin.encoder.layers.#.blocks.#.attention.self.key": "swin.encoder.layers.#.blocks.#.attention.k_proj", "swin.encoder.layers.#.blocks.#.attention.self.query": "swin.encoder.layers.#.blocks.#.attention.q_proj", "swin.encoder.layers.#.blocks.#.attention.self.relative_position_bias_table": "swin.encoder.layers.#.blocks.#.attention.relative_position_bias.relative_position_bias_table", "swin.encoder.layers.#.blocks.#.attention.self.value": "swin.encoder.layers.#.blocks.#.attention.v_proj", "swin.encoder.layers.#.blocks.#.intermediate.dense": "swin.encoder.layers.#.blocks.#.mlp.fc1", "swin.encoder.layers.#.blocks.#.output.dense": "swin.encoder.layers.#.blocks.#.mlp.fc2"}}}})
 ARCHITECTURE("swin2sr", {
  "prefix": "swin2sr",
  "kinds": {
@@ -6612,10 +6716,11 @@ ARCHITECTURE("t5gemma2", {
   "model.encoder.vision_tower.vision_model": "model.encoder.vision_tower"},
  "heads": "lm_head.out_proj",
  "tied_to": "model.encoder.text_model.embed_tokens",
+ "dense": "model.encoder.vision_tower.encoder.layers.#.mlp.fc1 model.encoder.vision_tower.encoder.layers.#.mlp.fc2 model.encoder.vision_tower.encoder.layers.#.self_attn.k_proj model.encoder.vision_tower.encoder.layers.#.self_attn.out_proj model.encoder.vision_tower.encoder.layers.#.self_attn.q_proj model.encoder.vision_tower.encoder.layers.#.self_attn.v_proj",
  "classes": {
   "T5Gemma2ForConditionalGeneration": {},
   "T5Gemma2ForSequenceClassification T5Gemma2ForTokenClassification": {"heads": "", "tied_to": "", "last": "score.out_proj"},
-  "T5Gemma2Model": {"renames": {"encoder.embed_tokens": "encoder.text_model.embed_tokens", "encoder.layers": "encoder.text_model.layers", "encoder.norm": "encoder.text_model.norm", "encoder.vision_tower.vision_model": "encoder.vision_tower"}, "heads": "", "tied_to": ""}}})
+  "T5Gemma2Model": {"renames": {"encoder.embed_tokens": "encoder.text_model.embed_tokens", "encoder.layers": "encoder.text_model.layers", "encoder.norm": "encoder.text_model.norm", "encoder.vision_tower.vision_model": "encoder.vision_tower"}, "heads": "", "tied_to": "", "dense": "encoder.vision_tower.encoder.layers.#.mlp.fc1 encoder.vision_tower.encoder.layers.#.mlp.fc2 encoder.vision_tower.encoder.layers.#.self_attn.k_proj encoder.vision_tower.encoder.layers.#.self_attn.out_proj encoder.vision_tower.encoder.layers.#.self_attn.q_proj encoder.vision_tower.encoder.layers.#.self_attn.v_proj"}}})
 ARCHITECTURE("tapas", {
  "prefix": "tapas",
  "kinds": {
@@ -6678,25 +6783,36 @@ ARCHITECTURE("tipsv2", {
  "renames": {
   "blocks.#.attn.proj": "encoder.layer.#.attention.output.dense",
   "blocks.#.attn.qkv": "encoder.layer.#.attn.qkv",
+  "blocks.#.ls1.gamma": "encoder.layer.#.layer_scale1.lambda1",
+  "blocks.#.ls2.gamma": "encoder.layer.#.layer_scale2.lambda1",
   "blocks.#.mlp.c_fc": "encoder.layer.#.mlp.fc1",
   "blocks.#.mlp.c_proj": "encoder.layer.#.mlp.fc2",
   "blocks.#.norm1": "encoder.layer.#.norm1",
   "blocks.#.norm2": "encoder.layer.#.norm2",
+  "cls_token": "embeddings.cls_token",
+  "mask_token": "embeddings.mask_token",
   "norm": "layernorm",
   "patch_embed.proj": "embeddings.patch_embeddings.projection",
-  "vision_encoder": "embeddings",
+  "pos_embed": "embeddings.position_embeddings",
+  "register_tokens": "embeddings.register_tokens",
   "vision_encoder.blocks.#.attn.proj": "encoder.layer.#.attention.output.dense",
   "vision_encoder.blocks.#.attn.qkv": "encoder.layer.#.attn.qkv",
+  "vision_encoder.blocks.#.ls1.gamma": "encoder.layer.#.layer_scale1.lambda1",
+  "vision_encoder.blocks.#.ls2.gamma": "encoder.layer.#.layer_scale2.lambda1",
   "vision_encoder.blocks.#.mlp.c_fc": "encoder.layer.#.mlp.fc1",
   "vision_encoder.blocks.#.mlp.c_proj": "encoder.layer.#.mlp.fc2",
   "vision_encoder.blocks.#.norm1": "encoder.layer.#.norm1",
   "vision_encoder.blocks.#.norm2": "encoder.layer.#.norm2",
+  "vision_encoder.cls_token": "embeddings.cls_token",
+  "vision_encoder.mask_token": "embeddings.mask_token",
   "vision_encoder.norm": "layernorm",
-  "vision_encoder.patch_embed.proj": "embeddings.patch_embeddings.projection"},
+  "vision_encoder.patch_embed.proj": "embeddings.patch_embeddings.projection",
+  "vision_encoder.pos_embed": "embeddings.position_embeddings",
+  "vision_encoder.register_tokens": "embeddings.register_tokens"},
  "dense": "encoder.layer.#.attention.attention.key encoder.layer.#.attention.attention.query encoder.layer.#.attention.attention.value",
  "classes": {
   "Tipsv2VisionBackbone": {},
-  "Tipsv2Model": {"prefix": "model", "renames": {"text_encoder.ln_final": "text_model.final_layer_norm", "text_encoder.text_encoder.ln_final": "text_model.final_layer_norm", "text_encoder.text_encoder.token_embedding": "text_model.embeddings.token_embedding", "text_encoder.text_encoder.transformer.resblocks.#.attn": "text_model.encoder.layers.#.self_attn", "text_encoder.text_encoder.transformer.resblocks.#.ln_1": "text_model.encoder.layers.#.layer_norm1", "text_encoder.text_encoder.transformer.resblocks.#.ln_2": "text_model.encoder.layers.#.layer_norm2", "text_encoder.text_encoder.transformer.resblocks.#.mlp.c_fc": "text_model.encoder.layers.#.mlp.fc1", "text_encoder.text_encoder.transformer.resblocks.#.mlp.c_proj": "text_model.encoder.layers.#.mlp.fc2", "text_encoder.token_embedding": "text_model.embeddings.token_embedding", "text_encoder.transformer.resblocks.#.attn": "text_model.encoder.layers.#.self_attn", "text_encoder.transformer.resblocks.#.ln_1": "text_model.encoder.layers.#.layer_norm1", "text_encoder.transformer.resblocks.#.ln_2": "text_model.encoder.layers.#.layer_norm2", "text_encoder.transformer.resblocks.#.mlp.c_fc": "text_model.encoder.layers.#.mlp.fc1", "text_encoder.transformer.resblocks.#.mlp.c_proj": "text_model.encoder.layers.#.mlp.fc2", "vision_encoder": "vision_model.embeddings", "vision_encoder.blocks.#.attn.proj": "vision_model.encoder.layer.#.attention.output.dense", "vision_encoder.blocks.#.attn.qkv": "vision_model.encoder.layer.#.attn.qkv", "vision_encoder.blocks.#.mlp.c_fc": "vision_model.encoder.layer.#.mlp.fc1", "vision_encoder.blocks.#.mlp.c_proj": "vision_model.encoder.layer.#.mlp.fc2", "vision_encoder.blocks.#.norm1": "vision_model.encoder.layer.#.norm1", "vision_encoder.blocks.#.norm2": "vision_model.encoder.layer.#.norm2", "vision_encoder.norm": "vision_model.layernorm", "vision_encoder.patch_embed.proj": "vision_model.embeddings.patch_embeddings.projection", "vision_encoder.vision_encoder": "vision_model.embeddings", "vision_encoder.vision_encoder.blocks.#.attn.proj": "vision_model.encoder.layer.#.attention.output.dense", "vision_encoder.vision_encoder.blocks.#.attn.qkv": "vision_model.encoder.layer.#.attn.qkv", "vision_encoder.vision_encoder.blocks.#.mlp.c_fc": "vision_model.encoder.layer.#.mlp.fc1", "vision_encoder.vision_encoder.blocks.#.mlp.c_proj": "vision_model.encoder.layer.#.mlp.fc2", "vision_encoder.vision_encoder.blocks.#.norm1": "vision_model.encoder.layer.#.norm1", "vision_encoder.vision_encoder.blocks.#.norm2": "vision_model.encoder.layer.#.norm2", "vision_encoder.vision_encoder.norm": "vision_model.layernorm", "vision_encoder.vision_encoder.patch_embed.proj": "vision_model.embeddings.patch_embeddings.projection"}, "dense": "text_model.encoder.layers.#.self_attn.k_proj text_model.encoder.layers.#.self_attn.q_proj text_model.encoder.layers.#.self_attn.v_proj vision_model.encoder.layer.#.attention.attention.key vision_model.encoder.layer.#.attention.attention.query vision_model.encoder.layer.#.attention.attention.value"}}})
+  "Tipsv2Model": {"prefix": "model", "renames": {"text_encoder.ln_final": "text_model.final_layer_norm", "text_encoder.text_encoder.ln_final": "text_model.final_layer_norm", "text_encoder.text_encoder.token_embedding": "text_model.embeddings.token_embedding", "text_encoder.text_encoder.transformer.resblocks.#.attn": "text_model.encoder.layers.#.self_attn", "text_encoder.text_encoder.transformer.resblocks.#.ln_1": "text_model.encoder.layers.#.layer_norm1", "text_encoder.text_encoder.transformer.resblocks.#.ln_2": "text_model.encoder.layers.#.layer_norm2", "text_encoder.text_encoder.transformer.resblocks.#.mlp.c_fc": "text_model.encoder.layers.#.mlp.fc1", "text_encoder.text_encoder.transformer.resblocks.#.mlp.c_proj": "text_model.encoder.layers.#.mlp.fc2", "text_encoder.token_embedding": "text_model.embeddings.token_embedding", "text_encoder.transformer.resblocks.#.attn": "text_model.encoder.layers.#.self_attn", "text_encoder.transformer.resblocks.#.ln_1": "text_model.encoder.layers.#.layer_norm1", "text_encoder.transformer.resblocks.#.ln_2": "text_model.encoder.layers.#.layer_norm2", "text_encoder.transformer.resblocks.#.mlp.c_fc": "text_model.encoder.layers.#.mlp.fc1", "text_encoder.transformer.resblocks.#.mlp.c_proj": "text_model.encoder.layers.#.mlp.fc2", "vision_encoder.blocks.#.attn.proj": "vision_model.encoder.layer.#.attention.output.dense", "vision_encoder.blocks.#.attn.qkv": "vision_model.encoder.layer.#.attn.qkv", "vision_encoder.blocks.#.ls1.gamma": "vision_model.encoder.layer.#.layer_scale1.lambda1", "vision_encoder.blocks.#.ls2.gamma": "vision_model.encoder.layer.#.layer_scale2.lambda1", "vision_encoder.blocks.#.mlp.c_fc": "vision_model.encoder.layer.#.mlp.fc1", "vision_encoder.blocks.#.mlp.c_proj": "vision_model.encoder.layer.#.mlp.fc2", "vision_encoder.blocks.#.norm1": "vision_model.encoder.layer.#.norm1", "vision_encoder.blocks.#.norm2": "vision_model.encoder.layer.#.norm2", "vision_encoder.cls_token": "vision_model.embeddings.cls_token", "vision_encoder.mask_token": "vision_model.embeddings.mask_token", "vision_encoder.norm": "vision_model.layernorm", "vision_encoder.patch_embed.proj": "vision_model.embeddings.patch_embeddings.projection", "vision_encoder.pos_embed": "vision_model.embeddings.position_embeddings", "vision_encoder.register_tokens": "vision_model.embeddings.register_tokens", "vision_encoder.vision_encoder.blocks.#.attn.proj": "vision_model.encoder.layer.#.attention.output.dense", "vision_encoder.vision_encoder.blocks.#.attn.qkv": "vision_model.encoder.layer.#.attn.qkv", "vision_encoder.vision_encoder.blocks.#.ls1.gamma": "vision_model.encoder.layer.#.layer_scale1.lambda1", "vision_encoder.vision_encoder.blocks.#.ls2.gamma": "vision_model.encoder.layer.#.layer_scale2.lambda1", "vision_encoder.vision_encoder.blocks.#.mlp.c_fc": "vision_model.encoder.layer.#.mlp.fc1", "vision_encoder.vision_encoder.blocks.#.mlp.c_proj": "vision_model.encoder.layer.#.mlp.fc2", "vision_encoder.vision_encoder.blocks.#.norm1": "vision_model.encoder.layer.#.norm1", "vision_encoder.vision_encoder.blocks.#.norm2": "vision_model.encoder.layer.#.norm2", "vision_encoder.vision_encoder.cls_token": "vision_model.embeddings.cls_token", "vision_encoder.vision_encoder.mask_token": "vision_model.embeddings.mask_token", "vision_encoder.vision_encoder.norm": "vision_model.layernorm", "vision_encoder.vision_encoder.patch_embed.proj": "vision_model.embeddings.patch_embeddings.projection", "vision_encoder.vision_encoder.pos_embed": "vision_model.embeddings.position_embeddings", "vision_encoder.vision_encoder.register_tokens": "vision_model.embeddings.register_tokens"}, "dense": "text_model.encoder.layers.#.self_attn.k_proj text_model.encoder.layers.#.self_attn.q_proj text_model.encoder.layers.#.self_attn.v_proj vision_model.encoder.layer.#.attention.attention.key vision_model.encoder.layer.#.attention.attention.query vision_model.encoder.layer.#.attention.attention.value"}}})
 ARCHITECTURE("tipsv2_dpt", {
  "prefix": "backbone",
  "kinds": {
@@ -6714,13 +6830,15 @@ ARCHITECTURE("tipsv2_dpt", {
   "depth_head.reassemble.out_projections.#": "neck.reassemble_stage.layers.#.projection",
   "depth_head.reassemble.readout_projects.#": "neck.reassemble_stage.readout_projects.#.layers.0",
   "depth_head.reassemble.resize_layers.#": "neck.reassemble_stage.layers.#.resize",
-  "vision_encoder": "backbone.embeddings",
   "vision_encoder.blocks.#.attn.proj": "backbone.encoder.layer.#.attention.output.dense",
   "vision_encoder.blocks.#.attn.qkv": "backbone.encoder.layer.#.attn.qkv",
+  "vision_encoder.blocks.#.ls1.gamma": "backbone.encoder.layer.#.layer_scale1.lambda1",
+  "vision_encoder.blocks.#.ls2.gamma": "backbone.encoder.layer.#.layer_scale2.lambda1",
   "vision_encoder.blocks.#.mlp.c_fc": "backbone.encoder.layer.#.mlp.fc1",
   "vision_encoder.blocks.#.mlp.c_proj": "backbone.encoder.layer.#.mlp.fc2",
   "vision_encoder.blocks.#.norm1": "backbone.encoder.layer.#.norm1",
   "vision_encoder.blocks.#.norm2": "backbone.encoder.layer.#.norm2",
+  "vision_encoder.cls_token": "backbone.embeddings.cls_token",
   "vision_encoder.depth_head.convs": "neck.convs",
   "vision_encoder.depth_head.depth_head": "decoder.head",
   "vision_encoder.depth_head.fusion_blocks.#.main_unit.conv1": "neck.fusion_stage.layers.#.residual_layer2.convolution1",
@@ -6732,24 +6850,32 @@ ARCHITECTURE("tipsv2_dpt", {
   "vision_encoder.depth_head.reassemble.out_projections.#": "neck.reassemble_stage.layers.#.projection",
   "vision_encoder.depth_head.reassemble.readout_projects.#": "neck.reassemble_stage.readout_projects.#.layers.0",
   "vision_encoder.depth_head.reassemble.resize_layers.#": "neck.reassemble_stage.layers.#.resize",
+  "vision_encoder.mask_token": "backbone.embeddings.mask_token",
   "vision_encoder.norm": "backbone.layernorm",
   "vision_encoder.patch_embed.proj": "backbone.embeddings.patch_embeddings.projection",
-  "vision_encoder.vision_encoder": "backbone.embeddings",
+  "vision_encoder.pos_embed": "backbone.embeddings.position_embeddings",
+  "vision_encoder.register_tokens": "backbone.embeddings.register_tokens",
   "vision_encoder.vision_encoder.blocks.#.attn.proj": "backbone.encoder.layer.#.attention.output.dense",
   "vision_encoder.vision_encoder.blocks.#.attn.qkv": "backbone.encoder.layer.#.attn.qkv",
+  "vision_encoder.vision_encoder.blocks.#.ls1.gamma": "backbone.encoder.layer.#.layer_scale1.lambda1",
+  "vision_encoder.vision_encoder.blocks.#.ls2.gamma": "backbone.encoder.layer.#.layer_scale2.lambda1",
   "vision_encoder.vision_encoder.blocks.#.mlp.c_fc": "backbone.encoder.layer.#.mlp.fc1",
   "vision_encoder.vision_encoder.blocks.#.mlp.c_proj": "backbone.encoder.layer.#.mlp.fc2",
   "vision_encoder.vision_encoder.blocks.#.norm1": "backbone.encoder.layer.#.norm1",
   "vision_encoder.vision_encoder.blocks.#.norm2": "backbone.encoder.layer.#.norm2",
+  "vision_encoder.vision_encoder.cls_token": "backbone.embeddings.cls_token",
+  "vision_encoder.vision_encoder.mask_token": "backbone.embeddings.mask_token",
   "vision_encoder.vision_encoder.norm": "backbone.layernorm",
-  "vision_encoder.vision_encoder.patch_embed.proj": "backbone.embeddings.patch_embeddings.projection"},
+  "vision_encoder.vision_encoder.patch_embed.proj": "backbone.embeddings.patch_embeddings.projection",
+  "vision_encoder.vision_encoder.pos_embed": "backbone.embeddings.position_embeddings",
+  "vision_encoder.vision_encoder.register_tokens": "backbone.embeddings.register_tokens"},
  "last": "decoder.head",
  "dense": "backbone.encoder.layer.#.attention.attention.key backbone.encoder.layer.#.attention.attention.query backbone.encoder.layer.#.attention.attention.value",
  "classes": {
   "Tipsv2DptForDepthEstimation": {},
-  "Tipsv2DptForNormalEstimation": {"renames": {"normals_head.convs": "neck.convs", "normals_head.fusion_blocks.#.main_unit.conv1": "neck.fusion_stage.layers.#.residual_layer2.convolution1", "normals_head.fusion_blocks.#.main_unit.conv2": "neck.fusion_stage.layers.#.residual_layer2.convolution2", "normals_head.fusion_blocks.#.out_conv": "neck.fusion_stage.layers.#.projection", "normals_head.fusion_blocks.#.residual_unit.conv1": "neck.fusion_stage.layers.#.residual_layer1.convolution1", "normals_head.fusion_blocks.#.residual_unit.conv2": "neck.fusion_stage.layers.#.residual_layer1.convolution2", "normals_head.normals_head": "decoder.head", "normals_head.project": "decoder.project", "normals_head.reassemble.out_projections.#": "neck.reassemble_stage.layers.#.projection", "normals_head.reassemble.readout_projects.#": "neck.reassemble_stage.readout_projects.#.layers.0", "normals_head.reassemble.resize_layers.#": "neck.reassemble_stage.layers.#.resize", "vision_encoder": "backbone.embeddings", "vision_encoder.blocks.#.attn.proj": "backbone.encoder.layer.#.attention.output.dense", "vision_encoder.blocks.#.attn.qkv": "backbone.encoder.layer.#.attn.qkv", "vision_encoder.blocks.#.mlp.c_fc": "backbone.encoder.layer.#.mlp.fc1", "vision_encoder.blocks.#.mlp.c_proj": "backbone.encoder.layer.#.mlp.fc2", "vision_encoder.blocks.#.norm1": "backbone.encoder.layer.#.norm1", "vision_encoder.blocks.#.norm2": "backbone.encoder.layer.#.norm2", "vision_encoder.norm": "backbone.layernorm", "vision_encoder.normals_head.convs": "neck.convs", "vision_encoder.normals_head.fusion_blocks.#.main_unit.conv1": "neck.fusion_stage.layers.#.residual_layer2.convolution1", "vision_encoder.normals_head.fusion_blocks.#.main_unit.conv2": "neck.fusion_stage.layers.#.residual_layer2.convolution2", "vision_encoder.normals_head.fusion_blocks.#.out_conv": "neck.fusion_stage.layers.#.projection", "vision_encoder.normals_head.fusion_blocks.#.residual_unit.conv1": "neck.fusion_stage.layers.#.residual_layer1.convolution1", "vision_encoder.normals_head.fusion_blocks.#.residual_unit.conv2": "neck.fusion_stage.layers.#.residual_layer1.convolution2", "vision_encoder.normals_head.normals_head": "decoder.head", "vision_encoder.normals_head.project": "decoder.project", "vision_encoder.normals_head.reassemble.out_projections.#": "neck.reassemble_stage.layers.#.projection", "vision_encoder.normals_head.reassemble.readout_projects.#": "neck.reassemble_stage.readout_projects.#.layers.0", "vision_encoder.normals_head.reassemble.resize_layers.#": "neck.reassemble_stage.layers.#.resize", "vision_encoder.patch_embed.proj": "backbone.embeddings.patch_embeddings.projection", "vision_encoder.vision_encoder": "backbone.embeddings", "vision_encoder.vision_encoder.blocks.#.attn.proj": "backbone.encoder.layer.#.attention.output.dense", "vision_encoder.vision_encoder.blocks.#.attn.qkv": "backbone.encoder.layer.#.attn.qkv", "vision_encoder.vision_encoder.blocks.#.mlp.c_fc": "backbone.encoder.layer.#.mlp.fc1", "vision_encoder.vision_encoder.blocks.#.mlp.c_proj": "backbone.encoder.layer.#.mlp.fc2", "vision_encoder.vision_encoder.blocks.#.norm1": "backbone.encoder.layer.#.norm1", "vision_encoder.vision_encoder.blocks.#.norm2": "backbone.encoder.layer.#.norm2", "vision_encoder.vision_encoder.norm": "backbone.layernorm", "vision_encoder.vision_encoder.patch_embed.proj": "backbone.embeddings.patch_embeddings.projection"}},
-  "Tipsv2DptForSemanticSegmentation": {"renames": {"segmentation_head.convs": "neck.convs", "segmentation_head.fusion_blocks.#.main_unit.conv1": "neck.fusion_stage.layers.#.residual_layer2.convolution1", "segmentation_head.fusion_blocks.#.main_unit.conv2": "neck.fusion_stage.layers.#.residual_layer2.convolution2", "segmentation_head.fusion_blocks.#.out_conv": "neck.fusion_stage.layers.#.projection", "segmentation_head.fusion_blocks.#.residual_unit.conv1": "neck.fusion_stage.layers.#.residual_layer1.convolution1", "segmentation_head.fusion_blocks.#.residual_unit.conv2": "neck.fusion_stage.layers.#.residual_layer1.convolution2", "segmentation_head.project": "decoder.project", "segmentation_head.reassemble.out_projections.#": "neck.reassemble_stage.layers.#.projection", "segmentation_head.reassemble.readout_projects.#": "neck.reassemble_stage.readout_projects.#.layers.0", "segmentation_head.reassemble.resize_layers.#": "neck.reassemble_stage.layers.#.resize", "segmentation_head.segmentation_head": "decoder.head", "vision_encoder": "backbone.embeddings", "vision_encoder.blocks.#.attn.proj": "backbone.encoder.layer.#.attention.output.dense", "vision_encoder.blocks.#.attn.qkv": "backbone.encoder.layer.#.attn.qkv", "vision_encoder.blocks.#.mlp.c_fc": "backbone.encoder.layer.#.mlp.fc1", "vision_encoder.blocks.#.mlp.c_proj": "backbone.encoder.layer.#.mlp.fc2", "vision_encoder.blocks.#.norm1": "backbone.encoder.layer.#.norm1", "vision_encoder.blocks.#.norm2": "backbone.encoder.layer.#.norm2", "vision_encoder.norm": "backbone.layernorm", "vision_encoder.patch_embed.proj": "backbone.embeddings.patch_embeddings.projection", "vision_encoder.segmentation_head.convs": "neck.convs", "vision_encoder.segmentation_head.fusion_blocks.#.main_unit.conv1": "neck.fusion_stage.layers.#.residual_layer2.convolution1", "vision_encoder.segmentation_head.fusion_blocks.#.main_unit.conv2": "neck.fusion_stage.layers.#.residual_layer2.convolution2", "vision_encoder.segmentation_head.fusion_blocks.#.out_conv": "neck.fusion_stage.layers.#.projection", "vision_encoder.segmentation_head.fusion_blocks.#.residual_unit.conv1": "neck.fusion_stage.layers.#.residual_layer1.convolution1", "vision_encoder.segmentation_head.fusion_blocks.#.residual_unit.conv2": "neck.fusion_stage.layers.#.residual_layer1.convolution2", "vision_encoder.segmentation_head.project": "decoder.project", "vision_encoder.segmentation_head.reassemble.out_projections.#": "neck.reassemble_stage.layers.#.projection", "vision_encoder.segmentation_head.reassemble.readout_projects.#": "neck.reassemble_stage.readout_projects.#.layers.0", "vision_encoder.segmentation_head.reassemble.resize_layers.#": "neck.reassemble_stage.layers.#.resize", "vision_encoder.segmentation_head.segmentation_head": "decoder.head", "vision_encoder.vision_encoder": "backbone.embeddings", "vision_encoder.vision_encoder.blocks.#.attn.proj": "backbone.encoder.layer.#.attention.output.dense", "vision_encoder.vision_encoder.blocks.#.attn.qkv": "backbone.encoder.layer.#.attn.qkv", "vision_encoder.vision_encoder.blocks.#.mlp.c_fc": "backbone.encoder.layer.#.mlp.fc1", "vision_encoder.vision_encoder.blocks.#.mlp.c_proj": "backbone.encoder.layer.#.mlp.fc2", "vision_encoder.vision_encoder.blocks.#.norm1": "backbone.encoder.layer.#.norm1", "vision_encoder.vision_encoder.blocks.#.norm2": "backbone.encoder.layer.#.norm2", "vision_encoder.vision_encoder.norm": "backbone.layernorm", "vision_encoder.vision_encoder.patch_embed.proj": "backbone.embeddings.patch_embeddings.projection"}},
-  "Tipsv2DptForDensePrediction": {"renames": {"depth_head.convs": "depth_neck.convs", "depth_head.depth_head": "depth_decoder.head", "depth_head.fusion_blocks.#.main_unit.conv1": "depth_neck.fusion_stage.layers.#.residual_layer2.convolution1", "depth_head.fusion_blocks.#.main_unit.conv2": "depth_neck.fusion_stage.layers.#.residual_layer2.convolution2", "depth_head.fusion_blocks.#.out_conv": "depth_neck.fusion_stage.layers.#.projection", "depth_head.fusion_blocks.#.residual_unit.conv1": "depth_neck.fusion_stage.layers.#.residual_layer1.convolution1", "depth_head.fusion_blocks.#.residual_unit.conv2": "depth_neck.fusion_stage.layers.#.residual_layer1.convolution2", "depth_head.project": "depth_decoder.project", "depth_head.reassemble.out_projections.#": "depth_neck.reassemble_stage.layers.#.projection", "depth_head.reassemble.readout_projects.#": "depth_neck.reassemble_stage.readout_projects.#.layers.0", "depth_head.reassemble.resize_layers.#": "depth_neck.reassemble_stage.layers.#.resize", "normals_head.convs": "normals_neck.convs", "normals_head.fusion_blocks.#.main_unit.conv1": "normals_neck.fusion_stage.layers.#.residual_layer2.convolution1", "normals_head.fusion_blocks.#.main_unit.conv2": "normals_neck.fusion_stage.layers.#.residual_layer2.convolution2", "normals_head.fusion_blocks.#.out_conv": "normals_neck.fusion_stage.layers.#.projection", "normals_head.fusion_blocks.#.residual_unit.conv1": "normals_neck.fusion_stage.layers.#.residual_layer1.convolution1", "normals_head.fusion_blocks.#.residual_unit.conv2": "normals_neck.fusion_stage.layers.#.residual_layer1.convolution2", "normals_head.normals_head": "normals_decoder.head", "normals_head.project": "normals_decoder.project", "normals_head.reassemble.out_projections.#": "normals_neck.reassemble_stage.layers.#.projection", "normals_head.reassemble.readout_projects.#": "normals_neck.reassemble_stage.readout_projects.#.layers.0", "normals_head.reassemble.resize_layers.#": "normals_neck.reassemble_stage.layers.#.resize", "segmentation_head.convs": "segmentation_neck.convs", "segmentation_head.fusion_blocks.#.main_unit.conv1": "segmentation_neck.fusion_stage.layers.#.residual_layer2.convolution1", "segmentation_head.fusion_blocks.#.main_unit.conv2": "segmentation_neck.fusion_stage.layers.#.residual_layer2.convolution2", "segmentation_head.fusion_blocks.#.out_conv": "segmentation_neck.fusion_stage.layers.#.projection", "segmentation_head.fusion_blocks.#.residual_unit.conv1": "segmentation_neck.fusion_stage.layers.#.residual_layer1.convolution1", "segmentation_head.fusion_blocks.#.residual_unit.conv2": "segmentation_neck.fusion_stage.layers.#.residual_layer1.convolution2", "segmentation_head.project": "segmentation_decoder.project", "segmentation_head.reassemble.out_projections.#": "segmentation_neck.reassemble_stage.layers.#.projection", "segmentation_head.reassemble.readout_projects.#": "segmentation_neck.reassemble_stage.readout_projects.#.layers.0", "segmentation_head.reassemble.resize_layers.#": "segmentation_neck.reassemble_stage.layers.#.resize", "segmentation_head.segmentation_head": "segmentation_decoder.head", "vision_encoder": "backbone.embeddings", "vision_encoder.blocks.#.attn.proj": "backbone.encoder.layer.#.attention.output.dense", "vision_encoder.blocks.#.attn.qkv": "backbone.encoder.layer.#.attn.qkv", "vision_encoder.blocks.#.mlp.c_fc": "backbone.encoder.layer.#.mlp.fc1", "vision_encoder.blocks.#.mlp.c_proj": "backbone.encoder.layer.#.mlp.fc2", "vision_encoder.blocks.#.norm1": "backbone.encoder.layer.#.norm1", "vision_encoder.blocks.#.norm2": "backbone.encoder.layer.#.norm2", "vision_encoder.depth_head.convs": "depth_neck.convs", "vision_encoder.depth_head.depth_head": "depth_decoder.head", "vision_encoder.depth_head.fusion_blocks.#.main_unit.conv1": "depth_neck.fusion_stage.layers.#.residual_layer2.convolution1", "vision_encoder.depth_head.fusion_blocks.#.main_unit.conv2": "depth_neck.fusion_stage.layers.#.residual_layer2.convolution2", "vision_encoder.depth_head.fusion_blocks.#.out_conv": "depth_neck.fusion_stage.layers.#.projection", "vision_encoder.depth_head.fusion_blocks.#.residual_unit.conv1": "depth_neck.fusion_stage.layers.#.residual_layer1.convolution1", "vision_encoder.depth_head.fusion_blocks.#.residual_unit.conv2": "depth_neck.fusion_stage.layers.#.residual_layer1.convolution2", "vision_encoder.depth_head.project": "depth_decoder.project", "vision_encoder.depth_head.reassemble.out_projections.#": "depth_neck.reassemble_stage.layers.#.projection", "vision_encoder.depth_head.reassemble.readout_projects.#": "depth_neck.reassemble_stage.readout_projects.#.layers.0", "vision_encoder.depth_head.reassemble.resize_layers.#": "depth_neck.reassemble_stage.layers.#.resize", "vision_encoder.norm": "backbone.layernorm", "vision_encoder.normals_head.convs": "normals_neck.convs", "vision_encoder.normals_head.fusion_blocks.#.main_unit.conv1": "normals_neck.fusion_stage.layers.#.residual_layer2.convolution1", "vision_encoder.normals_head.fusion_blocks.#.main_unit.conv2": "normals_neck.fusion_stage.layers.#.residual_layer2.convolution2", "vision_encoder.normals_head.fusion_blocks.#.out_conv": "normals_neck.fusion_stage.layers.#.projection", "vision_encoder.normals_head.fusion_blocks.#.residual_unit.conv1": "normals_neck.fusion_stage.layers.#.residual_layer1.convolution1", "vision_encoder.normals_head.fusion_blocks.#.residual_unit.conv2": "normals_neck.fusion_stage.layers.#.residual_layer1.convolution2", "vision_encoder.normals_head.normals_head": "normals_decoder.head", "vision_encoder.normals_head.project": "normals_decoder.project", "vision_encoder.normals_head.reassemble.out_projections.#": "normals_neck.reassemble_stage.layers.#.projection", "vision_encoder.normals_head.reassemble.readout_projects.#": "normals_neck.reassemble_stage.readout_projects.#.layers.0", "vision_encoder.normals_head.reassemble.resize_layers.#": "normals_neck.reassemble_stage.layers.#.resize", "vision_encoder.patch_embed.proj": "backbone.embeddings.patch_embeddings.projection", "vision_encoder.segmentation_head.convs": "segmentation_neck.convs", "vision_encoder.segmentation_head.fusion_blocks.#.main_unit.conv1": "segmentation_neck.fusion_stage.layers.#.residual_layer2.convolution1", "vision_encoder.segmentation_head.fusion_blocks.#.main_unit.conv2": "segmentation_neck.fusion_stage.layers.#.residual_layer2.convolution2", "vision_encoder.segmentation_head.fusion_blocks.#.out_conv": "segmentation_neck.fusion_stage.layers.#.projection", "vision_encoder.segmentation_head.fusion_blocks.#.residual_unit.conv1": "segmentation_neck.fusion_stage.layers.#.residual_layer1.convolution1", "vision_encoder.segmentation_head.fusion_blocks.#.residual_unit.conv2": "segmentation_neck.fusion_stage.layers.#.residual_layer1.convolution2", "vision_encoder.segmentation_head.project": "segmentation_decoder.project", "vision_encoder.segmentation_head.reassemble.out_projections.#": "segmentation_neck.reassemble_stage.layers.#.projection", "vision_encoder.segmentation_head.reassemble.readout_projects.#": "segmentation_neck.reassemble_stage.readout_projects.#.layers.0", "vision_encoder.segmentation_head.reassemble.resize_layers.#": "segmentation_neck.reassemble_stage.layers.#.resize", "vision_encoder.segmentation_head.segmentation_head": "segmentation_decoder.head", "vision_encoder.vision_encoder": "backbone.embeddings", "vision_encoder.vision_encoder.blocks.#.attn.proj": "backbone.encoder.layer.#.attention.output.dense", "vision_encoder.vision_encoder.blocks.#.attn.qkv": "backbone.encoder.layer.#.attn.qkv", "vision_encoder.vision_encoder.blocks.#.mlp.c_fc": "backbone.encoder.layer.#.mlp.fc1", "vision_encoder.vision_encoder.blocks.#.mlp.c_proj": "backbone.encoder.layer.#.mlp.fc2", "vision_encoder.vision_encoder.blocks.#.norm1": "backbone.encoder.layer.#.norm1", "vision_encoder.vision_encoder.blocks.#.norm2": "backbone.encoder.layer.#.norm2", "vision_encoder.vision_encoder.norm": "backbone.layernorm", "vision_encoder.vision_encoder.patch_embed.proj": "backbone.embeddings.patch_embeddings.projection"}, "last": "segmentation_decoder.head"}}})
+  "Tipsv2DptForNormalEstimation": {"renames": {"normals_head.convs": "neck.convs", "normals_head.fusion_blocks.#.main_unit.conv1": "neck.fusion_stage.layers.#.residual_layer2.convolution1", "normals_head.fusion_blocks.#.main_unit.conv2": "neck.fusion_stage.layers.#.residual_layer2.convolution2", "normals_head.fusion_blocks.#.out_conv": "neck.fusion_stage.layers.#.projection", "normals_head.fusion_blocks.#.residual_unit.conv1": "neck.fusion_stage.layers.#.residual_layer1.convolution1", "normals_head.fusion_blocks.#.residual_unit.conv2": "neck.fusion_stage.layers.#.residual_layer1.convolution2", "normals_head.normals_head": "decoder.head", "normals_head.project": "decoder.project", "normals_head.reassemble.out_projections.#": "neck.reassemble_stage.layers.#.projection", "normals_head.reassemble.readout_projects.#": "neck.reassemble_stage.readout_projects.#.layers.0", "normals_head.reassemble.resize_layers.#": "neck.reassemble_stage.layers.#.resize", "vision_encoder.blocks.#.attn.proj": "backbone.encoder.layer.#.attention.output.dense", "vision_encoder.blocks.#.attn.qkv": "backbone.encoder.layer.#.attn.qkv", "vision_encoder.blocks.#.ls1.gamma": "backbone.encoder.layer.#.layer_scale1.lambda1", "vision_encoder.blocks.#.ls2.gamma": "backbone.encoder.layer.#.layer_scale2.lambda1", "vision_encoder.blocks.#.mlp.c_fc": "backbone.encoder.layer.#.mlp.fc1", "vision_encoder.blocks.#.mlp.c_proj": "backbone.encoder.layer.#.mlp.fc2", "vision_encoder.blocks.#.norm1": "backbone.encoder.layer.#.norm1", "vision_encoder.blocks.#.norm2": "backbone.encoder.layer.#.norm2", "vision_encoder.cls_token": "backbone.embeddings.cls_token", "vision_encoder.mask_token": "backbone.embeddings.mask_token", "vision_encoder.norm": "backbone.layernorm", "vision_encoder.normals_head.convs": "neck.convs", "vision_encoder.normals_head.fusion_blocks.#.main_unit.conv1": "neck.fusion_stage.layers.#.residual_layer2.convolution1", "vision_encoder.normals_head.fusion_blocks.#.main_unit.conv2": "neck.fusion_stage.layers.#.residual_layer2.convolution2", "vision_encoder.normals_head.fusion_blocks.#.out_conv": "neck.fusion_stage.layers.#.projection", "vision_encoder.normals_head.fusion_blocks.#.residual_unit.conv1": "neck.fusion_stage.layers.#.residual_layer1.convolution1", "vision_encoder.normals_head.fusion_blocks.#.residual_unit.conv2": "neck.fusion_stage.layers.#.residual_layer1.convolution2", "vision_encoder.normals_head.normals_head": "decoder.head", "vision_encoder.normals_head.project": "decoder.project", "vision_encoder.normals_head.reassemble.out_projections.#": "neck.reassemble_stage.layers.#.projection", "vision_encoder.normals_head.reassemble.readout_projects.#": "neck.reassemble_stage.readout_projects.#.layers.0", "vision_encoder.normals_head.reassemble.resize_layers.#": "neck.reassemble_stage.layers.#.resize", "vision_encoder.patch_embed.proj": "backbone.embeddings.patch_embeddings.projection", "vision_encoder.pos_embed": "backbone.embeddings.position_embeddings", "vision_encoder.register_tokens": "backbone.embeddings.register_tokens", "vision_encoder.vision_encoder.blocks.#.attn.proj": "backbone.encoder.layer.#.attention.output.dense", "vision_encoder.vision_encoder.blocks.#.attn.qkv": "backbone.encoder.layer.#.attn.qkv", "vision_encoder.vision_encoder.blocks.#.ls1.gamma": "backbone.encoder.layer.#.layer_scale1.lambda1", "vision_encoder.vision_encoder.blocks.#.ls2.gamma": "backbone.encoder.layer.#.layer_scale2.lambda1", "vision_encoder.vision_encoder.blocks.#.mlp.c_fc": "backbone.encoder.layer.#.mlp.fc1", "vision_encoder.vision_encoder.blocks.#.mlp.c_proj": "backbone.encoder.layer.#.mlp.fc2", "vision_encoder.vision_encoder.blocks.#.norm1": "backbone.encoder.layer.#.norm1", "vision_encoder.vision_encoder.blocks.#.norm2": "backbone.encoder.layer.#.norm2", "vision_encoder.vision_encoder.cls_token": "backbone.embeddings.cls_token", "vision_encoder.vision_encoder.mask_token": "backbone.embeddings.mask_token", "vision_encoder.vision_encoder.norm": "backbone.layernorm", "vision_encoder.vision_encoder.patch_embed.proj": "backbone.embeddings.patch_embeddings.projection", "vision_encoder.vision_encoder.pos_embed": "backbone.embeddings.position_embeddings", "vision_encoder.vision_encoder.register_tokens": "backbone.embeddings.register_tokens"}},
+  "Tipsv2DptForSemanticSegmentation": {"renames": {"segmentation_head.convs": "neck.convs", "segmentation_head.fusion_blocks.#.main_unit.conv1": "neck.fusion_stage.layers.#.residual_layer2.convolution1", "segmentation_head.fusion_blocks.#.main_unit.conv2": "neck.fusion_stage.layers.#.residual_layer2.convolution2", "segmentation_head.fusion_blocks.#.out_conv": "neck.fusion_stage.layers.#.projection", "segmentation_head.fusion_blocks.#.residual_unit.conv1": "neck.fusion_stage.layers.#.residual_layer1.convolution1", "segmentation_head.fusion_blocks.#.residual_unit.conv2": "neck.fusion_stage.layers.#.residual_layer1.convolution2", "segmentation_head.project": "decoder.project", "segmentation_head.reassemble.out_projections.#": "neck.reassemble_stage.layers.#.projection", "segmentation_head.reassemble.readout_projects.#": "neck.reassemble_stage.readout_projects.#.layers.0", "segmentation_head.reassemble.resize_layers.#": "neck.reassemble_stage.layers.#.resize", "segmentation_head.segmentation_head": "decoder.head", "vision_encoder.blocks.#.attn.proj": "backbone.encoder.layer.#.attention.output.dense", "vision_encoder.blocks.#.attn.qkv": "backbone.encoder.layer.#.attn.qkv", "vision_encoder.blocks.#.ls1.gamma": "backbone.encoder.layer.#.layer_scale1.lambda1", "vision_encoder.blocks.#.ls2.gamma": "backbone.encoder.layer.#.layer_scale2.lambda1", "vision_encoder.blocks.#.mlp.c_fc": "backbone.encoder.layer.#.mlp.fc1", "vision_encoder.blocks.#.mlp.c_proj": "backbone.encoder.layer.#.mlp.fc2", "vision_encoder.blocks.#.norm1": "backbone.encoder.layer.#.norm1", "vision_encoder.blocks.#.norm2": "backbone.encoder.layer.#.norm2", "vision_encoder.cls_token": "backbone.embeddings.cls_token", "vision_encoder.mask_token": "backbone.embeddings.mask_token", "vision_encoder.norm": "backbone.layernorm", "vision_encoder.patch_embed.proj": "backbone.embeddings.patch_embeddings.projection", "vision_encoder.pos_embed": "backbone.embeddings.position_embeddings", "vision_encoder.register_tokens": "backbone.embeddings.register_tokens", "vision_encoder.segmentation_head.convs": "neck.convs", "vision_encoder.segmentation_head.fusion_blocks.#.main_unit.conv1": "neck.fusion_stage.layers.#.residual_layer2.convolution1", "vision_encoder.segmentation_head.fusion_blocks.#.main_unit.conv2": "neck.fusion_stage.layers.#.residual_layer2.convolution2", "vision_encoder.segmentation_head.fusion_blocks.#.out_conv": "neck.fusion_stage.layers.#.projection", "vision_encoder.segmentation_head.fusion_blocks.#.residual_unit.conv1": "neck.fusion_stage.layers.#.residual_layer1.convolution1", "vision_encoder.segmentation_head.fusion_blocks.#.residual_unit.conv2": "neck.fusion_stage.layers.#.residual_layer1.convolution2", "vision_encoder.segmentation_head.project": "decoder.project", "vision_encoder.segmentation_head.reassemble.out_projections.#": "neck.reassemble_stage.layers.#.projection", "vision_encoder.segmentation_head.reassemble.readout_projects.#": "neck.reassemble_stage.readout_projects.#.layers.0", "vision_encoder.segmentation_head.reassemble.resize_layers.#": "neck.reassemble_stage.layers.#.resize", "vision_encoder.segmentation_head.segmentation_head": "decoder.head", "vision_encoder.vision_encoder.blocks.#.attn.proj": "backbone.encoder.layer.#.attention.output.dense", "vision_encoder.vision_encoder.blocks.#.attn.qkv": "backbone.encoder.layer.#.attn.qkv", "vision_encoder.vision_encoder.blocks.#.ls1.gamma": "backbone.encoder.layer.#.layer_scale1.lambda1", "vision_encoder.vision_encoder.blocks.#.ls2.gamma": "backbone.encoder.layer.#.layer_scale2.lambda1", "vision_encoder.vision_encoder.blocks.#.mlp.c_fc": "backbone.encoder.layer.#.mlp.fc1", "vision_encoder.vision_encoder.blocks.#.mlp.c_proj": "backbone.encoder.layer.#.mlp.fc2", "vision_encoder.vision_encoder.blocks.#.norm1": "backbone.encoder.layer.#.norm1", "vision_encoder.vision_encoder.blocks.#.norm2": "backbone.encoder.layer.#.norm2", "vision_encoder.vision_encoder.cls_token": "backbone.embeddings.cls_token", "vision_encoder.vision_encoder.mask_token": "backbone.embeddings.mask_token", "vision_encoder.vision_encoder.norm": "backbone.layernorm", "vision_encoder.vision_encoder.patch_embed.proj": "backbone.embeddings.patch_embeddings.projection", "vision_encoder.vision_encoder.pos_embed": "backbone.embeddings.position_embeddings", "vision_encoder.vision_encoder.register_tokens": "backbone.embeddings.register_tokens"}},
+  "Tipsv2DptForDensePrediction": {"renames": {"depth_head.convs": "depth_neck.convs", "depth_head.depth_head": "depth_decoder.head", "depth_head.fusion_blocks.#.main_unit.conv1": "depth_neck.fusion_stage.layers.#.residual_layer2.convolution1", "depth_head.fusion_blocks.#.main_unit.conv2": "depth_neck.fusion_stage.layers.#.residual_layer2.convolution2", "depth_head.fusion_blocks.#.out_conv": "depth_neck.fusion_stage.layers.#.projection", "depth_head.fusion_blocks.#.residual_unit.conv1": "depth_neck.fusion_stage.layers.#.residual_layer1.convolution1", "depth_head.fusion_blocks.#.residual_unit.conv2": "depth_neck.fusion_stage.layers.#.residual_layer1.convolution2", "depth_head.project": "depth_decoder.project", "depth_head.reassemble.out_projections.#": "depth_neck.reassemble_stage.layers.#.projection", "depth_head.reassemble.readout_projects.#": "depth_neck.reassemble_stage.readout_projects.#.layers.0", "depth_head.reassemble.resize_layers.#": "depth_neck.reassemble_stage.layers.#.resize", "normals_head.convs": "normals_neck.convs", "normals_head.fusion_blocks.#.main_unit.conv1": "normals_neck.fusion_stage.layers.#.residual_layer2.convolution1", "normals_head.fusion_blocks.#.main_unit.conv2": "normals_neck.fusion_stage.layers.#.residual_layer2.convolution2", "normals_head.fusion_blocks.#.out_conv": "normals_neck.fusion_stage.layers.#.projection", "normals_head.fusion_blocks.#.residual_unit.conv1": "normals_neck.fusion_stage.layers.#.residual_layer1.convolution1", "normals_head.fusion_blocks.#.residual_unit.conv2": "normals_neck.fusion_stage.layers.#.residual_layer1.convolution2", "normals_head.normals_head": "normals_decoder.head", "normals_head.project": "normals_decoder.project", "normals_head.reassemble.out_projections.#": "normals_neck.reassemble_stage.layers.#.projection", "normals_head.reassemble.readout_projects.#": "normals_neck.reassemble_stage.readout_projects.#.layers.0", "normals_head.reassemble.resize_layers.#": "normals_neck.reassemble_stage.layers.#.resize", "segmentation_head.convs": "segmentation_neck.convs", "segmentation_head.fusion_blocks.#.main_unit.conv1": "segmentation_neck.fusion_stage.layers.#.residual_layer2.convolution1", "segmentation_head.fusion_blocks.#.main_unit.conv2": "segmentation_neck.fusion_stage.layers.#.residual_layer2.convolution2", "segmentation_head.fusion_blocks.#.out_conv": "segmentation_neck.fusion_stage.layers.#.projection", "segmentation_head.fusion_blocks.#.residual_unit.conv1": "segmentation_neck.fusion_stage.layers.#.residual_layer1.convolution1", "segmentation_head.fusion_blocks.#.residual_unit.conv2": "segmentation_neck.fusion_stage.layers.#.residual_layer1.convolution2", "segmentation_head.project": "segmentation_decoder.project", "segmentation_head.reassemble.out_projections.#": "segmentation_neck.reassemble_stage.layers.#.projection", "segmentation_head.reassemble.readout_projects.#": "segmentation_neck.reassemble_stage.readout_projects.#.layers.0", "segmentation_head.reassemble.resize_layers.#": "segmentation_neck.reassemble_stage.layers.#.resize", "segmentation_head.segmentation_head": "segmentation_decoder.head", "vision_encoder.blocks.#.attn.proj": "backbone.encoder.layer.#.attention.output.dense", "vision_encoder.blocks.#.attn.qkv": "backbone.encoder.layer.#.attn.qkv", "vision_encoder.blocks.#.ls1.gamma": "backbone.encoder.layer.#.layer_scale1.lambda1", "vision_encoder.blocks.#.ls2.gamma": "backbone.encoder.layer.#.layer_scale2.lambda1", "vision_encoder.blocks.#.mlp.c_fc": "backbone.encoder.layer.#.mlp.fc1", "vision_encoder.blocks.#.mlp.c_proj": "backbone.encoder.layer.#.mlp.fc2", "vision_encoder.blocks.#.norm1": "backbone.encoder.layer.#.norm1", "vision_encoder.blocks.#.norm2": "backbone.encoder.layer.#.norm2", "vision_encoder.cls_token": "backbone.embeddings.cls_token", "vision_encoder.depth_head.convs": "depth_neck.convs", "vision_encoder.depth_head.depth_head": "depth_decoder.head", "vision_encoder.depth_head.fusion_blocks.#.main_unit.conv1": "depth_neck.fusion_stage.layers.#.residual_layer2.convolution1", "vision_encoder.depth_head.fusion_blocks.#.main_unit.conv2": "depth_neck.fusion_stage.layers.#.residual_layer2.convolution2", "vision_encoder.depth_head.fusion_blocks.#.out_conv": "depth_neck.fusion_stage.layers.#.projection", "vision_encoder.depth_head.fusion_blocks.#.residual_unit.conv1": "depth_neck.fusion_stage.layers.#.residual_layer1.convolution1", "vision_encoder.depth_head.fusion_blocks.#.residual_unit.conv2": "depth_neck.fusion_stage.layers.#.residual_layer1.convolution2", "vision_encoder.depth_head.project": "depth_decoder.project", "vision_encoder.depth_head.reassemble.out_projections.#": "depth_neck.reassemble_stage.layers.#.projection", "vision_encoder.depth_head.reassemble.readout_projects.#": "depth_neck.reassemble_stage.readout_projects.#.layers.0", "vision_encoder.depth_head.reassemble.resize_layers.#": "depth_neck.reassemble_stage.layers.#.resize", "vision_encoder.mask_token": "backbone.embeddings.mask_token", "vision_encoder.norm": "backbone.layernorm", "vision_encoder.normals_head.convs": "normals_neck.convs", "vision_encoder.normals_head.fusion_blocks.#.main_unit.conv1": "normals_neck.fusion_stage.layers.#.residual_layer2.convolution1", "vision_encoder.normals_head.fusion_blocks.#.main_unit.conv2": "normals_neck.fusion_stage.layers.#.residual_layer2.convolution2", "vision_encoder.normals_head.fusion_blocks.#.out_conv": "normals_neck.fusion_stage.layers.#.projection", "vision_encoder.normals_head.fusion_blocks.#.residual_unit.conv1": "normals_neck.fusion_stage.layers.#.residual_layer1.convolution1", "vision_encoder.normals_head.fusion_blocks.#.residual_unit.conv2": "normals_neck.fusion_stage.layers.#.residual_layer1.convolution2", "vision_encoder.normals_head.normals_head": "normals_decoder.head", "vision_encoder.normals_head.project": "normals_decoder.project", "vision_encoder.normals_head.reassemble.out_projections.#": "normals_neck.reassemble_stage.layers.#.projection", "vision_encoder.normals_head.reassemble.readout_projects.#": "normals_neck.reassemble_stage.readout_projects.#.layers.0", "vision_encoder.normals_head.reassemble.resize_layers.#": "normals_neck.reassemble_stage.layers.#.resize", "vision_encoder.patch_embed.proj": "backbone.embeddings.patch_embeddings.projection", "vision_encoder.pos_embed": "backbone.embeddings.position_embeddings", "vision_encoder.register_tokens": "backbone.embeddings.register_tokens", "vision_encoder.segmentation_head.convs": "segmentation_neck.convs", "vision_encoder.segmentation_head.fusion_blocks.#.main_unit.conv1": "segmentation_neck.fusion_stage.layers.#.residual_layer2.convolution1", "vision_encoder.segmentation_head.fusion_blocks.#.main_unit.conv2": "segmentation_neck.fusion_stage.layers.#.residual_layer2.convolution2", "vision_encoder.segmentation_head.fusion_blocks.#.out_conv": "segmentation_neck.fusion_stage.layers.#.projection", "vision_encoder.segmentation_head.fusion_blocks.#.residual_unit.conv1": "segmentation_neck.fusion_stage.layers.#.residual_layer1.convolution1", "vision_encoder.segmentation_head.fusion_blocks.#.residual_unit.conv2": "segmentation_neck.fusion_stage.layers.#.residual_layer1.convolution2", "vision_encoder.segmentation_head.project": "segmentation_decoder.project", "vision_encoder.segmentation_head.reassemble.out_projections.#": "segmentation_neck.reassemble_stage.layers.#.projection", "vision_encoder.segmentation_head.reassemble.readout_projects.#": "segmentation_neck.reassemble_stage.readout_projects.#.layers.0", "vision_encoder.segmentation_head.reassemble.resize_layers.#": "segmentation_neck.reassemble_stage.layers.#.resize", "vision_encoder.segmentation_head.segmentation_head": "segmentation_decoder.head", "vision_encoder.vision_encoder.blocks.#.attn.proj": "backbone.encoder.layer.#.attention.output.dense", "vision_encoder.vision_encoder.blocks.#.attn.qkv": "backbone.encoder.layer.#.attn.qkv", "vision_encoder.vision_encoder.blocks.#.ls1.gamma": "backbone.encoder.layer.#.layer_scale1.lambda1", "vision_encoder.vision_encoder.blocks.#.ls2.gamma": "backbone.encoder.layer.#.layer_scale2.lambda1", "vision_encoder.vision_encoder.blocks.#.mlp.c_fc": "backbone.encoder.layer.#.mlp.fc1", "vision_encoder.vision_encoder.blocks.#.mlp.c_proj": "backbone.encoder.layer.#.mlp.fc2", "vision_encoder.vision_encoder.blocks.#.norm1": "backbone.encoder.layer.#.norm1", "vision_encoder.vision_encoder.blocks.#.norm2": "backbone.encoder.layer.#.norm2", "vision_encoder.vision_encoder.cls_token": "backbone.embeddings.cls_token", "vision_encoder.vision_encoder.mask_token": "backbone.embeddings.mask_token", "vision_encoder.vision_encoder.norm": "backbone.layernorm", "vision_encoder.vision_encoder.patch_embed.proj": "backbone.embeddings.patch_embeddings.projection", "vision_encoder.vision_encoder.pos_embed": "backbone.embeddings.position_embeddings", "vision_encoder.vision_encoder.register_tokens": "backbone.embeddings.register_tokens"}, "last": "segmentation_decoder.head"}}})
 ARCHITECTURE("tipsv2_text_model", {
  "prefix": "text_model",
  "kinds": {
@@ -6781,21 +6907,32 @@ ARCHITECTURE("tipsv2_vision_model", {
  "renames": {
   "blocks.#.attn.proj": "encoder.layer.#.attention.output.dense",
   "blocks.#.attn.qkv": "encoder.layer.#.attn.qkv",
+  "blocks.#.ls1.gamma": "encoder.layer.#.layer_scale1.lambda1",
+  "blocks.#.ls2.gamma": "encoder.layer.#.layer_scale2.lambda1",
   "blocks.#.mlp.c_fc": "encoder.layer.#.mlp.fc1",
   "blocks.#.mlp.c_proj": "encoder.layer.#.mlp.fc2",
   "blocks.#.norm1": "encoder.layer.#.norm1",
   "blocks.#.norm2": "encoder.layer.#.norm2",
+  "cls_token": "embeddings.cls_token",
+  "mask_token": "embeddings.mask_token",
   "norm": "layernorm",
   "patch_embed.proj": "embeddings.patch_embeddings.projection",
-  "vision_encoder": "embeddings",
+  "pos_embed": "embeddings.position_embeddings",
+  "register_tokens": "embeddings.register_tokens",
   "vision_encoder.blocks.#.attn.proj": "encoder.layer.#.attention.output.dense",
   "vision_encoder.blocks.#.attn.qkv": "encoder.layer.#.attn.qkv",
+  "vision_encoder.blocks.#.ls1.gamma": "encoder.layer.#.layer_scale1.lambda1",
+  "vision_encoder.blocks.#.ls2.gamma": "encoder.layer.#.layer_scale2.lambda1",
   "vision_encoder.blocks.#.mlp.c_fc": "encoder.layer.#.mlp.fc1",
   "vision_encoder.blocks.#.mlp.c_proj": "encoder.layer.#.mlp.fc2",
   "vision_encoder.blocks.#.norm1": "encoder.layer.#.norm1",
   "vision_encoder.blocks.#.norm2": "encoder.layer.#.norm2",
+  "vision_encoder.cls_token": "embeddings.cls_token",
+  "vision_encoder.mask_token": "embeddings.mask_token",
   "vision_encoder.norm": "layernorm",
-  "vision_encoder.patch_embed.proj": "embeddings.patch_embeddings.projection"},
+  "vision_encoder.patch_embed.proj": "embeddings.patch_embeddings.projection",
+  "vision_encoder.pos_embed": "embeddings.position_embeddings",
+  "vision_encoder.register_tokens": "embeddings.register_tokens"},
  "dense": "encoder.layer.#.attention.attention.key encoder.layer.#.attention.attention.query encoder.layer.#.attention.attention.value",
  "classes": {
   "Tipsv2VisionBackbone Tipsv2VisionModel": {}}})
@@ -6847,7 +6984,7 @@ ARCHITECTURE("unispeech", {
  "classes": {
   "UniSpeechForSequenceClassification": {},
   "UniSpeechForCTC": {"last": "lm_head"},
-  "UniSpeechForPreTraining": {"last": "ctc_proj"},
+  "UniSpeechForPreTraining": {"last": "ctc_proj", "dense": "quantizer.weight_proj"},
   "UniSpeechModel": {"last": ""}}})
 ARCHITECTURE("unispeech-sat", {
  "prefix": "unispeech_sat",
@@ -6857,8 +6994,9 @@ ARCHITECTURE("unispeech-sat", {
  "last": "classifier",
  "classes": {
   "UniSpeechSatForSequenceClassification UniSpeechSatForAudioFrameClassification": {},
-  "UniSpeechSatForXVector UniSpeechSatForPreTraining UniSpeechSatModel": {"last": ""},
-  "UniSpeechSatForCTC": {"last": "lm_head"}}})
+  "UniSpeechSatForXVector UniSpeechSatModel": {"last": ""},
+  "UniSpeechSatForCTC": {"last": "lm_head"},
+  "UniSpeechSatForPreTraining": {"last": "", "dense": "quantizer.weight_proj"}}})
 ARCHITECTURE("vaultgemma", {
  "prefix": "model",
  "kinds": {
@@ -7159,7 +7297,7 @@ ARCHITECTURE("wav2vec2", {
   "Wav2Vec2ForSequenceClassification Wav2Vec2ForAudioFrameClassification": {},
   "Wav2Vec2ForXVector Wav2Vec2Model": {"last": ""},
   "Wav2Vec2ForCTC": {"last": "lm_head"},
-  "Wav2Vec2ForPreTraining": {"last": "project_q"}}})
+  "Wav2Vec2ForPreTraining": {"last": "project_q", "dense": "quantizer.weight_proj"}}})
 ARCHITECTURE("wav2vec2-bert", {
  "prefix": "wav2vec2_bert",
  "kinds": {
@@ -7179,7 +7317,7 @@ ARCHITECTURE("wav2vec2-conformer", {
  "classes": {
   "Wav2Vec2ConformerForSequenceClassification Wav2Vec2ConformerForAudioFrameClassification": {},
   "Wav2Vec2ConformerForXVector Wav2Vec2ConformerModel": {"last": ""},
-  "Wav2Vec2ConformerForPreTraining": {"last": "project_q"}}})
+  "Wav2Vec2ConformerForPreTraining": {"last": "project_q", "dense": "quantizer.weight_proj"}}})
 ARCHITECTURE("wavlm", {
  "prefix": "wavlm",
  "kinds": {
@@ -7393,13 +7531,15 @@ ARCHITECTURE("zoedepth", {
   "linear": "attention.k_proj attention.o_proj attention.q_proj attention.v_proj mlp.fc1 mlp.fc2 reassemble_stage.readout_projects.#.#"},
  "renames": {
   "backbone.embeddings": "backbone.beit.embeddings",
-  "backbone.encoder.layer.#": "backbone.beit.layers.#",
   "backbone.encoder.layer.#.attention.attention.key": "backbone.beit.layers.#.attention.k_proj",
   "backbone.encoder.layer.#.attention.attention.query": "backbone.beit.layers.#.attention.q_proj",
   "backbone.encoder.layer.#.attention.attention.relative_position_bias": "backbone.beit.layers.#.relative_position_bias",
   "backbone.encoder.layer.#.attention.attention.value": "backbone.beit.layers.#.attention.v_proj",
   "backbone.encoder.layer.#.attention.output.dense": "backbone.beit.layers.#.attention.o_proj",
   "backbone.encoder.layer.#.intermediate.dense": "backbone.beit.layers.#.mlp.fc1",
+  "backbone.encoder.layer.#.lambda_#": "backbone.beit.layers.#.lambda_#",
+  "backbone.encoder.layer.#.layernorm_after": "backbone.beit.layers.#.layernorm_after",
+  "backbone.encoder.layer.#.layernorm_before": "backbone.beit.layers.#.layernorm_before",
   "backbone.encoder.layer.#.output.dense": "backbone.beit.layers.#.mlp.fc2"},
  "classes": {
   "ZoeDepthForDepthEstimation": {}}})

@@ -96,6 +96,8 @@ def note_kinds(model: Any, survey: Survey) -> None:
     # A module that is known by two paths is replaced under the first only.
     uses = Counter(id(module) for module in owners.values())
     spared += [path for path in layers if uses[id(owners[path])] > 1]
+    # The loader takes the first "weight" in a name for the start of the scales' suffix.
+    spared += [path for path in layers if "weight" in path]
     survey.dense = generalized(spared, layers)
 
     # Tying, which is up to the config, adds the embeddings' path to the defaults.
@@ -122,17 +124,21 @@ def sample_of(state: dict[str, Any]) -> dict[str, Any]:
     return sample
 
 
-def stored_forms(model: Any, state: dict[str, Any], rules: list[Any]) -> dict[str, Any]:
-    """The tensors as a file may hold them: with the saved names, older ones, or the model's own."""
+def stored_forms(model: Any, state: dict[str, Any], rules: list[Any]) -> list[dict[str, Any]]:
+    """The tensors as save_pretrained names them, and then as other files may."""
     from transformers.core_model_loading import PrefixChange, revert_weight_conversion
 
     saved = [rule for rule in rules if not isinstance(rule, PrefixChange)]
-    stored: dict[str, Any] = {}
-    for chosen in [saved, rules] if len(saved) < len(rules) else [saved]:
+    # Reverting every rule may also rename parts that the published files never named otherwise.
+    of_starts = [
+        rule for rule in saved if rule.source_patterns[0].startswith(("^", "language_model"))
+    ]
+    forms = []
+    for chosen in [saved, *(other for other in (rules, of_starts) if 0 < len(other) != len(saved))]:
         model._weight_conversions = chosen
-        stored |= revert_weight_conversion(model, dict(state))
-    few = {name: t for name, t in stored.items() if not re.search(r"experts\.(\d\d|[2-9])", name)}
-    return few | state
+        form = revert_weight_conversion(model, dict(state))
+        forms.append({n: t for n, t in form.items() if not re.search(r"experts\.(\d\d|[2-9])", n)})
+    return [*forms, state]
 
 
 def note_stored_names(model: Any, survey: Survey) -> None:
@@ -153,9 +159,12 @@ def note_stored_names(model: Any, survey: Survey) -> None:
         """Whether the tensor with that suffix reaches the same module as the codes."""
         return renamed(stored + suffix) == renamed(stored + WEIGHT).removesuffix(WEIGHT) + suffix
 
-    for name, tensor in stored_forms(model, sample_of(state), rules).items():
+    forms = stored_forms(model, sample_of(state), rules)
+    for name, tensor in {name: tensor for form in forms for name, tensor in form.items()}.items():
         target, pattern = rename_source_key(name, renamings, converters, survey.prefix, state)
-        if target not in state and name in state:
+        # The loader falls back on a name as it is, but not for the scales, which it never has.
+        falls_back = target not in state and name in state
+        if falls_back:
             target, pattern = name, None
         if target not in state:
             continue
@@ -175,9 +184,13 @@ def note_stored_names(model: Any, survey: Survey) -> None:
             if leaf == "weight":
                 survey.renames.setdefault(stored, path)
             continue
-        if stored and path and target.endswith(f".{leaf}"):
+        if leaf not in ("weight", "bias"):
+            survey.renames[name] = target
+        elif stored and path and target.endswith(f".{leaf}"):
             survey.renames[stored] = path
-        if is_layer and name != target:
+        if is_layer and falls_back and name in forms[0]:
+            survey.dense.add(template(path))
+        elif is_layer and name != target:
             if leaf != "weight" or not follows(stored, f"{WEIGHT}.absmax"):
                 survey.dense.add(template(path))
             elif not follows(stored, ".SCB"):
@@ -185,8 +198,12 @@ def note_stored_names(model: Any, survey: Survey) -> None:
 
 
 def experts_layout(model: Any, survey: Survey) -> str:
-    """Only experts behind transformers' interface for them can be loaded in 4 bits."""
+    """Experts load in 4 bits if they are behind transformers' interface, or if it replaces them."""
+    from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
+
     for module in model.modules():
+        if type(module).__name__ in MODULES_TO_PATCH_FOR_QUANTIZATION:
+            return "linear"
         if hasattr(module, "has_gate") and hasattr(module, "is_transposed"):
             if "experts" in survey.kinds.values():
                 return "separate"

@@ -52,6 +52,8 @@ def candidate_rules(stored: str, loaded: str) -> list[tuple[str, str]]:
         for count in range(len(NUMBER.findall(start)), 0, -1):
             rules.append((template(start, count), template(changed, count)))
         rules.append((start, changed))
+    # Only some layers were sampled, so a rule spells out as few numbers as it can.
+    rules.sort(key=lambda rule: len(NUMBER.findall(rule[0])))
     return [rule for rule in rules if apply_rule(*rule, stored) == loaded]
 
 
