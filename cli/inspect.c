@@ -1,14 +1,27 @@
 /* Lists a model's modules and other tensors, as JSON or as a table. One walk adds up the totals and
  * a second prints, so that no row is kept. */
 #include <math.h>
+#include <string.h>
 
 #include "cli/commands.h"
 #include "cli/support/conversion.h"
 #include "cli/support/device.h"
+#include "cli/support/experts.h"
 
-enum { BITS_PER_BYTE = 8, FORMAT_TEXT_BYTES = 48 };
+enum { BITS_PER_BYTE = 8, FORMAT_TEXT_BYTES = 48, MATRICES_PER_EXPERT = 8 };
 
 #define JSON_STYLE (JSON_ENSURE_ASCII | JSON_REAL_PRECISION(9))
+
+/* A line of the table. It stands for the same matrix of all experts in a layer, or for one row. */
+typedef struct {
+    const char *name; /* of its first row */
+    char format[FORMAT_TEXT_BYTES];
+    cli_shape_text shape;
+    int64_t rows, weights;
+    uint64_t bytes;
+    bool is_compared;
+    kbit_comparison error;
+} table_line;
 
 typedef struct {
     kbit_checkpoint *model, *original;
@@ -18,6 +31,10 @@ typedef struct {
     int name_width;
     uint64_t bytes_done, quantized_bytes;
     int64_t parameters, quantized_parameters, rows_printed;
+    uint64_t expert_bytes;
+    int64_t expert_parameters;
+    table_line lines[MATRICES_PER_EXPERT]; /* not printed yet */
+    int line_count;
     kbit_comparison total;
     kbit_comparison *errors; /* with an original, one for each tensor */
 } inspection;
@@ -75,6 +92,10 @@ static kbit_status add_to_totals(inspection *job, const row *entry) {
         return kbit_set_error(KBIT_ERROR_FORMAT, "the sizes overflow at tensor '%s'", entry->name);
     job->quantized_parameters += entry->module ? entry->weights : 0;
     job->quantized_bytes += entry->module ? entry->bytes : 0;
+    if (cli_is_expert(entry->name, entry->rank)) {
+        job->expert_parameters += entry->weights;
+        job->expert_bytes += entry->bytes;
+    }
     job->bytes_done += entry->bytes;
     job->name_width = cli_widen_column(job->name_width, entry->name);
     kbit_comparison *sums = entry->error;
@@ -163,7 +184,7 @@ static kbit_status print_json_row(inspection *job, const row *entry) {
 
 static kbit_status print_json(inspection *job) {
     // clang-format off
-    json_t *totals = json_pack("{s:o, s:o, s:I, s:I, s:I, s:o, s:I, s:I, s:o}",
+    json_t *totals = json_pack("{s:o, s:o, s:I, s:I, s:I, s:o, s:I, s:I, s:o, s:I, s:I}",
         "model_type", cli_json_text(job->info.model_type),
         "architecture", cli_json_text(job->info.architecture),
         "shard_count", (json_int_t)job->info.shard_count,
@@ -173,7 +194,9 @@ static kbit_status print_json(inspection *job) {
         "quantized_parameters", (json_int_t)job->quantized_parameters,
         "quantized_bytes", (json_int_t)job->quantized_bytes,
         "quantized_bits_per_weight",
-        cli_json_number(bits_per_weight(job->quantized_bytes, job->quantized_parameters)));
+        cli_json_number(bits_per_weight(job->quantized_bytes, job->quantized_parameters)),
+        "expert_parameters", (json_int_t)job->expert_parameters,
+        "expert_bytes", (json_int_t)job->expert_bytes);
     // clang-format on
     fputs("{\n  ", stdout);
     kbit_status status =
@@ -190,31 +213,75 @@ static kbit_status print_json(inspection *job) {
     return status;
 }
 
-static kbit_status print_table_row(inspection *job, const row *entry) {
-    const kbit_module_info *module = entry->module;
-    char format[FORMAT_TEXT_BYTES];
+static void print_line(const inspection *job, const table_line *line) {
     char bits[FORMAT_TEXT_BYTES] = "-";
     char error[FORMAT_TEXT_BYTES] = "";
+    char count[FORMAT_TEXT_BYTES] = "";
+    if (line->weights)
+        snprintf(bits, sizeof bits, "%.2f", bits_per_weight(line->bytes, line->weights));
+    if (line->is_compared)
+        snprintf(error, sizeof error, "  %6.2f%%", 100 * relative_error(&line->error));
+    const char *number = line->rows > 1 ? cli_expert_number(line->name) : NULL;
+    if (number)
+        snprintf(count, sizeof count, "  (%lld experts)", (long long)line->rows);
+    const int start = number ? (int)(number - line->name) : 0;
+    const int width = job->name_width - start - (number != NULL);
+    cli_line(stdout, "%.*s%s%-*s  %-15s %-16s %9s  %6s%s%s", start, line->name, number ? "*" : "",
+             width > 0 ? width : 0, number ? strchr(number, '.') : line->name, line->format,
+             line->shape.text, cli_size((double)line->bytes).text, bits, error, count);
+}
+
+static void print_lines(inspection *job) {
+    for (int i = 0; i < job->line_count; i++)
+        print_line(job, &job->lines[i]);
+    job->line_count = 0;
+}
+
+static bool are_experts_of_one_layer(const char *a, const char *b) {
+    const char *number = cli_expert_number(a);
+    return number && cli_expert_number(b) && strncmp(a, b, number - a) == 0;
+}
+
+static bool are_alike(const table_line *a, const table_line *b) {
+    return strcmp(strchr(cli_expert_number(a->name), '.'),
+                  strchr(cli_expert_number(b->name), '.')) == 0 &&
+           strcmp(a->format, b->format) == 0 && strcmp(a->shape.text, b->shape.text) == 0;
+}
+
+static kbit_status add_table_row(inspection *job, const row *entry) {
+    const kbit_module_info *module = entry->module;
+    table_line fresh = {.name = entry->name,
+                        .shape = cli_shape(entry->shape, entry->rank),
+                        .is_compared = entry->error != NULL};
     if (module && module->block_size)
-        snprintf(format, sizeof format, "%s/%lld%s", kbit_format_name(module->format),
+        snprintf(fresh.format, sizeof fresh.format, "%s/%lld%s", kbit_format_name(module->format),
                  (long long)module->block_size, module->nested ? " nested" : "");
     else
-        snprintf(format, sizeof format, "%s",
+        snprintf(fresh.format, sizeof fresh.format, "%s",
                  module ? kbit_format_name(module->format) : entry->tensor->type);
-    if (entry->weights)
-        snprintf(bits, sizeof bits, "%.2f", bits_per_weight(entry->bytes, entry->weights));
-    if (entry->error)
-        snprintf(error, sizeof error, "  %6.2f%%", 100 * relative_error(entry->error));
-    cli_line(stdout, "%-*s  %-15s %-16s %9s  %6s%s", job->name_width, entry->name, format,
-             cli_shape(entry->shape, entry->rank).text, cli_size((double)entry->bytes).text, bits,
-             error);
+    if (job->line_count == MATRICES_PER_EXPERT ||
+        (job->line_count && !are_experts_of_one_layer(job->lines->name, entry->name)))
+        print_lines(job);
+    table_line *line = job->lines;
+    while (line < job->lines + job->line_count && !are_alike(line, &fresh))
+        line++;
+    if (line == job->lines + job->line_count)
+        job->lines[job->line_count++] = fresh;
+    line->rows++;
+    line->weights += entry->weights;
+    line->bytes += entry->bytes;
+    if (entry->error) {
+        line->error.error_squares += entry->error->error_squares;
+        line->error.original_squares += entry->error->original_squares;
+    }
     return KBIT_OK;
 }
 
 static kbit_status print_table(inspection *job) {
     printf("%-*s  %-15s %-16s %9s  %6s%s\n", job->name_width, "name", "format", "shape", "size",
            "bits", job->original ? "    error" : "");
-    const kbit_status status = each_row(job, print_table_row);
+    const kbit_status status = each_row(job, add_table_row);
+    print_lines(job);
     putchar('\n');
     if (*job->info.model_type)
         cli_line(stdout, "model:      %s %s", job->info.model_type, job->info.architecture);
@@ -228,6 +295,11 @@ static kbit_status print_table(inspection *job) {
         printf("quantized:  %lld modules, %s, %.2f bits per weight\n",
                (long long)job->info.module_count, cli_size((double)job->quantized_bytes).text,
                bits_per_weight(job->quantized_bytes, job->quantized_parameters));
+    if (job->expert_parameters)
+        printf("experts:    %s, %.0f%% of the parameters, %.2f bits per weight\n",
+               cli_size((double)job->expert_bytes).text,
+               100 * (double)job->expert_parameters / (double)job->parameters,
+               bits_per_weight(job->expert_bytes, job->expert_parameters));
     if (job->original)
         printf("error:      %.2f%% of the weights' norm, at most %.3g in one weight\n",
                100 * relative_error(&job->total), job->total.max_error);

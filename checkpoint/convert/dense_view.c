@@ -192,7 +192,11 @@ static kbit_status add_packed_modules(dense_view *view, bool *claimed) {
         claimed[i] = true;
         TRY(add_packed_module(view, &module));
     }
-    return KBIT_OK;
+    if (!recognise || view->model.tensor_count)
+        return KBIT_OK;
+    /* With no tensor claimed, the source's own may name the form that it has instead. */
+    TRY(refuse_stray_parts(source));
+    return NOT_READ(&(packed_module){.model = source}, "%s", "any of its tensors as such");
 }
 
 kbit_status dense_view_open(dense_view *view, const kbit_checkpoint *source, kbit_device *device) {

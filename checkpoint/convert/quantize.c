@@ -116,8 +116,7 @@ static kbit_status declare4(conversion *job, const matrix *weights) {
     }
     size_t size;
     TRY(measure_state(weights, &size));
-    const bool nf4 = settings->options.format == KBIT_FORMAT_NF4;
-    return declare_vector(job, weights, nf4 ? STATE_INFIX "nf4" : STATE_INFIX "fp4", "U8",
+    return declare_vector(job, weights, bnb4_state_suffix(settings->options.format), "U8",
                           (int64_t)size);
 }
 
@@ -130,8 +129,23 @@ static kbit_status declare8(conversion *job, const matrix *weights) {
     return shard_writer_declare(&job->writer, name, length, INT8_LAYOUT_SUFFIX, "U8", NULL, 0);
 }
 
+/* The loader wants such experts apart even where they are left dense. */
+static bool is_cut_up(const conversion *job, const stored_tensor *tensor) {
+    return choice_of(job, tensor) == KBIT_CHOICE_SKIPPED && has_linear_experts(job->source);
+}
+
+static kbit_status declare_dense(conversion *job, const matrix *weights) {
+    return shard_writer_declare_copy(&job->writer, weights->tensor);
+}
+
+static kbit_status write_dense(conversion *job, const matrix *weights) {
+    return conversion_copy_tensor(job, weights->tensor);
+}
+
 static kbit_status declare_tensor(conversion *job, const stored_tensor *tensor) {
     const quantizer *settings = job->state;
+    if (is_cut_up(job, tensor))
+        return each_matrix(job, tensor, declare_dense);
     if (!is_quantized_choice(choice_of(job, tensor)))
         return shard_writer_declare_copy(&job->writer, tensor);
     return each_matrix(job, tensor,
@@ -165,10 +179,10 @@ static kbit_status append_state(conversion *job, const matrix *weights, float of
 static kbit_status write4(conversion *job, const matrix *weights, const void *input,
                           device_pool *pool) {
     const quantizer *settings = weights->settings;
-    const bool nf4 = settings->options.format == KBIT_FORMAT_NF4;
+    const weight_format *format = bnb4_weight_format(settings->options.format);
     kbit_quantize4_args args = {.struct_size = sizeof args,
                                 .dtype = weights->tensor->dtype,
-                                .type = nf4 ? KBIT_NF4 : KBIT_FP4,
+                                .type = format->type,
                                 .count = weights->tensor->count,
                                 .block_size = settings->options.block_size,
                                 .input = input};
@@ -193,12 +207,12 @@ static kbit_status write4(conversion *job, const matrix *weights, const void *in
     if (nonfinite)
         return refuse_nonfinite(job, weights->tensor);
     TRY(conversion_download(job, args.codes, code_bytes));
-    TRY(append_codebook(job, nf4 ? KBIT_CODEBOOK_NF4 : KBIT_CODEBOOK_FP4));
+    TRY(append_codebook(job, format->codebook));
     TRY(conversion_download(job, scales, scale_bytes));
     float offset = 0;
     if (settings->nested) {
         TRY(conversion_download(job, args.nested_absmax, nested_bytes));
-        TRY(append_codebook(job, KBIT_CODEBOOK_DYNAMIC_SIGNED));
+        TRY(append_codebook(job, format->scale_codebook));
         TRY(kbit_download(job->device, &offset, args.nested_offset, sizeof offset, NULL));
     }
     return append_state(job, weights, offset);
@@ -261,6 +275,8 @@ static kbit_status write_matrix(conversion *job, const matrix *weights) {
 }
 
 static kbit_status write_tensor(conversion *job, const stored_tensor *tensor) {
+    if (is_cut_up(job, tensor))
+        return each_matrix(job, tensor, write_dense);
     return is_quantized_choice(choice_of(job, tensor)) ? each_matrix(job, tensor, write_matrix)
                                                        : conversion_copy_tensor(job, tensor);
 }

@@ -8,7 +8,8 @@ typedef struct {
     derivation reader; /* first, so that it leads back here */
     const kbit_checkpoint *model;
     const stored_tensor *parts; /* matrices of one shape, each expert's in turn */
-    bool transposed;            /* each part is then a whole expert */
+    bool transposed;            /* an expert's parts then lie side by side */
+    int per_expert;
     int64_t shape[3];
 } expert_stack;
 
@@ -33,7 +34,7 @@ static kbit_status read_part(const expert_stack *stack, const stored_tensor *par
         return OUT_OF_MEMORY();
     const kbit_status status = model_read_values(stack->model, part, 0, part->count, dtype, values);
     if (status == KBIT_OK)
-        transpose_window(dst, n, values + first * size, k, n, rows, dtype);
+        transpose_window(dst, stack->shape[2], values + first * size, k, n, rows, dtype);
     free(values);
     return status;
 }
@@ -42,11 +43,15 @@ static kbit_status read_rows(const derivation *reader, int64_t first, int64_t ro
                              kbit_dtype dtype, void *dst) {
     const expert_stack *stack = (const expert_stack *)reader;
     const int64_t part_rows = stack->parts->shape[stack->transposed];
+    const int abreast = stack->transposed ? stack->per_expert : 1;
     for (int64_t done = 0, count; done < rows; done += count) {
         const int64_t row = (first + done) % part_rows;
         count = (int64_t)smaller(rows - done, part_rows - row);
-        TRY(read_part(stack, &stack->parts[(first + done) / part_rows], row, count, dtype,
-                      (char *)dst + done * stack->shape[2] * kbit_dtype_size(dtype)));
+        const stored_tensor *parts = &stack->parts[(first + done) / part_rows * abreast];
+        for (int i = 0; i < abreast; i++)
+            TRY(read_part(stack, &parts[i], row, count, dtype,
+                          (char *)dst + (done * stack->shape[2] + i * parts->shape[0]) *
+                                            kbit_dtype_size(dtype)));
     }
     return KBIT_OK;
 }
@@ -83,13 +88,13 @@ static kbit_status add_stack(const expert_layer *layer, const char *suffix,
     if (!stack || !parts || !name)
         return OUT_OF_MEMORY();
     TRY(gather_parts(layer, names, per_expert, parts));
-    const bool transposed = same_text(experts_layout(&view->model), "transposed");
-    *stack = (expert_stack){
-        {read_rows},
-        &view->model,
-        parts,
-        transposed,
-        {layer->experts, parts->shape[transposed] * per_expert, parts->shape[!transposed]}};
+    const bool transposed =
+        same_text(experts_layout(&view->model), "transposed") || has_linear_experts(&view->model);
+    const int64_t n = parts->shape[0] * per_expert;
+    const int64_t k = parts->shape[1];
+    *stack = (expert_stack){{read_rows}, &view->model,
+                            parts,       transposed,
+                            per_expert,  {layer->experts, transposed ? k : n, transposed ? n : k}};
     return dense_view_add(
         view, derived_tensor(parts, name, parts->dtype, stack->shape, 3, &stack->reader));
 }

@@ -1,5 +1,6 @@
 #include "checkpoint/convert/selection.h"
 
+#include "checkpoint/model/expert_checks.h"
 #include "checkpoint/model/expert_matrices.h"
 
 const char *kbit_choice_name(kbit_choice choice) {
@@ -97,6 +98,8 @@ static bool fits_4bit_experts(const kbit_checkpoint *model, const stored_tensor 
 static kbit_choice first_choice(const kbit_checkpoint *model, const kbit_quantize_options *options,
                                 const stored_tensor *tensor) {
     const kbit_choice choice = default_choice(model, tensor);
+    if (choice == KBIT_CHOICE_EXPERTS && has_linear_experts(model))
+        return fits_4bit_experts(model, tensor, 1) ? KBIT_CHOICE_LINEAR : choice;
     if (choice == KBIT_CHOICE_EXPERTS && options->flags & KBIT_QUANTIZE_EXPERTS)
         return fits_4bit_experts(model, tensor, options->block_size) ? KBIT_CHOICE_EXPERT_LINEAR
                                                                      : choice;
@@ -118,8 +121,9 @@ static void leave_experts_dense(const kbit_checkpoint *model, const char *path, 
     size_t i = number;
     while (i > 0 && strncmp(model->tensors[i - 1].name, path, stem) == 0)
         i--;
+    char own[MODULE_PATH_BYTES];
     for (; i < model->tensor_count && strncmp(model->tensors[i].name, path, stem) == 0; i++)
-        if (choices[i] == KBIT_CHOICE_EXPERT_LINEAR)
+        if (is_quantized_choice(choices[i]) && experts_path(&model->tensors[i], own))
             choices[i] = choices[number];
 }
 
@@ -129,7 +133,8 @@ static void keep_experts_together(const kbit_checkpoint *model, kbit_choice *cho
     for (size_t i = 0; i < model->tensor_count; i++) {
         char path[MODULE_PATH_BYTES];
         if ((choices[i] != KBIT_CHOICE_EXPERTS && choices[i] != KBIT_CHOICE_SKIPPED) ||
-            !experts_path(&model->tensors[i], path) || same_text(path, done))
+            !*experts_layout(model) || !experts_path(&model->tensors[i], path) ||
+            same_text(path, done))
             continue;
         leave_experts_dense(model, path, i, choices);
         memcpy(done, path, sizeof done);
@@ -214,9 +219,12 @@ kbit_status choose_tensors(const kbit_checkpoint *model, const kbit_quantize_opt
         TRY(apply_include(model, options->include[i], choices));
     for (int64_t i = 0; i < options->skip_count; i++)
         TRY(apply_skip(model, options->skip[i], choices));
-    if (options->flags & KBIT_QUANTIZE_EXPERTS)
+    if (options->flags & KBIT_QUANTIZE_EXPERTS || has_linear_experts(model))
         keep_experts_together(model, choices);
     if (is_diffusers_model(model))
         follow_diffusers_list(model, choices);
+    for (size_t i = 0; i < model->tensor_count; i++)
+        if (choices[i] == KBIT_CHOICE_EXPERT_LINEAR)
+            TRY(check_expert(model, &model->tensors[i]));
     return report_choices(model, options, choices);
 }

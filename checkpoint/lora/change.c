@@ -115,8 +115,9 @@ static bool is_stored_transposed(const lora_merge *merge, const stored_tensor *t
     /* Some files hold the transpose of the stack that transformers loads: only the shape shows it.
      */
     if (entry->is_on_experts)
-        return tensor->rank == 3 && (same_text(experts_layout(model), "transposed") ||
-                                     tensor->shape[1] != entry->b->shape[0]);
+        return tensor->rank == 3 &&
+               (same_text(experts_layout(model), "transposed") || has_linear_experts(model) ||
+                tensor->shape[1] != entry->b->shape[0]);
     /* peft goes by the layer's class, and overrules fan_in_fan_out where that disagrees. */
     const bool told = lora_is_set(&merge->adapter, "fan_in_fan_out") && !tensor->derived;
     return entry->is_embedding || is_conv1d(model, tensor) ||

@@ -238,7 +238,7 @@ static bool is_in_torch_attention(const kbit_checkpoint *model, const stored_ten
 }
 
 static bool looks_like_embedding(const kbit_checkpoint *model, const stored_tensor *weight) {
-    return !bias_of(model, weight) &&
+    return !bias_of(model, weight) && !strstr(last_part(weight), "proj") &&
            (strstr(last_part(weight), "emb") || strstr(weight->name, "embeddings."));
 }
 

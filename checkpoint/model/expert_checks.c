@@ -13,36 +13,45 @@ int64_t model_expert_count(const kbit_checkpoint *model) {
     return count;
 }
 
-/* `rest` follows the expert's number in the module's name. */
-static kbit_status check_neighbour(const kbit_checkpoint *model, const stored_module *module,
+/* NULL unless it is a matrix, quantized or not. */
+static const int64_t *matrix_shape(const kbit_checkpoint *model, const stored_tensor *tensor) {
+    const stored_module *module = tensor->module >= 0 ? &model->modules[tensor->module] : NULL;
+    if (module)
+        return module->rank == 2 ? module->shape : NULL;
+    return tensor->rank == 2 ? tensor->shape : NULL;
+}
+
+/* `rest` follows the expert's number in the tensor's name. */
+static kbit_status check_neighbour(const kbit_checkpoint *model, const stored_tensor *weight,
                                    const char *path, long long number, const char *rest) {
     char name[2 * MODULE_PATH_BYTES];
-    snprintf(name, sizeof name, "%s.%lld%s" WEIGHT_SUFFIX, path, number, rest);
+    snprintf(name, sizeof name, "%s.%lld%s", path, number, rest);
     const stored_tensor *other = model_tensor(model, name);
     if (!other)
         return MALFORMED("%s lacks the expert '%s'", model->path, name);
-    const stored_module *packed = other->module >= 0 ? &model->modules[other->module] : NULL;
-    const int64_t *shape = packed ? packed->shape : other->shape;
-    if ((packed ? packed->rank : other->rank) == 2 && shape[0] == module->n &&
-        shape[1] == module->k)
+    const int64_t *shape = matrix_shape(model, other);
+    if (shape && memcmp(shape, matrix_shape(model, weight), 2 * sizeof *shape) == 0)
         return KBIT_OK;
-    return MALFORMED("%s: the experts '%s' and '%s' differ in shape", model->path, module->name,
+    return MALFORMED("%s: the experts '%s' and '%s' differ in shape", model->path, weight->name,
                      name);
 }
 
+kbit_status check_expert(const kbit_checkpoint *model, const stored_tensor *weight) {
+    char path[MODULE_PATH_BYTES];
+    if (!*experts_layout(model) || weight->rank == 3 || !matrix_shape(model, weight) ||
+        !experts_path(weight, path))
+        return KBIT_OK;
+    char *rest;
+    const long long number = strtoll(weight->name + strlen(path) + 1, &rest, 10);
+    if (number > 0)
+        TRY(check_neighbour(model, weight, path, number - 1, rest));
+    return number < model_expert_count(model) - 1
+               ? check_neighbour(model, weight, path, number + 1, rest)
+               : KBIT_OK;
+}
+
 kbit_status check_experts(const kbit_checkpoint *model) {
-    const int64_t count = model_expert_count(model);
-    for (size_t i = 0; *experts_layout(model) && i < model->module_count; i++) {
-        const stored_module *module = &model->modules[i];
-        char path[MODULE_PATH_BYTES];
-        if (module->rank != 2 || module->codes->rank == 3 || !experts_path(module->codes, path))
-            continue;
-        char *rest;
-        const long long number = strtoll(module->name + strlen(path) + 1, &rest, 10);
-        if (number > 0)
-            TRY(check_neighbour(model, module, path, number - 1, rest));
-        if (number < count - 1)
-            TRY(check_neighbour(model, module, path, number + 1, rest));
-    }
+    for (size_t i = 0; i < model->module_count; i++)
+        TRY(check_expert(model, model->modules[i].codes));
     return KBIT_OK;
 }

@@ -31,6 +31,12 @@ typedef struct {
 /* The description's `experts`, or "" if the model's cannot be loaded in 4 bits. */
 const char *experts_layout(const kbit_checkpoint *model);
 
+/* Whether a quantized model has its experts as plain linear layers, though a dense one has them in
+ * transposed stacks. Llama 4 does. */
+static inline bool has_linear_experts(const kbit_checkpoint *model) {
+    return same_text(experts_layout(model), "linear");
+}
+
 /* Writes P, in MODULE_PATH_BYTES, if the tensor is named as an expert's matrix or a stack. */
 bool experts_path(const stored_tensor *tensor, char *path);
 

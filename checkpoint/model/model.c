@@ -110,6 +110,14 @@ int64_t model_config_size(const kbit_checkpoint *model, const char *key) {
     return size >= 1 && size <= INT32_MAX ? (int64_t)size : 0;
 }
 
+static int64_t experts_per_token(const kbit_checkpoint *model) {
+    static const char *const keys[] = {"num_experts_per_tok", "top_k_experts", "moe_k", "moe_topk"};
+    int64_t count = 0;
+    for (size_t i = 0; !count && i < COUNT_OF(keys); i++)
+        count = model_config_size(model, keys[i]);
+    return count;
+}
+
 kbit_status kbit_checkpoint_get_info(const kbit_checkpoint *checkpoint,
                                      kbit_checkpoint_info *info) {
     REQUIRE(checkpoint);
@@ -123,6 +131,7 @@ kbit_status kbit_checkpoint_get_info(const kbit_checkpoint *checkpoint,
         .bytes = checkpoint->bytes,
         .known_architecture = checkpoint->architecture != NULL,
         .quant_method = model_quant_method(checkpoint),
+        .experts_per_token = experts_per_token(checkpoint),
     };
     return struct_write(info, &ours, sizeof ours, "kbit_checkpoint_info");
 }

@@ -41,6 +41,8 @@ static kbit_status claim_integers(packed_module *module, const json_t *weights) 
     TRY(packed_part(module, SCALES_SUFFIX, NULL, module->n, groups, &module->scales));
     if (!json_is_false(json_object_get(weights, "symmetric")))
         return KBIT_OK;
+    if (module->bits != 4)
+        return NOT_READ(module, "%s", "zero points in 8 bits");
     module->load = load_with_zeros;
     return packed_part(module, ".weight_zero_point", "I32", ceil_div(module->n, 32 / module->bits),
                        groups, &module->zeros);

@@ -39,7 +39,8 @@ static bool is_packed_part(const stored_tensor *tensor) {
 kbit_status refuse_stray_parts(const kbit_checkpoint *model) {
     for (size_t i = 0; model->config && i < model->tensor_count; i++) {
         const stored_tensor *tensor = &model->tensors[i];
-        if (is_packed_part(tensor) || (model->is_unpacked && starts_with(tensor->type, "F8_")))
+        if (is_packed_part(tensor) ||
+            (starts_with(tensor->type, "F8_") && *model_quant_method(model)))
             return FAIL(KBIT_ERROR_UNSUPPORTED,
                         "%s: tensor '%s' (%s) is part of a quantized module in a form that kbit "
                         "does not read. Start from the original model",

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "cli/bench/layer.h"
+#include "cli/support/experts.h"
 #include "cli/support/output.h"
 #include "cli/support/progress.h"
 
@@ -18,6 +19,8 @@ typedef struct {
     int64_t rows;
     cli_progress progress;
     bench_result total;
+    bench_result token; /* the same, with only the experts that one token reaches */
+    int64_t experts, experts_per_token;
     double worst_error;
 } model_run;
 
@@ -29,12 +32,22 @@ typedef struct {
     double worst_error;
 } shape_run;
 
+static bool is_expert(const kbit_module_info *module) {
+    return cli_is_expert(module->name, module->rank);
+}
+
+/* How many experts a layer must have, to have this module. */
+static int64_t experts_implied(const kbit_module_info *module) {
+    const char *number = cli_expert_number(module->name);
+    if (number)
+        return smaller(strtoll(number, NULL, 10), INT32_MAX) + 1;
+    return is_expert(module) ? module->shape[0] : 0;
+}
+
 static int compare_shapes(const kbit_module_info *a, const kbit_module_info *b) {
-    const int64_t keys[][2] = {{a->format, b->format},
-                               {a->n, b->n},
-                               {a->k, b->k},
-                               {a->block_size, b->block_size},
-                               {a->nested, b->nested}};
+    const int64_t keys[][2] = {
+        {is_expert(a), is_expert(b)},   {a->format, b->format}, {a->n, b->n}, {a->k, b->k},
+        {a->block_size, b->block_size}, {a->nested, b->nested}};
     for (int i = 0; i < COUNT_OF(keys); i++)
         if (keys[i][0] != keys[i][1])
             return keys[i][0] < keys[i][1] ? -1 : 1;
@@ -98,16 +111,21 @@ static void report_shape(model_run *run, const shape_run *shape, const kbit_modu
     const char *format = kbit_format_name(module->format);
     char label[96];
     char error[16];
-    snprintf(label, sizeof label, "%4" PRId64 " of %-4s %" PRId64 "x%" PRId64, count, format,
-             module->n, module->k);
+    snprintf(label, sizeof label, "%4" PRId64 " of %-4s %" PRId64 "x%" PRId64 "%s", count, format,
+             module->n, module->k, is_expert(module) ? " expert" : "");
     snprintf(error, sizeof error, "%.1e", shape->worst_error);
     bench_report(run->b, label, &each, error,
-                 json_pack("{ss sI sI sI so}", "format", format, "n", (json_int_t)module->n, "k",
-                           (json_int_t)module->k, "layers", (json_int_t)count, "error",
-                           cli_json_number(shape->worst_error)));
+                 json_pack("{ss sI sI sI sb so}", "format", format, "n", (json_int_t)module->n, "k",
+                           (json_int_t)module->k, "layers", (json_int_t)count, "experts",
+                           is_expert(module), "error", cli_json_number(shape->worst_error)));
     run->total.seconds += shape->sum.seconds;
     run->total.bytes += shape->sum.bytes;
     run->total.flops += shape->sum.flops;
+    const double share =
+        is_expert(module) ? fmin(1, (double)run->experts_per_token / (double)run->experts) : 1;
+    run->token.seconds += share * shape->sum.seconds;
+    run->token.bytes += share * shape->sum.bytes;
+    run->token.flops += share * shape->sum.flops;
     run->worst_error = worse(run->worst_error, shape->worst_error);
 }
 
@@ -130,6 +148,8 @@ static kbit_status run_shapes(model_run *run, const kbit_module_info **sorted) {
         run->modules[i].struct_size = sizeof *run->modules;
         TRY(kbit_checkpoint_get_module(run->checkpoint, i, &run->modules[i]));
         sorted[i] = &run->modules[i];
+        if (experts_implied(sorted[i]) > run->experts)
+            run->experts = experts_implied(sorted[i]);
     }
     qsort((void *)sorted, (size_t)run->count, sizeof(void *), compare_modules);
     bench_print_heading(run->b, "layers (time of one)", "error");
@@ -139,6 +159,21 @@ static kbit_status run_shapes(model_run *run, const kbit_module_info **sorted) {
         TRY(run_shape(run, sorted + first, end - first));
     }
     return KBIT_OK;
+}
+
+static void report_token(const model_run *run, json_t *document) {
+    if (run->rows != 1 || !run->experts || !run->experts_per_token)
+        return;
+    if (run->b->results) {
+        json_t *counts = json_pack("{sI sI}", "experts", (json_int_t)run->experts,
+                                   "experts_per_token", (json_int_t)run->experts_per_token);
+        json_object_set_new(document, "token", bench_result_json(run->b, &run->token, counts));
+        return;
+    }
+    char label[64];
+    snprintf(label, sizeof label, "a token, %" PRId64 " of %" PRId64 " experts",
+             run->experts_per_token, run->experts);
+    bench_report(run->b, label, &run->token, "", NULL);
 }
 
 static void report_total(const model_run *run, json_t *document) {
@@ -169,6 +204,7 @@ kbit_status bench_model(bench *b, kbit_checkpoint *checkpoint, int64_t rows, jso
                      .checkpoint = checkpoint,
                      .count = info.module_count,
                      .rows = rows,
+                     .experts_per_token = info.experts_per_token,
                      .modules = calloc((size_t)info.module_count, sizeof *run.modules),
                      .progress = cli_progress_start("running", "layers")};
     const kbit_module_info **sorted = calloc((size_t)info.module_count, sizeof(void *));
@@ -176,8 +212,10 @@ kbit_status bench_model(bench *b, kbit_checkpoint *checkpoint, int64_t rows, jso
                                    ? run_shapes(&run, sorted)
                                    : kbit_set_error(KBIT_ERROR_MEMORY, "out of memory");
     cli_progress_erase();
-    if (!status)
+    if (!status) {
+        report_token(&run, document);
         report_total(&run, document);
+    }
     *wrong_layers = run.wrong;
     free((void *)sorted);
     free(run.modules);

@@ -174,7 +174,7 @@ static void warn_of_experts(const choice_record *record, const kbit_quantize_opt
         cli_warn("4-bit experts load only after kbit.transformers.enable(), or with "
                  "KBIT_TRANSFORMERS=1");
     else if (wanted && !record->counts[KBIT_CHOICE_EXPERTS])
-        cli_warn("--experts changed nothing: there are no experts left to quantize");
+        cli_warn("--experts changed nothing: no experts needed it");
 }
 
 /* The first method that a source was quantized with, or null. */

@@ -36,7 +36,8 @@ typedef struct kbit_checkpoint_info {
     uint64_t bytes;             /* of all tensors */
     int32_t known_architecture; /* 1 if kbit knows which modules transformers would quantize */
     uint32_t reserved;
-    const char *quant_method; /* "bitsandbytes", "fp8", "gptq", ...; "" if the model is dense */
+    const char *quant_method;  /* "bitsandbytes", "fp8", "gptq", ...; "" if the model is dense */
+    int64_t experts_per_token; /* in a mixture of experts; 0 if config.json does not say */
 } kbit_checkpoint_info;
 
 KBIT_CHECKPOINT_API kbit_status kbit_checkpoint_get_info(const kbit_checkpoint *checkpoint,

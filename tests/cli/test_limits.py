@@ -4,13 +4,14 @@ Memory is always checked. Times are printed, and checked only with KBIT_TEST_TIM
 """
 
 import functools
+import json
 import os
 import subprocess
 import sys
 from typing import NamedTuple
 
 import pytest
-from model_files import framed, save_large
+from model_files import framed, header_of, save_large
 
 MB = 10**6
 MOST_TENSORS, MOST_VALUES, MOST_SHARDS, MOST_HEADER_BYTES = 2**19, 2**18, 2**14, 2**26
@@ -155,6 +156,45 @@ def test_growth_of_memory(measure, monkeypatch, tmp_path, layers, side, bytes_pe
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", str(2**17))
     for small, large in ten_times_larger(measure, tmp_path, layers, side):
         assert large.memory <= small.memory + 4 * MB + 9 * layers * bytes_per_layer
+
+
+def save_holes(folder, config, entries):
+    """A model of zeros that takes no room."""
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(framed(header_of(entries)))
+        file.truncate(file.tell() + sum(size for *_, size in entries))
+    return folder
+
+
+def test_stacked_experts_are_held_one_at_a_time(measure, tmp_path):
+    experts, side = 32, 1024
+    entries = [
+        (f"model.layers.0.mlp.experts.{name}", "BF16", [experts, side, n], 2 * experts * side * n)
+        for name, n in [("gate_up_proj", 2 * side), ("down_proj", side)]
+    ]
+    source = save_holes(tmp_path / "dense", {"model_type": "gpt_oss"}, entries)
+    cost = measure("quantize", source, tmp_path / "nf4", "--experts")
+    print("experts:", cost)
+    assert cost.memory < entries[0][3] / 2
+
+
+def test_a_packed_source_is_held_one_module_at_a_time(measure, tmp_path):
+    layers, side = 32, 2048
+    entries = [
+        (f"model.layers.{i}.mlp.up_proj.{name}", kind, [n, n], size * n * n)
+        for i in range(layers)
+        for name, kind, n, size in [
+            ("weight", "F8_E4M3", side, 1),
+            ("weight_scale_inv", "F32", 16, 4),
+        ]
+    ]
+    settings = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    config = {"model_type": "llama", "dtype": "bfloat16", "quantization_config": settings}
+    cost = measure("quantize", save_holes(tmp_path / "fp8", config, entries), tmp_path / "nf4")
+    print("FP8:", cost)
+    assert cost.memory < layers * side * side / 2
 
 
 if CHECK_TIMES:

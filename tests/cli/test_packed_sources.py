@@ -89,6 +89,7 @@ def edited(test_data, tmp_path, name, settings=None, tensors=None):
         ("gptq", {"group_size": 64}, {}, "k_proj.scales' should be 2 x 64"),
         ("gptq", {}, {"g_idx": Tensor("I32", [128], b"\x01\0\0\0" * 128)}, "names group 1"),
         ("gptq", {}, {"qzeros": None}, "k_proj.qzeros"),
+        ("gptq", {}, {"qweight": None, "qzeros": None}, "any of its tensors"),
         ("awq", {"version": "GEMV"}, {}, "'GEMV'"),
         ("ct-int4", {"config_groups": {"a": {}, "b": {}}}, {}, "2 config_groups"),
         ("ct-int4", {"format": "marlin-24"}, {}, "'marlin-24'"),

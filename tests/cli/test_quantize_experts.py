@@ -1,7 +1,7 @@
 """kbit quantize --experts, from each way of storing dense experts."""
 
 import pytest
-from model_files import config_of, f32, load, noise, save, save_model
+from model_files import config_of, f32, load, noise, save, save_model, snapshot
 
 EXPERTS, HIDDEN, INNER = 3, 32, 48
 ATTENTION = {"model.layers.0.self_attn.q_proj.weight": noise(HIDDEN, HIDDEN)}
@@ -96,6 +96,24 @@ def test_gpt_oss_keeps_gate_and_up_together(kbit, tmp_path):
     kbit("quantize", tmp_path / "nf4", tmp_path / "fp4", "--experts", "--type", "fp4")
 
 
+@pytest.mark.parametrize("options", [[], ["--skip", "down_proj"]])
+def test_llama_4_has_its_experts_as_linear_layers(kbit, tmp_path, options):
+    path = "model.layers.0.feed_forward.experts"
+    matrices = separate(path)
+    stacks = {
+        f"{path}.gate_up_proj": stack(matrices, path, ["gate_proj", "up_proj"], transposed=True),
+        f"{path}.down_proj": stack(matrices, path, ["down_proj"], transposed=True),
+    }
+    source = save_model(tmp_path / "source", ATTENTION | stacks, {"model_type": "llama4_text"})
+    assert not kbit("quantize", source, tmp_path / "nf4", *options).stderr
+    written = {name: tensor for name, tensor in load(tmp_path / "nf4").items() if path in name}
+    assert written == (matrices if options else quantized_alone(kbit, tmp_path, matrices))
+    kbit("dequantize", tmp_path / "nf4", tmp_path / "back")
+    assert load(tmp_path / "back").keys() == load(source).keys()
+    error = kbit.json("inspect", tmp_path / "back", "--against", source)["relative_error"]
+    assert stacks.items() <= load(tmp_path / "back").items() if options else error < 0.12
+
+
 def test_without_the_flag_the_warning_names_it(kbit, tmp_path):
     matrices = separate("model.layers.0.mlp.experts")
     source = save_model(tmp_path / "source", ATTENTION | matrices, {"model_type": "qwen3_moe"})
@@ -123,10 +141,44 @@ def test_a_layers_experts_are_skipped_together(kbit, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "options"), [("llama4_text", []), ("qwen3_moe", ["--block-size", 1024])]
+    ("model_type", "options"), [("dbrx", []), ("qwen3_moe", ["--block-size", 1024])]
 )
 def test_experts_that_could_not_be_loaded_stay_dense(kbit, tmp_path, model_type, options):
     matrices = separate("model.layers.0.mlp.experts")
     source = save_model(tmp_path / "source", ATTENTION | matrices, {"model_type": model_type})
     assert "left alone" in kbit("quantize", source, tmp_path / "nf4", "--experts", *options).stderr
     assert matrices.items() <= load(tmp_path / "nf4").items()
+
+
+def test_a_missing_expert_is_named(kbit, tmp_path):
+    matrices = separate("model.layers.0.mlp.experts")
+    del matrices["model.layers.0.mlp.experts.1.up_proj.weight"]
+    source = save_model(tmp_path / "source", matrices, {"model_type": "qwen3_moe"})
+    before = snapshot(tmp_path)
+    result = kbit("quantize", source, tmp_path / "nf4", "--experts", status=1)
+    assert "experts.1.up_proj" in result.stderr and snapshot(tmp_path) == before
+
+
+def test_inspect_gives_a_layers_experts_one_line_for_each_matrix(kbit, test_data):
+    lines = kbit("inspect", test_data / "bnb-moe").stdout.splitlines()
+    experts = [line for line in lines if ".experts." in line]
+    assert [line.split()[0] for line in experts] == [
+        f"model.layers.0.mlp.experts.*.{name}_proj" for name in ("down", "gate", "up")
+    ]
+    assert all(line.endswith("(4 experts)") for line in experts)
+    assert experts[0].index("nf4/64") == lines[0].index("format")
+    report = kbit.json("inspect", test_data / "bnb-moe")
+    listed = [module for module in report["modules"] if ".experts." in module["name"]]
+    assert len(listed) == 12 and report["expert_parameters"] == 12 * 128 * 192
+    assert report["expert_bytes"] == sum(module["bytes"] for module in listed)
+
+
+def test_bench_counts_the_experts_that_a_token_reaches(kbit, test_data):
+    report = kbit.json("bench", test_data / "bnb-moe")
+    token = report["token"]
+    assert (token["experts_per_token"], token["experts"]) == (2, 4)
+    shares = [
+        row["seconds"] * row["layers"] / (2 if row["experts"] else 1) for row in report["results"]
+    ]
+    assert token["seconds"] == pytest.approx(sum(shares), rel=1e-4)
+    assert token["seconds"] < report["total"]["seconds"]

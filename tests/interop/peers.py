@@ -35,10 +35,10 @@ def quantized_modules(model):
     return {name: m for name, m in model.named_modules() if isinstance(m, QUANTIZED_LAYERS)}
 
 
-def logits(model):
+def logits(model, **options):
     inputs = {"decoder_input_ids": TOKENS} if model.config.is_encoder_decoder else {}
     with torch.no_grad():
-        output = model(input_ids=TOKENS, **inputs)
+        output = model(input_ids=TOKENS, **inputs, **options)
     return (output.logits if "logits" in output else output.start_logits).float()
 
 

@@ -19,7 +19,7 @@ MOST_PARAMETERS = 60_000_000
 LAYERS = r"(\w+_)?(num_hidden_layers|num_layers|n_layers?)|(num_)?(en|de)coder_layers|depth"
 LAYERS += "|num_blocks|num_global_layers"
 LAYER_LISTS = r"\w*layer_types|layers_block_type|attention_layers|no_rope_layers|indexer_types"
-LAYER_LISTS += r"|\w+_per_layer|layer_rope_theta|mlp_layer_types"
+LAYER_LISTS += r"|\w+_per_layer|layer_rope_theta|activation_sparsity_pattern"
 # Each step makes a model smaller, and fewer configs survive it.
 SHALLOW = {
     r"(\w+_)?vocab_size(_per_layer_input)?": VOCABULARY,
@@ -50,6 +50,12 @@ RECIPES = [
     SHALLOW,
 ]
 HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
+SHARED_BLOCKS = {
+    "num_hidden_layers": 3,
+    "layers_block_type": ["linear_attention", "hybrid", "hybrid"],
+    "attention_hidden_size": 256,
+    "attention_head_dim": 128,
+}
 # What shrinking gets wrong, by type. A key applies wherever it is found.
 CORRECTIONS = {
     "bamba": {"attn_layer_indices": [1]},
@@ -69,13 +75,8 @@ CORRECTIONS = {
     "recurrent_gemma": {"num_hidden_layers": 3},
     "step3p7": {"sliding_window": 16},
     "xmod": {"default_language": "en_XX"},
-    "zamba": {
-        "num_hidden_layers": 3,
-        "layers_block_type": ["linear_attention", "hybrid", "hybrid"],
-        "attention_hidden_size": 256,
-        "attention_head_dim": 128,
-    },
-    "zamba2": {"attention_hidden_size": 256, "attention_head_dim": 128, "hybrid_layer_ids": [1]},
+    "zamba": SHARED_BLOCKS,
+    "zamba2": SHARED_BLOCKS | {"hybrid_layer_ids": [1, 2]},
     "zaya": {"num_experts_per_tok": 1},
 }
 

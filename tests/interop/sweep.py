@@ -44,7 +44,7 @@ def exact_logits(model):
     for module in quantized_modules(model).values():
         module.support_avx512bf16_for_cpu = False
     torch.manual_seed(0)
-    return logits(model)
+    return logits(model, use_cache=False)
 
 
 def finite_logits(model):

@@ -93,6 +93,18 @@ def test_the_head_on_request(kbit, tmp_path, model_type, tied):
     assert relative_error(logits(model), logits(load(source))) < 0.25
 
 
+@pytest.mark.parametrize("options", [[], ["--skip", "layers.1"]])
+def test_llama_4_loads_with_its_experts_as_linear_layers(kbit, tmp_path, options):
+    source = save_small(tmp_path / "dense", "llama4_text")
+    kbit("quantize", source, tmp_path / "nf4", *options)
+    kbit("dequantize", tmp_path / "nf4", tmp_path / "back")
+    model = load(tmp_path / "nf4")
+    assert "model.layers.0.feed_forward.experts.3.up_proj" in quantized_modules(model)
+    expected = logits(load(tmp_path / "back"))
+    assert relative_error(sweep.exact_logits(model), expected) < sweep.TOLERANCE
+    assert relative_error(expected, logits(load(source))) < 0.25
+
+
 def test_tied_llama_skips_layer_1_but_not_layer_10(kbit, tmp_path):
     config = small_llama(num_hidden_layers=11, tie_word_embeddings=True)
     source = save_random(tmp_path / "dense", config, max_shard_size="300KB")
