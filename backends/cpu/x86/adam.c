@@ -6,6 +6,10 @@
 
 enum { AHEAD_VALUES = 2 * KBIT_STATE_BLOCK, LINE_FLOATS = CACHE_LINE / sizeof(float) };
 
+/* With AVX-512 the buckets are found a group ahead, while the divisions take their time. AVX2 has
+ * too few registers for that, and finds them all first. */
+enum { BUCKETS_AHEAD = LANES == LINE_FLOATS ? CODE_GROUP : KBIT_STATE_BLOCK };
+
 /* m or v, on its way from new values to codes. */
 typedef struct {
     _Alignas(CACHE_LINE) float values[KBIT_STATE_BLOCK];
@@ -146,15 +150,20 @@ static bool adam8(const step_constants *constants, const cpu_adam8_block *given)
     const normalizer m_normal = normalizer_for(&m, block.m.table, f32_bits(limit));
     const normalizer v_normal = normalizer_for(&v, block.v.table, f32_bits(square_limit) + 1);
     _Static_assert((int)CODE_GROUP == 2 * LINE_FLOATS, "two lines of parameters make a group");
-    for (int64_t at = 0; at < KBIT_STATE_BLOCK; at += CODE_GROUP) {
+    for (int64_t at = 0; at < BUCKETS_AHEAD; at += CODE_GROUP) {
         find_mean_buckets(&m_normal, &m, at);
         find_square_buckets(&v_normal, &v, at);
     }
     for (int64_t at = 0; at < KBIT_STATE_BLOCK; at += CODE_GROUP) {
+        const bool has_next = at + BUCKETS_AHEAD < KBIT_STATE_BLOCK;
         move_line(&c, &block, &m, &v, at);
         encode_group(block.m, m_normal.search.shift, &m, at);
+        if (has_next)
+            find_mean_buckets(&m_normal, &m, at + BUCKETS_AHEAD);
         move_line(&c, &block, &m, &v, at + LINE_FLOATS);
         encode_group(block.v, v_normal.search.shift, &v, at);
+        if (has_next)
+            find_square_buckets(&v_normal, &v, at + BUCKETS_AHEAD);
     }
     return true;
 }
