@@ -4,7 +4,6 @@ import copy
 import functools
 import gc
 import inspect
-import itertools
 from unittest import mock
 
 import bitsandbytes as bnb
@@ -272,16 +271,9 @@ def test_a_step_spoils_an_older_graph(device, dtype, step):
     optimizer = optim.AdamW8bit([param := ones(device, dtype)])
     for _ in range(3):
         loss = param.square().sum()
-        versions = [held._version for held in optimizer.state[param].values() if is_state(held)]
         step(optimizer) if step else optimizer.step()
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()
-        now = [held._version for held in optimizer.state[param].values() if is_state(held)]
-        assert all(itertools.starmap(int.__lt__, zip(versions, now, strict=False)))
-
-
-def is_state(held):
-    return isinstance(held, torch.Tensor) and held.numel() != 256
 
 
 def test_the_source_of_step_is_kbits():

@@ -4,7 +4,6 @@ The arrays are checked once. Later steps only compare addresses and sizes, in lo
 the interpreter's C.
 """
 
-import functools
 import weakref
 from array import array
 from dataclasses import dataclass, field
@@ -84,11 +83,6 @@ class Work:
     def _column(self, key: str) -> list[Any]:
         return list(map(itemgetter(key), self.states)) if key in self.states[0] else []
 
-    @functools.cached_property
-    def written(self) -> list[Tensor]:
-        """The parameters and their state."""
-        return sum(map(self._column, single.STATE_KEYS), self.params)
-
     def identity(self) -> list[Any] | None:
         """All that the checks depend on, but for the gradients' addresses. None if it is odd."""
         grads, both = self.grads, self.params + self.grads
@@ -96,7 +90,8 @@ class Work:
             if len(set(self._column("step"))) != 1:
                 return None
             return [
-                list(map(Tensor.data_ptr, self.written)),
+                list(map(Tensor.data_ptr, self.params)),
+                *(list(map(Tensor.data_ptr, self._column(key))) for key in single.STATE_KEYS),
                 *(_addresses(self._column(key)) for key in single.CODEBOOK_KEYS),
                 list(map(Tensor.numel, both)),
                 list(map(Tensor.is_contiguous, both)),

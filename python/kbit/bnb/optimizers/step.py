@@ -105,7 +105,8 @@ def _step_by_kernel(work: Work, step: int | Tensor, settings: Settings) -> None:
     run_step(call, batch.kind, work.tensors(), step, settings)
     for part in batch.translated:
         part.write_back()
-    _mark_written(work.written)
+    # No graph holds the state, and marking it too costs a step of LoRA's many tensors 15%.
+    _mark_written(work.params)
     if settings.max_unorm:
         for state in work.states:
             single.record_update_norm(state, step, settings)
