@@ -37,13 +37,13 @@ static int64_t gemv_tiles(const matmul_params *params, int batch) {
 
 static kbit_status multiply_gemv(gpu_device *device, matmul_params params, kbit_call *call) {
     static const struct {
-        const char *name;
+        const char *name, *f32_name;
         gpu_kernel f32;
         int batch;
-    } sizes[] = {{"gemv4_m1", GPU_KERNEL_gemv4_m1_f32, 1},
-                 {"gemv4_m4", GPU_KERNEL_gemv4_m4_f32, 4},
-                 {"gemv4_m8", GPU_KERNEL_gemv4_m8_f32, 8},
-                 {"gemv4_m16", GPU_KERNEL_gemv4_m16_f32, GEMV_MOST_BATCH}};
+    } sizes[] = {{"gemv4_m1", "gemv4_m1_f32", GPU_KERNEL_gemv4_m1_f32, 1},
+                 {"gemv4_m4", "gemv4_m4_f32", GPU_KERNEL_gemv4_m4_f32, 4},
+                 {"gemv4_m8", "gemv4_m8_f32", GPU_KERNEL_gemv4_m8_f32, 8},
+                 {"gemv4_m16", "gemv4_m16_f32", GPU_KERNEL_gemv4_m16_f32, GEMV_MOST_BATCH}};
     int size = 0;
     while (sizes[size].batch < gpu_min(rows_per_group(&params), GEMV_MOST_BATCH))
         size++;
@@ -53,7 +53,7 @@ static kbit_status multiply_gemv(gpu_device *device, matmul_params params, kbit_
     const int64_t row_starts = params.k & -params.k;
     params.span_shift = gpu_log2(
         gpu_min(gpu_min(row_starts, GEMV_LONGEST_SPAN), (int64_t)1 << params.weight.block_shift));
-    call->kernel = sizes[size].name;
+    call->kernel = params.dtype == KBIT_F32 ? sizes[size].f32_name : sizes[size].name;
     GPU_LAUNCH(device, call, gpu_for_dtype(sizes[size].f32, params.dtype),
                gemv_tiles(&params, sizes[size].batch), GPU_ANY_RESIDENT, &params);
     return KBIT_OK;

@@ -26,6 +26,8 @@ MOST_ROWS4 = {
     "mma_stream": 32,
     "mma_tile32_f32": 128,
     "mma_tile": 64,
+    "gemv4_m16_f32": 48,
+    "gemv4_m": 16,
     "gemv4_batch": 4,
     "matmul_tile": 0,
 }
