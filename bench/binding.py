@@ -99,9 +99,10 @@ class Op:
 
 
 class Device:
-    def __init__(self, spec: str, kernels: str | None = None) -> None:
-        cap = ctypes.create_string_buffer(kernels.encode()) if kernels else None
-        options = struct("context_options", kernels=cap)
+    def __init__(self, spec: str, kernels: str | None = None, plugins: str | None = None) -> None:
+        texts = {"kernels": kernels, "plugin_path": plugins}
+        buffers = {key: ctypes.create_string_buffer(t.encode()) for key, t in texts.items() if t}
+        options = struct("context_options", **buffers)
         context = ctypes.c_void_p()
         self.handle = ctypes.c_void_p()
         check(library.kbit_context_create(ctypes.byref(options), ctypes.byref(context)))

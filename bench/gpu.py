@@ -10,10 +10,12 @@ import bitsandbytes as bnb
 import torch
 from binding import ADAM, STRUCTS, Device, Op, struct
 from bitsandbytes import functional as bnb_functional
+from gpu_experts import experts
 from gpu_matmul import SHAPES, backward, cliffs, forward
-from gpu_timing import copies, copy_rate, eager, race, reader
-from gpu_weights import BLOCK, Weight4, empty, normal, require_close, rotation
+from gpu_timing import copies, copy_rate, eager, race
+from gpu_weights import BLOCK, Weight4, empty, normal, require_close
 
+ROWS = [1, 3, 4, 8, 16, 17, 32, 33, 64, 100, 128, 256, 333, 512, 1024, 2048, 4096]
 LARGE = (28672, 8192)
 # Rank 16 on the seven projections of each of Llama-3-8B's 32 layers.
 LORA_SIZES = 32 * [
@@ -127,40 +129,6 @@ def int8(device: Device, _: argparse.Namespace) -> None:
         print(f"{m:6} {times[0]:8.1f} {times[1]:8.1f} {eager(peer):8.1f}  {ours[0].kernel}")
 
 
-def experts(device: Device, _: argparse.Namespace) -> None:
-    groups, n, k, chosen = 128, 768, 2048, 8
-    weights = rotation(device, groups, n, k)
-    parts = [[w.bnb_part(torch.Size((n, k)), g) for g in range(groups)] for w in weights]
-
-    def loop(x: torch.Tensor, ends: list[int], copy: int) -> list[torch.Tensor]:
-        spans = [(g, x[ends[g] : ends[g + 1]]) for g in range(groups) if ends[g] < ends[g + 1]]
-        return [bnb.matmul_4bit(rows, *parts[copy][g]) for g, rows in spans]
-
-    print("tokens, active experts: kbit, bitsandbytes loop in a graph, and eager, bare read (µs)")
-    for tokens in [1, 32, 2048]:
-        m = tokens * chosen
-        x, y = normal(m, k), normal(m, n)
-        args = {"dtype": x.dtype, "m": m, "n": n, "k": k, "groups": groups, "x": x, "y": y}
-        ours, peer, reads = [], [], []
-        # Other routes and other weights each time, so that the active ones are not cached.
-        for turn in range(copies(min(m, groups) * n * k // 2)):
-            routes = torch.rand(tokens, groups, device="cuda").topk(chosen).indices
-            counts = routes.flatten().bincount(minlength=groups)
-            offsets = torch.nn.functional.pad(counts.cumsum(0), (1, 0))
-            copy, active = turn % len(weights), int(counts.count_nonzero())
-            ours.append(
-                device.op("matmul4_grouped", weight=weights[copy].kbit, offsets=offsets, **args)
-            )
-            peer.append(partial(loop, x, offsets.tolist(), copy))
-            first = turn // len(weights) * chosen % (groups - active + 1)
-            reads.append(reader(weights[copy].codes.view(groups, -1)[first : first + active]))
-        ours[0]()
-        require_close(f"matmul4_grouped with {tokens} tokens", y, torch.cat(peer[0]()))
-        time, looped, read = race(ours, peer, reads)
-        figures = " ".join(f"{t:8.1f}" for t in (time, looped, eager(peer[0]), read))
-        print(f"{tokens:6} {active:4} {figures}  {ours[0].kernel}")
-
-
 SUITES: dict[str, Callable[[Device, argparse.Namespace], None]] = {
     "matmul": forward,
     "backward": backward,
@@ -173,10 +141,9 @@ SUITES: dict[str, Callable[[Device, argparse.Namespace], None]] = {
 
 
 def main() -> None:
-    rows = [1, 3, 4, 8, 16, 17, 32, 33, 64, 100, 128, 256, 333, 512, 1024, 2048, 4096]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=SUITES, default=list(SUITES))
-    parser.add_argument("--rows", nargs="+", type=int, default=rows, metavar="M")
+    parser.add_argument("--rows", nargs="+", type=int, default=ROWS, metavar="M")
     parser.add_argument("--f16", dest="dtype", action="store_const", const=torch.float16)
     parser.add_argument("--tier", help="the highest kernel tier")
     parser.add_argument("--peer", nargs="+", type=Path, default=[], help="see gpu_matmul.py")

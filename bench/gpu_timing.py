@@ -13,7 +13,7 @@ Call = Callable[[], object]
 # Twenty times an H100's L2. Four times is too little: under an eviction hint, some of it stays.
 ROTATION_BYTES = 1000 << 20
 GRAPH_MICROSECONDS = 1500
-REPLAYS = 5
+REPLAYS = 6
 READ_WORDS = 4096
 
 
@@ -49,8 +49,14 @@ def race(*contenders: Sequence[Call]) -> list[float]:
         calls[0]()
         rounds = max(1, min(8, int(GRAPH_MICROSECONDS / (elapsed(calls[0]) * len(calls)))))
         graphs.append((capture(calls, rounds), rounds * len(calls)))
-    times = [[elapsed(graph.replay) / count for graph, count in graphs] for _ in range(REPLAYS)]
-    return [statistics.median(column) for column in zip(*times, strict=True)]
+    times: list[list[float]] = [[] for _ in graphs]
+    turns = list(zip(graphs, times, strict=True))
+    for _ in range(REPLAYS):
+        for (graph, count), own in turns:
+            own.append(elapsed(graph.replay) / count)
+        # A GPU slows down under load, which would favour whichever went first.
+        turns.reverse()
+    return [statistics.median(own) for own in times]
 
 
 def eager(call: Call) -> float:

@@ -1,5 +1,6 @@
 """Random 4-bit weights with nested scales, in kbit's form and in bitsandbytes'."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -26,6 +27,12 @@ def require_close(what: str, got: torch.Tensor, want: torch.Tensor, bound: float
         raise SystemExit(f"{what}: kbit differs from the peer by {error:.3g}")
 
 
+@cache
+def nested_values() -> torch.Tensor:
+    values: torch.Tensor = bnb_functional.create_dynamic_map().cuda()
+    return values
+
+
 class Weight4:
     def __init__(
         self, device: Device, dense: torch.Tensor, kind: str = "nf4", block: int = BLOCK
@@ -41,7 +48,7 @@ class Weight4:
         self.quantize(device, dense)()
         self.kbit = struct("weight4", nested_offset=self.offset.item(), **self.fields())
         self.values = bnb_functional.get_4bit_type(kind, device="cuda")
-        self.nested_values = bnb_functional.create_dynamic_map().cuda()
+        self.nested_values = nested_values()
         self.bnb = self.bnb_part(self.shape, 0)
 
     def fields(self) -> dict[str, Any]:
@@ -52,6 +59,11 @@ class Weight4:
             "scale_codes": self.scale_codes,
             "nested_absmax": self.nested_absmax,
         }
+
+    def joined(self) -> Any:
+        """The same weights with an offset for each nested block, as loaded experts have."""
+        offsets = self.offset.expand_as(self.nested_absmax).contiguous()
+        return struct("weight4", nested_offsets=offsets, **self.fields())
 
     def quantize(self, device: Device, dense: torch.Tensor) -> Op:
         args = {"dtype": dense.dtype, "count": dense.numel(), "input": dense}
