@@ -104,6 +104,17 @@ static void variant_cases(check_suite *suite, kbit_op op, weight_kind kind, bool
     }
 }
 
+/* More groups than one launch of a GPU kernel takes, with few rows in each and with many. */
+static void many_group_cases(check_suite *suite, kbit_op op) {
+    static const int64_t sizes[][4] = {{700, 40, 64, 1100}, {7000, 8, 32, 520}};
+    FOR_EACH_DTYPE(dtype) {
+        for (int i = 0; i < COUNT_OF(sizes); i++)
+            product_case(case_begin(suite, op, dtype, PLACE_ALIGNED),
+                         (shape){sizes[i][0], sizes[i][1], sizes[i][2], true, i + (int)dtype,
+                                 .groups = sizes[i][3]});
+    }
+}
+
 void cases_product(check_suite *suite, kbit_op op) {
     static const int64_t awkward[][3] = {
         {5, 37, 101}, {0, 0, 0},    {0, 8, 64},   {3, 0, 64},    {3, 5, 0},    {17, 64, 0},
@@ -145,6 +156,8 @@ void cases_product(check_suite *suite, kbit_op op) {
     else if (op != KBIT_OP_INT8_MATMUL && op != KBIT_OP_INT8_LINEAR)
         for (weight_kind kind = WEIGHT_JOINED; kind < WEIGHT_KINDS; kind++)
             variant_cases(suite, op, kind, false);
+    if (op == KBIT_OP_MATMUL4_GROUPED || op == KBIT_OP_MATMUL4_GROUPED_BACKWARD)
+        many_group_cases(suite, op);
 }
 
 static void large_weights(check_suite *suite, kbit_op op, int64_t m, int64_t groups) {

@@ -201,7 +201,9 @@ static void grouped_case(check_case *c, shape s) {
     static const int64_t counts[] = {1, 2, 3, 3, 5, 8, 8, 33, MAX_GROUPS};
     product4 p = {.groups = counts[case_pick(c, COUNT_OF(counts))]};
     p.groups = smaller(p.groups, 2 + MOST_WEIGHTS / (s.n * s.k + 1));
-    if (s.grows)
+    if (s.groups)
+        p.groups = s.groups;
+    else if (s.grows)
         p.groups = LARGE_GROUPS;
     else if (!s.usual && case_pick(c, 40) == 0)
         p.groups = 0;

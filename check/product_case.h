@@ -16,6 +16,7 @@ typedef struct {
     growth grows;
     weight_kind kind; /* 0 alternates between plain and nested scales */
     bool in_groups;   /* for the dense product */
+    int64_t groups;   /* for a grouped 4-bit product; 0 picks a count */
 } shape;
 
 static inline bool sums_over_n(kbit_op op) {
