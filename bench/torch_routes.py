@@ -139,7 +139,7 @@ def ask(worker: Any, request: dict[str, Any] | None) -> Any:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tiers", default="portable,mma,wgmma")
+    parser.add_argument("--tiers", default="portable,turing,mma,wgmma")
     parser.add_argument(
         "--kinds", default=",".join(KINDS), help="types of a 4-bit product, or int8"
     )

@@ -9,7 +9,7 @@
 
 KBIT_BEGIN_DECLS
 
-enum { CUDA_TIER_PORTABLE, CUDA_TIER_MMA, CUDA_TIER_WGMMA };
+enum { CUDA_TIER_PORTABLE, CUDA_TIER_TURING, CUDA_TIER_MMA, CUDA_TIER_WGMMA, CUDA_TIERS };
 
 /* The few driver functions that the runtime has no form of. */
 typedef struct {
@@ -24,17 +24,23 @@ typedef struct {
     int ordinal;
     int architecture; /* 90 for sm_90 */
     int tier_count;
-    int shared_bytes;      /* the most that one block can have */
+    bool is_usable[CUDA_TIERS]; /* the tier passed its self-test */
+    int shared_bytes;           /* the most that one block can have */
     bool overlaps_kernels; /* the loaded kernels call wait_for_inputs, so they may start early */
     cuda_driver driver;
-    CUcontext context; /* the primary one, from `prepare` on */
+    CUcontext context;          /* the primary one, from `prepare` on */
+    kbit_stream default_stream; /* stands for NULL; a private one during `prepare` */
     /* How many clusters of each size run at once, with one and with two blocks per multiprocessor.
      */
     int resident_clusters[2][TILE_MOST_SPLITS + 1];
-    char name[256], arch[16], bus_id[16];
+    char id[16], name[256], arch[16], bus_id[16];
 } cuda_device;
 
 extern const kbit_runtime_table cuda_runtime;
+
+static inline cudaStream_t cuda_stream(const cuda_device *device, kbit_stream stream) {
+    return (cudaStream_t)(stream ? stream : device->default_stream);
+}
 
 /* KBIT_OK, or a failure that says what was being done. */
 kbit_status cuda_check(const cuda_device *device, cudaError_t error, const char *action);
@@ -71,10 +77,23 @@ kbit_status cuda_map_boxes(const cuda_device *device, const cuda_boxes *boxes, C
 /* Adds what NVML can read of the device, if that library is installed. */
 void cuda_read_sensors(const cuda_device *device, kbit_device_usage *usage);
 
+/* The tuned kernels as a whole. The first two belong to `prepare`, the others to gpu_backend. */
+kbit_status cuda_load_tuned_kernels(cuda_device *device);
+kbit_status cuda_self_test(cuda_device *device);
+kbit_status cuda_matmul4(gpu_device *gpu, const matmul_params *product, kbit_call *call);
+kbit_status cuda_int8_product(gpu_device *gpu, const int8_product_params *product, kbit_call *call);
+
+bool cuda_counts_in_ints(const matmul_params *product);
+/* A scale may change every 32 values of a stored row, rather than every 64. */
+bool cuda_has_fine_scales(const matmul_params *product);
+
 /* The tuned families. Each loads its kernels in `prepare`, and takes a call or declines it. */
+kbit_status direct_prepare(cuda_device *device);
+kbit_status direct_gemv(cuda_device *device, const matmul_params *product, kbit_call *call);
+kbit_status direct_gemm(cuda_device *device, const matmul_params *product, kbit_call *call);
 kbit_status gemv_prepare(cuda_device *device);
 enum { GEMV_MOST_ROWS = 32 }; /* up to here it beats the portable kernels */
-int gemv_best_rows(const matmul_params *product, const kbit_call *call); /* and the tiles */
+int gemv_best_rows(const matmul_params *product, const kbit_call *call); /* and the GEMMs */
 kbit_status gemv_matmul4(cuda_device *device, const matmul_params *product, kbit_call *call);
 kbit_status slab_prepare(cuda_device *device); /* after tile_prepare, which counts the clusters */
 kbit_status slab_matmul4(cuda_device *device, const matmul_params *product, kbit_call *call);

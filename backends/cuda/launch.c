@@ -44,7 +44,7 @@ kbit_status cuda_launch(const cuda_device *device, const cuda_grid *grid, const 
                         kbit_stream stream) {
     cudaLaunchAttribute attributes[MOST_ATTRIBUTES];
     cudaLaunchConfig_t config = configure(grid, attributes);
-    config.stream = stream;
+    config.stream = cuda_stream(device, stream);
     if (device->overlaps_kernels)
         attributes[config.numAttrs++] =
             (cudaLaunchAttribute){.id = cudaLaunchAttributeProgrammaticStreamSerialization,

@@ -18,6 +18,15 @@ if get_option('cuda12_nvcc') != ''
   cuda_toolkits += {'cuda-12': find_program(get_option('cuda12_nvcc'))}
 endif
 
+cuda_planner_sources = files(
+  'direct/plan.c',
+  'gemv/plan.c',
+  'selection.c',
+  'slab/plan.c',
+  'tile/choice.c',
+  'tile/plan.c',
+)
+
 foreach variant, toolkit : cuda_toolkits
   # Prints the toolkit's folders, the architectures that the option stands for, and its release.
   probe = run_command(
@@ -53,6 +62,8 @@ foreach variant, toolkit : cuda_toolkits
   # Kernel parameters hold 32 KB on every GPU from Volta on.
   cuda_defines = ['-DGPU_STEP_TENSORS=256']
   cuda_units = {
+    'direct_gemm': [files('direct/gemm.cu'), cuda_codes],
+    'direct_gemv': [files('direct/gemv.cu'), cuda_codes],
     'gemv': [files('gemv/gemv.cu'), cuda_codes],
     'split_f32': [files('tile/split_f32.cu'), cuda_codes],
     'tile_mma': [files('tile/mma.cu'), cuda_codes],
@@ -90,36 +101,36 @@ foreach variant, toolkit : cuda_toolkits
     )
   endforeach
 
+  cuda_c_args = [
+    cuda_defines,
+    '-isystem' + cuda_include_dir,
+    is_cuda_12 ? ['-include', meson.current_source_dir() / 'toolkit_12.h'] : [],
+    '-DCUDA_ARCHITECTURES=' + ','.join(cuda_architectures),
+    '-DCUDA_TARGET_NAMES="@0@"'.format('","'.join(cuda_names)),
+    '-DCUDA_TARGET_LIST="@0@"'.format(' '.join(cuda_names)),
+    'tile_wgmma' in cuda_units ? ['-DCUDA_HAS_WGMMA'] : [],
+  ]
+  cuda_dependencies = [
+    common_dep,
+    threads,
+    cc.find_library('cudart_static', dirs: cuda_library_dir, static: true),
+    cc.find_library('dl', required: false),
+    cc.find_library('rt', required: false),
+  ]
   plugins += shared_module(
     'kbit-' + variant,
-    'gemv/plan.c',
     'launch.c',
     'plugin.c',
     'runtime.c',
     'sensors.c',
-    'slab/plan.c',
     'tensor_map.c',
-    'tile/choice.c',
-    'tile/plan.c',
+    cuda_planner_sources,
     gpu_planner_sources,
+    gpu_self_test_sources,
     cuda_objects,
     name_prefix: '',
-    c_args: [
-      cuda_defines,
-      '-isystem' + cuda_include_dir,
-      is_cuda_12 ? ['-include', meson.current_source_dir() / 'toolkit_12.h'] : [],
-      '-DCUDA_ARCHITECTURES=' + ','.join(cuda_architectures),
-      '-DCUDA_TARGET_NAMES="@0@"'.format('","'.join(cuda_names)),
-      '-DCUDA_TARGET_LIST="@0@"'.format(' '.join(cuda_names)),
-      'tile_wgmma' in cuda_units ? ['-DCUDA_HAS_WGMMA'] : [],
-    ],
-    dependencies: [
-      common_dep,
-      threads,
-      cc.find_library('cudart_static', dirs: cuda_library_dir, static: true),
-      cc.find_library('dl', required: false),
-      cc.find_library('rt', required: false),
-    ],
+    c_args: cuda_c_args,
+    dependencies: cuda_dependencies,
     link_args: [plugin_link_args, '-Wl,--exclude-libs,ALL'],
     gnu_symbol_visibility: 'hidden',
     install: true,

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "backends/cuda/device.h"
+#include "backends/cuda/weights/traits.h"
 
 enum { AMPERE = 80, HOPPER = 90 };
 
@@ -16,7 +17,7 @@ enum {
 /* From the build, in rising order. The last also has PTX, for later GPUs. */
 static const int built_architectures[] = {CUDA_ARCHITECTURES};
 static const char *const targets[] = {CUDA_TARGET_NAMES, NULL};
-static const char *const tiers[] = {"portable", "mma", "wgmma", NULL};
+static const char *const tiers[] = {"portable", "turing", "mma", "wgmma", NULL};
 
 typedef struct {
     int count;
@@ -36,40 +37,10 @@ static kbit_status launch_portable(gpu_device *device, gpu_kernel kernel, uint32
     return cuda_launch((cuda_device *)device, &grid, params, stream);
 }
 
-static kbit_status tuned_matmul4(gpu_device *device, const matmul_params *product,
-                                 kbit_call *call) {
-    if (!gpu_is_aligned(product->x, 16) || !gpu_is_aligned(product->weight.codes, 16) ||
-        product->ld_x % (product->dtype == KBIT_F32 ? 4 : 8) || product->ld_w % 32 ||
-        product->k == 0)
-        return gpu_decline(device, "the tensor core kernel",
-                           "rows of x and of the weights must start on 16 bytes");
-    cuda_device *cuda = (cuda_device *)device;
-    kbit_status status = KBIT_ERROR_UNSUPPORTED;
-    if (call->tier >= CUDA_TIER_WGMMA)
-        status = slab_matmul4(cuda, product, call);
-    if (status == KBIT_ERROR_UNSUPPORTED && product->m <= gemv_best_rows(product, call))
-        status = gemv_matmul4(cuda, product, call);
-    if (status == KBIT_ERROR_UNSUPPORTED)
-        status = tile_matmul4(cuda, product, call);
-    /* Such as f32 without workspace. */
-    if (status == KBIT_ERROR_UNSUPPORTED && product->m <= GEMV_MOST_ROWS)
-        status = gemv_matmul4(cuda, product, call);
-    return status;
-}
-
-static kbit_status tuned_int8(gpu_device *device, const int8_product_params *product,
-                              kbit_call *call) {
-    if (!gpu_is_aligned(product->x_codes, 16) || !gpu_is_aligned(product->w, 16) ||
-        product->ld_codes % 16 || product->ld_w % 16 || product->k == 0)
-        return gpu_decline(device, "the tensor core kernel",
-                           "rows of x and of the weights must start on 16 bytes");
-    return tile_int8((cuda_device *)device, product, call);
-}
-
 static const gpu_backend backend = {
     .launch = launch_portable,
-    .matmul4 = tuned_matmul4,
-    .int8_product = tuned_int8,
+    .matmul4 = cuda_matmul4,
+    .int8_product = cuda_int8_product,
     .matmul4_traits = CUDA_TRAITS,
     .runtime = &cuda_runtime,
 };
@@ -136,7 +107,11 @@ static void describe(cuda_device *device, const kbit_host *host, int ordinal) {
     const int code = code_for(device->architecture);
     device->overlaps_kernels = code >= HOPPER;
     const bool has_wgmma = code == HOPPER && device->architecture == HOPPER;
-    device->tier_count = 1 + (has_wgmma ? CUDA_TIER_WGMMA : code >= AMPERE ? CUDA_TIER_MMA : 0);
+    device->tier_count = 1 + (has_wgmma        ? CUDA_TIER_WGMMA
+                              : code >= AMPERE ? CUDA_TIER_MMA
+                              : code           ? CUDA_TIER_TURING
+                                               : 0);
+    snprintf(device->id, sizeof device->id, "cuda:%d", ordinal);
     snprintf(device->arch, sizeof device->arch, "sm_%d", device->architecture);
 }
 
@@ -213,17 +188,31 @@ static kbit_status get_device(void *instance, int32_t index, void **state, kbit_
 }
 
 static kbit_status load_kernels(cuda_device *device) {
-    kbit_status status = cuda_check(device, cudaSetDevice(device->ordinal), "start a context");
-    if (status == KBIT_OK)
-        device->driver.get_context(&device->context);
+    kbit_status status = KBIT_OK;
     for (int kernel = 0; status == KBIT_OK && kernel < GPU_KERNEL_COUNT; kernel++)
         status = cuda_load_kernel(device, *portable_kernels[kernel], 0);
-    if (status == KBIT_OK && device->tier_count > CUDA_TIER_MMA)
-        status = gemv_prepare(device);
-    if (status == KBIT_OK && device->tier_count > CUDA_TIER_MMA)
-        status = tile_prepare(device);
-    if (status == KBIT_OK && device->tier_count > CUDA_TIER_WGMMA)
-        status = slab_prepare(device);
+    return status == KBIT_OK ? cuda_load_tuned_kernels(device) : status;
+}
+
+/* Another stream of the process may be capturing a graph. That forbids the default stream, and
+ * allocations by a thread that has not opted out. */
+static kbit_status prepare_apart(cuda_device *device) {
+    enum cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    cudaThreadExchangeStreamCaptureMode(&mode);
+    kbit_status status = load_kernels(device);
+    gpu_release(&device->gpu);
+    if (status == KBIT_OK)
+        status = cuda_runtime.stream_create(device, &device->default_stream);
+    if (status == KBIT_OK) {
+        status = gpu_prepare(&device->gpu);
+        if (status == KBIT_OK)
+            status = cuda_self_test(device);
+        if (status == KBIT_OK)
+            status = cuda_runtime.stream_synchronize(device, NULL);
+        cuda_runtime.stream_destroy(device, device->default_stream);
+    }
+    device->default_stream = NULL;
+    cudaThreadExchangeStreamCaptureMode(&mode);
     return status;
 }
 
@@ -233,10 +222,24 @@ static kbit_status prepare(void *state) {
         return refuse_architecture(device);
     CUcontext previous = NULL;
     device->driver.get_context(&previous);
-    const kbit_status status = load_kernels(device);
+    kbit_status status = cuda_check(device, cudaSetDevice(device->ordinal), "start a context");
+    if (status == KBIT_OK) {
+        device->driver.get_context(&device->context);
+        status = prepare_apart(device);
+    }
     device->driver.set_context(previous);
-    gpu_release(&device->gpu);
-    return status == KBIT_OK ? gpu_prepare(&device->gpu) : status;
+    return status;
+}
+
+/* The core makes the standard codebooks as it prepares a device, so the same holds for them. */
+static kbit_status create_codebook(void *state, const kbit_codebook *codebook, void **made) {
+    enum cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    CUcontext previous = cuda_enter(state);
+    cudaThreadExchangeStreamCaptureMode(&mode);
+    const kbit_status status = gpu_codebook_create(state, codebook, made);
+    cudaThreadExchangeStreamCaptureMode(&mode);
+    cuda_leave(state, previous);
+    return status;
 }
 
 static void get_usage(void *state, kbit_device_usage *usage) {
@@ -258,7 +261,7 @@ const kbit_plugin *kbit_plugin_entry(uint32_t abi_major, uint32_t abi_minor) {
         .get_device = get_device,
         .prepare = prepare,
         .get_usage = get_usage,
-        .codebook_create = gpu_codebook_create,
+        .codebook_create = create_codebook,
         .codebook_destroy = gpu_codebook_destroy,
         .runtime = &cuda_runtime,
         .ops = &gpu_ops,

@@ -51,11 +51,13 @@ static cudaError_t copy_in_order(kbit_copy_kind kind, void *dst, const void *src
 
 static kbit_status copy(void *device, kbit_copy_kind kind, void *dst, const void *src, size_t bytes,
                         kbit_stream stream) {
-    RETURN_ON_DEVICE(device, "copy memory", copy_in_order(kind, dst, src, bytes, stream));
+    RETURN_ON_DEVICE(device, "copy memory",
+                     copy_in_order(kind, dst, src, bytes, cuda_stream(device, stream)));
 }
 
 static kbit_status fill(void *device, void *dst, uint8_t value, size_t bytes, kbit_stream stream) {
-    RETURN_ON_DEVICE(device, "fill memory", cudaMemsetAsync(dst, value, bytes, stream));
+    RETURN_ON_DEVICE(device, "fill memory",
+                     cudaMemsetAsync(dst, value, bytes, cuda_stream(device, stream)));
 }
 
 static kbit_status prefetch(void *device, const void *pointer, size_t bytes, kbit_memory_kind to,
@@ -93,7 +95,8 @@ static void stream_destroy(void *device, kbit_stream stream) {
 }
 
 static kbit_status stream_synchronize(void *device, kbit_stream stream) {
-    RETURN_ON_DEVICE(device, "finish a stream's work", cudaStreamSynchronize(stream));
+    RETURN_ON_DEVICE(device, "finish a stream's work",
+                     cudaStreamSynchronize(cuda_stream(device, stream)));
 }
 
 static kbit_status stream_wait(void *device, kbit_stream stream, void *event) {

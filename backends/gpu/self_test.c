@@ -15,6 +15,7 @@ enum {
     /* Tuned kernels round each weight to the type, and both sides round the result. */
     ALLOWED_ROUNDINGS = 4,
     PROBLEM_SIZE = 160,
+    WORKSPACE_BYTES = 1 << 20, /* on the device, after the operands */
 };
 
 typedef union {
@@ -30,6 +31,7 @@ typedef struct {
     values x;
     values portable, tuned;
 } operands;
+_Static_assert(sizeof(operands) % KBIT_WORKSPACE_ALIGNMENT == 0, "the workspace follows");
 
 typedef struct {
     gpu_device *device;
@@ -69,8 +71,11 @@ static void fill_x(tester *t, int dtype) {
 }
 
 static kbit_status enqueue(const tester *t, trial which, bool tuned, bool query) {
-    kbit_call call = {
-        .struct_size = sizeof call, .tier = tuned ? t->family->tier : 0, .query = query};
+    kbit_call call = {.struct_size = sizeof call,
+                      .workspace = t->remote + 1,
+                      .workspace_bytes = WORKSPACE_BYTES,
+                      .tier = tuned ? t->family->tier : 0,
+                      .query = query};
     values *output = tuned ? &t->remote->tuned : &t->remote->portable;
     if (!which.dtype) {
         const int8_product_params params = {.x_codes = (const int8_t *)&t->remote->x,
@@ -182,7 +187,8 @@ kbit_status gpu_self_test(gpu_device *device, const char *device_name, const gpu
     if (!t.host)
         return device->host->fail(KBIT_ERROR_MEMORY, "out of host memory for the self-test");
     void *remote = NULL;
-    kbit_status status = runtime->alloc(device, KBIT_MEMORY_DEVICE, sizeof(operands), &remote);
+    kbit_status status =
+        runtime->alloc(device, KBIT_MEMORY_DEVICE, sizeof(operands) + WORKSPACE_BYTES, &remote);
     if (status == KBIT_OK) {
         t.remote = remote;
         status = run_trials(&t);

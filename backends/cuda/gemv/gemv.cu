@@ -105,7 +105,7 @@ template <int PASS_ROWS> struct piece_ring {
 template <int DTYPE>
 KB_FN void share_scales(const weight_params &weight, const pair_table &table,
                         const block_share &share, void *scales) {
-    const scale_decoder decoder(weight, table);
+    const scale_decoder<> decoder(weight, table);
     for (int at = threadIdx.x * GEMV_SCALE_RUN; at < share.scale_count;
          at += blockDim.x * GEMV_SCALE_RUN) {
         float run[GEMV_SCALE_RUN];
@@ -176,8 +176,8 @@ template <class Math> KB_FN void gemv(const gemv_params &params) {
     const matmul_params &p = params.product;
     const weight_params &weight = p.weight;
     const block_share share(params, Math::X_ROWS);
-    prefetch_to_l2(scale_decoder::address(weight, share.first_scale),
-                   share.scale_count * scale_decoder::bytes_each(weight));
+    scale_decoder<>::prefetch(weight, share.first_scale, share.scale_count,
+                              [](const void *at, uint32_t bytes) { prefetch_to_l2(at, bytes); });
     prefetch_to_l2(share.codes, min(share.rows * share.k / 2, PREFETCH_BYTES));
     table.build<Math::DTYPE>(weight, blockDim.x);
     __syncthreads();

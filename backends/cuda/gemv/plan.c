@@ -3,8 +3,9 @@
 #include "backends/cuda/gemv/params.h"
 
 enum {
-    ROWS_BEFORE_WGMMA = 16,
+    BEST_ROWS = 16,
     F32_ROWS_BEFORE_WGMMA = 2,
+    F32_ROWS_BEFORE_MMA = 4,
     MOST_BLOCK_VALUES = 1 << 30, /* the kernel counts a block's weights in an int */
     SHARED_BYTES_FOR_MOST_WARPS = 160 << 10,
     SUM_SHARE = 6, /* the partial sums get this fraction of the shared memory */
@@ -41,8 +42,9 @@ static int64_t scale_bytes(const matmul_params *product, int64_t units) {
 }
 
 int gemv_best_rows(const matmul_params *product, const kbit_call *call) {
-    const int before_wgmma = product->dtype == KBIT_F32 ? F32_ROWS_BEFORE_WGMMA : ROWS_BEFORE_WGMMA;
-    return call->tier >= CUDA_TIER_WGMMA ? before_wgmma : 2 * before_wgmma;
+    if (product->dtype != KBIT_F32)
+        return BEST_ROWS;
+    return call->tier >= CUDA_TIER_WGMMA ? F32_ROWS_BEFORE_WGMMA : F32_ROWS_BEFORE_MMA;
 }
 
 kbit_status gemv_matmul4(cuda_device *device, const matmul_params *product, kbit_call *call) {

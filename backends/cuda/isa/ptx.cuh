@@ -1,5 +1,5 @@
-/* The instructions that the tuned kernels need, from Ampere on. Shared memory is addressed by its
- * 32-bit offsets. */
+/* The instructions that the tuned kernels need, most of them from Ampere on. Shared memory is
+ * addressed by its 32-bit offsets. */
 #ifndef KBIT_CUDA_ISA_PTX_CUH
 #define KBIT_CUDA_ISA_PTX_CUH
 
@@ -8,6 +8,12 @@
 #define KB_MEMBER __device__ __forceinline__
 
 constexpr int WARP = 32;
+
+#if __CUDA_ARCH__ >= 800
+constexpr bool HAS_AMPERE = true;
+#else
+constexpr bool HAS_AMPERE = false;
+#endif
 
 /* In the fragments of mma and wgmma, four lanes share a row. */
 KB_FN int lane_id() {
@@ -41,6 +47,15 @@ KB_FN void copy_async(uint32_t to, const void *from, int valid = 16) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                  "r"(valid)
                  : "memory");
+}
+
+/* For bytes that this multiprocessor will not read again. L2 fetches the rest of their line. */
+KB_FN uint4 load_once(const uint4 *from) {
+    uint4 v;
+    asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "l"(from));
+    return v;
 }
 
 /* Safe even while an earlier kernel writes the line, since all writes pass through that cache. */
@@ -102,6 +117,16 @@ template <int DTYPE> KB_FN void mma(float *d, const uint32_t *a, uint32_t b0, ui
         KB_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
 }
 
+/* The same in f16, as two of the shorter instruction that Turing has. */
+KB_FN void mma_on_turing(float *d, const uint32_t *a, uint32_t b0, uint32_t b1) {
+    KB_UNROLL
+    for (int half = 0; half < 2; half++)
+        asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
+            "{%0, %1, %2, %3};"
+            : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+            : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half ? b1 : b0));
+}
+
 template <int> KB_FN void mma(int32_t *d, const uint32_t *a, uint32_t b0, uint32_t b1) {
     KB_MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
 }
@@ -130,6 +155,10 @@ template <int DTYPE> KB_FN uint32_t multiply_by_half(uint32_t a, uint32_t b, int
     }
 }
 
+KB_FN void add_to(float4 &sum, float4 term) {
+    sum = make_float4(sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w);
+}
+
 KB_FN uint32_t low_halves(uint32_t a, uint32_t b) {
     return __byte_perm(a, b, 0x5410);
 }
@@ -141,6 +170,10 @@ KB_FN uint32_t high_halves(uint32_t a, uint32_t b) {
 /* Barrier `name` of the block, for some of its warps. Those that only arrive do not wait. */
 template <int THREADS> KB_FN void named_barrier(int name) {
     asm volatile("bar.sync %0, %1;" ::"r"(name), "n"(THREADS) : "memory");
+}
+
+KB_FN void named_barrier(int name, int threads) {
+    asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
 template <int THREADS> KB_FN void named_barrier_arrive(int name) {

@@ -4,10 +4,6 @@
 
 #include "backends/cuda/slab/block.cuh"
 
-KB_FN void add_to(float4 &sum, float4 term) {
-    sum = make_float4(sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w);
-}
-
 /* Column n of an mma is this row of x, so that two quads of a load meet different banks. */
 KB_FN int x_row_of(int n) {
     return n / 2 + n % 2 * 4;

@@ -20,7 +20,7 @@ enum {
     /* The parts of shared memory: the table, the ring, the controls, and the inbox of a split. */
     SLAB_TABLE_BYTES = 33 << 10,
     SLAB_CONTROL_BYTES = 8720,
-    SLAB_TRAITS = TRAIT_LOW_NIBBLE_FIRST, /* its decoders have no registers for more */
+    SLAB_TRAITS = 0, /* its decoders have no registers for more, and the GEMV takes the rest */
 };
 
 typedef struct {

@@ -22,7 +22,7 @@ template <int DTYPE, int UNITS> struct slab_scales {
     static constexpr int STAGES = STEPS / STAGE_STEPS;
     static constexpr int ROWS = UNITS < 4 ? 2 * UNITS : 8; /* of an entry */
 
-    const scale_decoder decoder;
+    const scale_decoder<SLAB_TRAITS> decoder;
     uint32_t row_steps, first_row, last_row;
 
     KB_MEMBER slab_scales(const matmul_params &p, const pair_table &table, int first, int rows)
@@ -39,7 +39,7 @@ template <int DTYPE, int UNITS> struct slab_scales {
             return (min(row, last_row) * row_steps + step) >>
                    (decoder.weight.block_shift - STEP_SHIFT);
         };
-        decoder.gather<COUNT * ROWS, SLAB_TRAITS>(block, [&](auto scale) {
+        decoder.gather<COUNT * ROWS>(block, [&](auto scale) {
             KB_UNROLL
             for (int entry = 0; entry < COUNT; entry++) {
                 uint32_t words[4] = {};

@@ -60,11 +60,8 @@ KB_FN void prefetch_scales(const slab_params &p, const slab &s) {
     const int64_t slab_first = s.first_row * p.product.k >> weight.block_shift;
     const int count = (s.rows * (int)p.product.k >> weight.block_shift) / p.splits;
     const int64_t first = slab_first + s.rank * count;
-    prefetch_range(scale_decoder::address(weight, first),
-                   count * scale_decoder::bytes_each(weight));
-    KB_NO_UNROLL
-    for (int at = 0; at < count && weight.nested_absmax; at += 8 << NESTED_BLOCK_SHIFT)
-        scale_decoder::prefetch_second_level(weight, first + at);
+    scale_decoder<SLAB_TRAITS>::prefetch(
+        weight, first, count, [](const void *at, uint32_t bytes) { prefetch_range(at, bytes); });
 }
 
 /* The multipliers decode the first window themselves. */
@@ -128,7 +125,7 @@ __global__ void __launch_bounds__(SLAB_THREADS, 2)
     }
     if (p.splits > 1)
         cluster_arrive();
-    s.table.build<DTYPE>(p.product.weight, MULTIPLIERS);
+    s.table.build<DTYPE, SLAB_TRAITS>(p.product.weight, MULTIPLIERS);
     take_registers<MANY_SUMS ? 104 : 96>();
     named_barrier<SLAB_THREADS>(AT_START);
     if (!p.constant_weights)

@@ -1,9 +1,8 @@
 #include "backends/cuda/tile/choice.h"
 
-enum {
-    MOST_TILES = 1 << 30,
-    MOST_GROUPED_ROW_TILES = UINT16_MAX,
-};
+#include "backends/cuda/groups/plan.h"
+
+enum { MOST_TILES = 1 << 30 };
 
 /* Cycles of a multiprocessor, fitted on an H100. */
 static const double LAUNCH_CYCLES = 6000;
@@ -17,22 +16,6 @@ const tile_kernel *tile_kernels_of(int tier) {
 #endif
     (void)tier;
     return mma_tile_kernels;
-}
-
-/* The host cannot see the offsets, so it expects rows spread at random over the groups. */
-static int64_t likely_row_tiles(const tile_problem *problem, int height) {
-    if (!problem->groups)
-        return gpu_divide_up(problem->m, height);
-    const double used = (double)gpu_min(problem->groups, problem->m);
-    const double rows = (double)problem->m / used;
-    const double few = ceil(fmax(rows - sqrt(rows), 1) / height);
-    const double many = ceil((rows + 2 * sqrt(rows)) / height);
-    return (int64_t)(used * (few + many) / 2);
-}
-
-static int64_t most_row_tiles(const tile_problem *problem, int height) {
-    return problem->groups ? gpu_min(problem->m, problem->groups + problem->m / height)
-                           : gpu_divide_up(problem->m, height);
 }
 
 /* A step is bound by the tensor cores in a high tile, and by decoding or reading the weights in a
@@ -72,12 +55,13 @@ static bool is_better(const tile_launch *launch, const tile_launch *than) {
 static tile_launch best_with(const cuda_device *device, const tile_problem *problem, int tier,
                              const tile_kernel *kernel, int64_t column_tiles) {
     tile_launch best = {0};
-    const int64_t row_tiles = most_row_tiles(problem, kernel->height);
+    const int64_t row_tiles = groups_most_row_tiles(problem->m, problem->groups, kernel->height);
     const int64_t most_tiles = row_tiles * column_tiles;
     if (kernel->op != problem->op || most_tiles > MOST_TILES ||
-        (problem->groups && row_tiles > MOST_GROUPED_ROW_TILES))
+        (problem->groups && row_tiles > RANGE_MOST_ROW_TILES))
         return best;
-    const int64_t tiles = likely_row_tiles(problem, kernel->height) * column_tiles;
+    const int64_t tiles =
+        groups_likely_row_tiles(problem->m, problem->groups, kernel->height) * column_tiles;
     const int64_t resident = (int64_t)device->gpu.compute_units * kernel->resident;
     const int *clusters = device->resident_clusters[kernel->resident - 1];
     for (int splits = 1; splits <= (tier >= CUDA_TIER_WGMMA ? TILE_MOST_SPLITS : 1); splits++) {

@@ -1,5 +1,6 @@
 /* Tiles on any GPU from Ampere on: cp.async fills the stages and mma.sync multiplies. The shapes
- * fit the 99 KB of shared memory that the smallest of them allow. */
+ * fit the 99 KB of shared memory that the smallest of them allow. The forward product in 16 bits
+ * is faster in direct/gemm.cu. */
 #include "backends/cuda/tile/op_4bit.cuh"
 #include "backends/cuda/tile/op_int8.cuh"
 
@@ -18,18 +19,20 @@ struct ampere {
     template <int ROWS, int BYTES>
     static KB_MEMBER void copy_box(const tile_source &source, int2 corner, uint8_t *to,
                                    uint64_t *) {
-        constexpr int PIECES = BYTES / 16;
-        const int column = lane_id() % PIECES * 16;
+        constexpr int PIECES = BYTES / 16, AT_ONCE = WARP / PIECES;
+        const int row = lane_id() / PIECES, column = lane_id() % PIECES * 16;
         const int bytes = min(max(source.row_bytes - corner.x - column, 0), 16);
-        int row = lane_id() / PIECES;
+        const int rows = source.rows - corner.y - row;
         const uint8_t *from = source.base + (corner.y + row) * source.pitch + corner.x + column;
-        KB_UNROLL_4
-        for (; row < ROWS; row += WARP / PIECES) {
-            const int valid = corner.y + row < source.rows ? bytes : 0;
-            copy_async(shared_address(to) + swizzled<BYTES>(row * BYTES + column),
-                       valid ? from : source.base, valid);
-            from += WARP / PIECES * source.pitch;
-        }
+        const int64_t stride = AT_ONCE * source.pitch;
+        /* The swizzle repeats every second copy. */
+        uint32_t places[2];
+        KB_UNROLL
+        for (int i = 0; i < 2; i++)
+            places[i] = shared_address(to) + swizzled<BYTES>((i * WARP + lane_id()) * 16);
+        KB_UNROLL
+        for (int i = 0; i < ROWS / AT_ONCE; i++, from += stride)
+            copy_async(places[i % 2] + i / 2 * 2 * WARP * 16, from, i * AT_ONCE < rows ? bytes : 0);
     }
 
     static KB_MEMBER void end_copies(uint64_t *full) {
@@ -84,8 +87,8 @@ struct ampere {
 };
 
 extern "C" const tile_kernel mma_tile_kernels[] = {
-    TILE_4BIT_KERNELS("mma_tile32", tile_shape<ampere, 32, 1, 6, 1>),
-    TILE_4BIT_KERNELS("mma_tile128", tile_shape<ampere, 128, 1, 3, 1>),
+    TILE_BACKWARD_KERNELS("mma_tile32", tile_shape<ampere, 32, 1, 6, 1>),
+    TILE_BACKWARD_KERNELS("mma_tile128", tile_shape<ampere, 128, 1, 3, 1>),
     TILE_F32_KERNELS("mma_tile32_f32", tile_shape<ampere, 32, 1, 3, 1>),
     TILE_KERNEL("mma_tile64", tile_int8<tile_shape<ampere, 64, 1, 3, 1>>),
     {},

@@ -74,7 +74,7 @@ template <class Shape, int DTYPE, bool BACKWARD> struct tile_4bit : Shape {
     }
 
     static KB_MEMBER void prefetch(const tile_params &p, const schedule<HEIGHT> &work) {
-        if (!p.offsets)
+        if (!p.range.offsets)
             scales::prefetch(p, work.at(blockIdx.x / p.splits), work.first_stage * STAGE_K);
     }
 
@@ -88,7 +88,7 @@ template <class Shape, int DTYPE, bool BACKWARD> struct tile_4bit : Shape {
                                  shared &memory) {
         if (!p.constant_weights)
             wait_for_inputs();
-        const scale_decoder decoder(p.product.weight, memory.pairs);
+        const scale_decoder<> decoder(p.product.weight, memory.pairs);
         ring_position<engine::SCALE_WINDOWS> ring = {0, 1};
         work.for_each_tile([&](const tile &t) {
             KB_NO_UNROLL
@@ -308,15 +308,15 @@ template <class Shape, int DTYPE, bool BACKWARD> struct tile_4bit : Shape {
 };
 
 /* The entries of one shape in a list of tile kernels. */
-#define TILE_BOTH_DIRECTIONS(name, dtype, ...)                                                     \
-    TILE_KERNEL(name, tile_4bit<__VA_ARGS__, dtype, false>),                                       \
-        TILE_KERNEL(name, tile_4bit<__VA_ARGS__, dtype, true>)
-#define TILE_FORWARD_KERNELS(name, ...)                                                            \
-    TILE_KERNEL(name, tile_4bit<__VA_ARGS__, GPU_F16, false>),                                     \
-        TILE_KERNEL(name, tile_4bit<__VA_ARGS__, GPU_BF16, false>)
-#define TILE_F32_KERNELS(name, ...) TILE_BOTH_DIRECTIONS(name, GPU_F32, __VA_ARGS__)
+#define TILE_IN_16_BITS(name, backward, ...)                                                       \
+    TILE_KERNEL(name, tile_4bit<__VA_ARGS__, GPU_F16, backward>),                                  \
+        TILE_KERNEL(name, tile_4bit<__VA_ARGS__, GPU_BF16, backward>)
+#define TILE_FORWARD_KERNELS(name, ...) TILE_IN_16_BITS(name, false, __VA_ARGS__)
+#define TILE_BACKWARD_KERNELS(name, ...) TILE_IN_16_BITS(name, true, __VA_ARGS__)
 #define TILE_4BIT_KERNELS(name, ...)                                                               \
-    TILE_BOTH_DIRECTIONS(name, GPU_F16, __VA_ARGS__),                                              \
-        TILE_BOTH_DIRECTIONS(name, GPU_BF16, __VA_ARGS__)
+    TILE_FORWARD_KERNELS(name, __VA_ARGS__), TILE_BACKWARD_KERNELS(name, __VA_ARGS__)
+#define TILE_F32_KERNELS(name, ...)                                                                \
+    TILE_KERNEL(name, tile_4bit<__VA_ARGS__, GPU_F32, false>),                                     \
+        TILE_KERNEL(name, tile_4bit<__VA_ARGS__, GPU_F32, true>)
 
 #endif

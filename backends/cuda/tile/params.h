@@ -4,20 +4,17 @@
 
 #include <cuda.h>
 
+#include "backends/cuda/groups/params.h"
 #include "backends/gpu/params.h"
 
 enum {
     TILE_WIDTH = 128, /* output columns of a tile */
     TILE_THREADS = 384,
     TILE_ROW_BYTES = 128, /* of x, in one step along K */
-    TILE_MOST_GROUPS = 512,
     TILE_STEP_K = 64,     /* of floating-point values */
     TILE_F32_TERMS = 3,   /* bf16 values whose sum is exactly an f32 */
     TILE_MOST_SPLITS = 8, /* the largest cluster that every Hopper GPU can run */
 };
-
-/* The tiles take every trait that the decoder of scales and the table of pairs know. */
-enum { CUDA_TRAITS = TRAIT_LOW_NIBBLE_FIRST | TRAIT_BYTE_SCALES | TRAIT_NESTED_OFFSETS };
 
 typedef enum {
     TILE_FORWARD_F32,
@@ -43,13 +40,13 @@ typedef struct {
         matmul_params product;
         int8_product_params int8;
     };
-    const int64_t *offsets;
-    int32_t groups, m, width;
+    group_range range;
+    int32_t width;
     int32_t tile_rows; /* of x; in shared memory the rest of the height is stale */
     int32_t first_column_tile, column_tiles; /* of this launch */
     int32_t stages;                          /* along all of K */
-    int32_t splits;      /* blocks of a cluster that share a tile, each with a part of K */
-    int32_t fine_scales; /* a scale may change every 32 values, rather than every 64 */
+    int32_t splits; /* blocks of a cluster that share a tile, each with a part of K */
+    int32_t fine_scales;
     int32_t constant_weights;
 } tile_params;
 

@@ -42,7 +42,7 @@ template <class Op> struct tile_shared {
     typename Op::shared extra;
     uint64_t full[Op::STAGES], empty[Op::STAGES];
     uint64_t received; /* the sums from the other blocks of a split */
-    uint16_t group_ends[Op::GROUPED ? TILE_MOST_GROUPS : 1]; /* row tiles up to each group's end */
+    group_directory<Op::HEIGHT> groups;
 };
 
 /* A place in the ring of stages. */
@@ -72,7 +72,7 @@ KB_FN void copy_stages(const tile_params &p, const schedule<Op::HEIGHT> &work,
             p.w, Op::weight_box(p, t, stage), shared.stages[slot].w, &shared.full[slot]);
     };
     ring_position<Op::STAGES> ring = {warp, 1};
-    bool waited = p.offsets != nullptr;
+    bool waited = p.range.offsets != nullptr;
     int skip = warp;
     const bool is_short = Op::COPY_WARPS == 1 && p.splits > 1 &&
                           (work.end_stage - work.first_stage) * Op::STEPS <= SHORT_RUN_STEPS;
@@ -125,13 +125,13 @@ template <class Op> KB_FN void produce(const tile_params &p, tile_shared<Op> &sh
             Op::start_barriers(shared.extra);
         }
         Op::engine::start(p);
-        if (Op::GROUPED && p.offsets) {
+        if (Op::GROUPED && p.range.offsets) {
             wait_for_inputs();
-            schedule<Op::HEIGHT>::count_row_tiles(p, shared.group_ends);
+            shared.groups.count(p.range);
         }
     }
     named_barrier<PRODUCER_WARPS * WARP>(AMONG_PRODUCERS);
-    const schedule<Op::HEIGHT> work(p, shared.group_ends);
+    const schedule<Op::HEIGHT> work(p, shared.groups);
     if (warp < Op::COPY_WARPS) {
         named_barrier_arrive<TILE_THREADS>(AT_START);
         copy_stages(p, work, shared, warp);
@@ -175,7 +175,7 @@ template <class Op> KB_FN void consume(const tile_params &p, tile_shared<Op> &sh
     Op::make_tables(p, shared.extra);
     named_barrier<TILE_THREADS>(AT_START);
     wait_for_inputs();
-    const schedule<Op::HEIGHT> work(p, shared.group_ends);
+    const schedule<Op::HEIGHT> work(p, shared.groups);
     Op op(p, shared.extra);
     stage_cursor<Op> cursor = {shared};
     work.for_each_tile([&](const tile &t) {

@@ -1,16 +1,13 @@
 /* Launches of the tile kernels. */
 #include "backends/gpu/plan.h"
+#include "backends/cuda/groups/plan.h"
 #include "backends/cuda/tile/choice.h"
 
 enum {
-    /* The kernels count in ints. */
-    MOST_EXTENT = 1 << 26,
-    MOST_STORED_ROWS = 1 << 30,
-    MOST_GROUPED_ROWS = 1 << 24,
+    MOST_INT8_EXTENT = 1 << 26, /* the kernels count in ints */
     SPARE_WORKSPACE = 60 << 20, /* what an op may want beyond the size of its activations */
     SPLIT_RESIDENT = 64,
 };
-static const double MOST_WEIGHTS = 0x1p36;
 
 static cuda_grid grid_of(const tile_kernel *kernel, int64_t blocks, int splits) {
     return (cuda_grid){.function = kernel->function,
@@ -67,7 +64,13 @@ static kbit_status launch(cuda_device *device, const tile_problem *problem, tile
     params->stages = (int32_t)gpu_divide_up(problem->k, kernel->stage_k);
     params->splits = choice->splits;
     const cuda_grid grid = grid_of(kernel, choice->blocks, choice->splits);
-    return cuda_launch(device, &grid, params, call->stream);
+    const int64_t groups = gpu_max(problem->groups, 1);
+    kbit_status status = KBIT_OK;
+    for (int64_t first = 0; first < groups && status == KBIT_OK; first += RANGE_MOST_GROUPS) {
+        params->range = groups_range(params->range.offsets, problem->m, groups, first);
+        status = cuda_launch(device, &grid, params, call->stream);
+    }
+    return status;
 }
 
 static kbit_status multiply(cuda_device *device, const tile_problem *problem, tile_params *params,
@@ -79,9 +82,7 @@ static kbit_status multiply(cuda_device *device, const tile_problem *problem, ti
         choice.main.splits > 1 ? choice.main.kernel->split_name : choice.main.kernel->name;
     if (call->query)
         return KBIT_OK;
-    params->m = (int32_t)problem->m;
     params->width = (int32_t)problem->width;
-    params->groups = (int32_t)problem->groups;
     params->constant_weights = (call->flags & KBIT_EXEC_CONSTANT_WEIGHTS) != 0;
     const kbit_status status = launch(device, problem, params, &choice.main, call);
     return status == KBIT_OK && choice.rest.kernel
@@ -92,12 +93,6 @@ static kbit_status multiply(cuda_device *device, const tile_problem *problem, ti
 static tile_source source_of(const void *base, int64_t rows, int64_t row_bytes, int64_t pitch) {
     return (tile_source){
         .base = base, .pitch = pitch, .rows = (int32_t)rows, .row_bytes = (int32_t)row_bytes};
-}
-
-static bool too_large(const tile_problem *problem, int64_t ld_x) {
-    return problem->m > (problem->groups ? MOST_GROUPED_ROWS : MOST_EXTENT) ||
-           problem->width > MOST_EXTENT || problem->k > MOST_EXTENT || ld_x > INT32_MAX ||
-           problem->groups > TILE_MOST_GROUPS;
 }
 
 static int64_t stored_rows(const matmul_params *product) {
@@ -112,8 +107,8 @@ static kbit_status multiply_4bit(cuda_device *device, const tile_problem *proble
         .x = *x,
         .w = source_of(product->weight.codes, stored_rows(product), row_bytes, row_bytes),
         .product = *product,
-        .offsets = product->offsets,
-        .fine_scales = product->weight.block_shift < 6 || product->ld_w % 64 != 0,
+        .range = {.offsets = product->offsets},
+        .fine_scales = cuda_has_fine_scales(product),
     };
     return multiply(device, problem, &params, call);
 }
@@ -167,10 +162,8 @@ kbit_status tile_matmul4(cuda_device *device, const matmul_params *product, kbit
         .k = product->k,
         .groups = product->offsets ? product->groups : 0,
     };
-    if (too_large(&problem, product->ld_x) || stored_rows(product) > MOST_STORED_ROWS ||
-        (double)stored_rows(product) * (double)product->ld_w > MOST_WEIGHTS)
-        return gpu_decline(&device->gpu, "the tile kernel",
-                           "a size or the group count is too large");
+    if (!cuda_counts_in_ints(product))
+        return gpu_decline(&device->gpu, "the tile kernel", "a size is too large");
     if (product->dtype == KBIT_F32)
         return multiply_f32(device, problem, *product, call);
     const tile_source x = source_of(product->x, product->m, 2 * product->k, 2 * product->ld_x);
@@ -180,7 +173,8 @@ kbit_status tile_matmul4(cuda_device *device, const matmul_params *product, kbit
 kbit_status tile_int8(cuda_device *device, const int8_product_params *product, kbit_call *call) {
     const tile_problem problem = {
         .op = TILE_INT8, .m = product->m, .width = product->n, .k = product->k};
-    if (too_large(&problem, product->ld_codes) || product->ld_w > INT32_MAX)
+    if (gpu_max(product->m, product->n) > MOST_INT8_EXTENT || product->ld_codes > INT32_MAX ||
+        product->ld_w > INT32_MAX)
         return gpu_decline(&device->gpu, "the tile kernel", "a size is too large");
     tile_params params = {
         .x = source_of(product->x_codes, product->m, product->k, product->ld_codes),

@@ -48,8 +48,8 @@ template <int DTYPE, bool BACKWARD, int WINDOWS> struct scale_ring {
              row += WARPS * WARP) {
             const int64_t block =
                 (row * p.product.ld_w + (BACKWARD ? t.column : k)) >> weight.block_shift;
-            prefetch_line(scale_decoder::address(weight, block));
-            scale_decoder::prefetch_second_level(weight, block);
+            scale_decoder<>::prefetch(weight, block, 1,
+                                      [](const void *at, uint32_t) { prefetch_line(at); });
         }
     }
 
@@ -63,7 +63,7 @@ template <int DTYPE, bool BACKWARD, int WINDOWS> struct scale_ring {
 
     /* Decodes the window that starts at k. Outside the matrix a scale is zero, whatever the
      * box of weights holds there. */
-    KB_MEMBER void fill(const tile_params &p, const scale_decoder &decoder, const tile &t, int k,
+    KB_MEMBER void fill(const tile_params &p, const scale_decoder<> &decoder, const tile &t, int k,
                         ring_position<WINDOWS> ring) {
         constexpr int THREADS = WARPS * WARP;
         constexpr int EACH = (SCALES + THREADS - 1) / THREADS;
@@ -83,11 +83,7 @@ template <int DTYPE, bool BACKWARD, int WINDOWS> struct scale_ring {
             return row + i * stride < rows ? fine >> (weight.block_shift - FINE_SHIFT) : 0;
         };
         float scales[EACH];
-        decoder.gather<EACH, CUDA_TRAITS>(block, [&](auto decoded) {
-            KB_UNROLL
-            for (int i = 0; i < EACH; i++)
-                scales[i] = decoded(i);
-        });
+        decoder.decode(block, scales);
         barrier_wait(&empty[ring.slot], ring.parity);
         KB_UNROLL
         for (int i = 0; i < EACH; i++) {

@@ -7,20 +7,23 @@
 #include "backends/cuda/isa/ptx.cuh"
 #include "backends/gpu/kernels/weight4.h"
 
+#include "backends/cuda/weights/traits.h"
+
 struct pair_table {
     static constexpr uint32_t ENTRY_BYTES = 4 * WARP;
     uint4 copies[256 * ENTRY_BYTES / sizeof(uint4)];
     float nested_values[CODE_TABLE_SIZE];
 
     /* By the block's first threads, at least 256. The caller adds the barrier. */
-    template <int DTYPE> KB_MEMBER void build(const weight_params &weight, int threads) {
+    template <int DTYPE, uint32_t TRAITS = CUDA_TRAITS>
+    KB_MEMBER void build(const weight_params &weight, int threads) {
         constexpr int PER_ENTRY = ENTRY_BYTES / sizeof(uint4);
         const bool copies_nested = !weight.absmax && threadIdx.x < CODE_TABLE_SIZE;
         const float nested_value = copies_nested ? weight.nested_values[threadIdx.x] : 0.0F;
         /* Both halves of a warp hold the values, so a shuffle ignores all but an index's nibble. */
         const float value = weight.values[threadIdx.x % CODES4];
         /* The order of the nibbles ends here. */
-        const int first_shift = weight.traits & TRAIT_LOW_NIBBLE_FIRST ? 0 : 4;
+        const int first_shift = weight.traits & TRAITS & TRAIT_LOW_NIBBLE_FIRST ? 0 : 4;
         for (int i = threadIdx.x; i < 256 * PER_ENTRY; i += threads) {
             const float first = __shfl_sync(0xffffffffU, value, i / PER_ENTRY >> first_shift);
             const float second =

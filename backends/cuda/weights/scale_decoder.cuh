@@ -11,8 +11,9 @@ struct stored_scale {
     float factor, offset;
 };
 
-/* Make it once the weights may be read. */
-struct scale_decoder {
+/* Make it once the weights may be read. A kernel pays only for the TRAITS that it takes, and its
+ * planner declines the others. */
+template <uint32_t TRAITS = CUDA_TRAITS> struct scale_decoder {
     const weight_params &weight;
     const pair_table &table;
     float offset;
@@ -20,24 +21,25 @@ struct scale_decoder {
     KB_MEMBER scale_decoder(const weight_params &w, const pair_table &t)
         : weight(w), table(t), offset(weight_offset(&w)) {}
 
-    /* For prefetching. The first level of storage has a byte or an f32 for each block. */
-    static KB_MEMBER int bytes_each(const weight_params &weight) {
-        return weight.absmax ? sizeof(float) : 1;
+    static KB_MEMBER bool has(const weight_params &weight, uint32_t trait) {
+        return weight.traits & TRAITS & trait;
     }
 
-    static KB_MEMBER const void *address(const weight_params &weight, int64_t block) {
-        return weight.absmax ? (const void *)(weight.absmax + block) : weight.scale_codes + block;
+    /* Calls ask(address, bytes) for the first level of storage, and prefetches the second. */
+    template <class Ask>
+    static KB_MEMBER void prefetch(const weight_params &weight, int64_t first, int count, Ask ask) {
+        constexpr int SECTOR_BLOCKS = 8 << NESTED_BLOCK_SHIFT;
+        if (weight.absmax) {
+            ask(weight.absmax + first, count * sizeof(float));
+            return;
+        }
+        ask(weight.scale_codes + first, count);
+        for (int at = 0; at < count && !has(weight, TRAIT_BYTE_SCALES); at += SECTOR_BLOCKS)
+            prefetch_line(weight.nested_absmax + ((first + at) >> NESTED_BLOCK_SHIFT));
     }
 
-    static KB_MEMBER void prefetch_second_level(const weight_params &weight, int64_t block) {
-        if (weight.nested_absmax)
-            prefetch_line(weight.nested_absmax + (block >> NESTED_BLOCK_SHIFT));
-        if (weight.nested_offsets)
-            prefetch_line(weight.nested_offsets + (block >> NESTED_BLOCK_SHIFT));
-    }
-
-    /* These three let a kernel do other work while the loads are on their way. A stored scale
-     * starts as `blank`, since `fetch` writes only what the format has. */
+    /* A kernel that has other work to do while the loads are on their way starts from blank scales,
+     * fetches them, which writes only what the format has, and later finishes each scale. */
     KB_MEMBER stored_scale blank() const {
         return {0, 1.0F, offset};
     }
@@ -54,12 +56,12 @@ struct scale_decoder {
             return;
         }
         each([&](stored_scale &s, uint32_t at) { s.code = weight.scale_codes[at]; });
-        if (weight.traits & TRAIT_BYTE_SCALES)
+        if (has(weight, TRAIT_BYTE_SCALES))
             return;
         each([&](stored_scale &s, uint32_t at) {
             s.factor = weight.nested_absmax[at >> NESTED_BLOCK_SHIFT];
         });
-        if (weight.traits & TRAIT_NESTED_OFFSETS)
+        if (has(weight, TRAIT_NESTED_OFFSETS))
             each([&](stored_scale &s, uint32_t at) {
                 s.offset = weight.nested_offsets[at >> NESTED_BLOCK_SHIFT];
             });
@@ -69,27 +71,51 @@ struct scale_decoder {
         return weight.absmax ? f32_from_bits(stored.code) : of_byte(stored);
     }
 
-    /* Calls use(scale), where scale(i) gives that of block(i). The branches are outside the loops,
-     * so that the loads which miss the nearest cache all start together. A kernel that is short of
-     * registers takes fewer TRAITS, and its planner declines the others. */
-    template <int COUNT, uint32_t TRAITS, class Block, class Use>
-    KB_MEMBER void gather(Block block, Use use) const {
+    /* The same at once, by a whole warp, in a third fewer registers: offsets come in a second
+     * round of loads. */
+    template <int COUNT, class Block>
+    KB_MEMBER void decode(Block block, float (&scales)[COUNT]) const {
+        if (weight.absmax) {
+            KB_UNROLL
+            for (int i = 0; i < COUNT; i++)
+                scales[i] = weight.absmax[block(i)];
+            return;
+        }
+        uint32_t codes[COUNT];
+        KB_UNROLL
+        for (int i = 0; i < COUNT; i++) {
+            codes[i] = weight.scale_codes[block(i)];
+            scales[i] = factor_of(block(i));
+        }
+        __syncwarp(); /* or else the assembler decodes among the loads, which then wait in turn */
+        const bool adds_later = has(weight, TRAIT_NESTED_OFFSETS);
+        /* The shuffle keeps the compiler from holding the blocks' numbers for the second round. */
+        const int zero = kept_in_register(lane_id()) - lane_id();
+        KB_UNROLL
+        for (int i = 0; i < COUNT; i++)
+            scales[i] = of_byte({codes[i], scales[i], adds_later ? -0.0F : offset});
+        if (!adds_later)
+            return;
+        KB_UNROLL
+        for (int i = 0; i < COUNT; i++)
+            scales[i] += weight.nested_offsets[block(i + zero) >> NESTED_BLOCK_SHIFT];
+    }
+
+    /* For a kernel that is short of registers. It calls use(scale), where scale(i) gives that of
+     * block(i). The first level's loads, which miss the nearest cache, all start together. */
+    template <int COUNT, class Block, class Use> KB_MEMBER void gather(Block block, Use use) const {
         if (weight.absmax) {
             float scales[COUNT];
             KB_UNROLL
             for (int i = 0; i < COUNT; i++)
                 scales[i] = weight.absmax[block(i)];
             use([&](int i) { return scales[i]; });
-        } else if (weight.traits & TRAITS & TRAIT_BYTE_SCALES) {
-            gather_bytes<COUNT>(block, use, [&](uint32_t) { return make_float2(1.0F, offset); });
-        } else if (weight.traits & TRAITS & TRAIT_NESTED_OFFSETS) {
-            gather_bytes<COUNT>(block, use, [&](uint32_t nested) {
-                return make_float2(weight.nested_absmax[nested], weight.nested_offsets[nested]);
-            });
         } else {
-            gather_bytes<COUNT>(block, use, [&](uint32_t nested) {
-                return make_float2(weight.nested_absmax[nested], offset);
-            });
+            uint32_t codes[COUNT];
+            KB_UNROLL
+            for (int i = 0; i < COUNT; i++)
+                codes[i] = weight.scale_codes[block(i)];
+            use([&](int i) { return of_byte(with_second_level(codes[i], block(i))); });
         }
     }
 
@@ -99,30 +125,28 @@ struct scale_decoder {
             load16(GPU_F32, weight.absmax, first, valid, scales);
             return;
         }
-        const int64_t nested = first >> NESTED_BLOCK_SHIFT;
-        const float factor = weight.nested_absmax ? weight.nested_absmax[nested] : 1.0F;
-        const float own_offset = weight.nested_offsets ? weight.nested_offsets[nested] : offset;
+        const stored_scale shared = with_second_level(0, first);
         const uint4 codes = load_chunk(weight.scale_codes + first, valid);
         KB_UNROLL
         for (int i = 0; i < 16; i++)
-            scales[i] = of_byte({chunk_byte(codes, i), factor, own_offset});
+            scales[i] = of_byte({chunk_byte(codes, i), shared.factor, shared.offset});
     }
 
   private:
-    KB_MEMBER float of_byte(stored_scale stored) const {
-        return nested_scale(table.nested_values[stored.code], stored.factor, stored.offset);
+    template <class Index> KB_MEMBER float factor_of(Index block) const {
+        return has(weight, TRAIT_BYTE_SCALES) ? 1.0F
+                                              : weight.nested_absmax[block >> NESTED_BLOCK_SHIFT];
     }
 
-    template <int COUNT, class Block, class Use, class SecondLevel>
-    KB_MEMBER void gather_bytes(Block block, Use use, SecondLevel second_level) const {
-        uint32_t codes[COUNT];
-        KB_UNROLL
-        for (int i = 0; i < COUNT; i++)
-            codes[i] = weight.scale_codes[block(i)];
-        use([&](int i) {
-            const float2 second = second_level(block(i) >> NESTED_BLOCK_SHIFT);
-            return of_byte({codes[i], second.x, second.y});
-        });
+    template <class Index>
+    KB_MEMBER stored_scale with_second_level(uint32_t code, Index block) const {
+        const Index nested = block >> NESTED_BLOCK_SHIFT;
+        return {code, factor_of(block),
+                has(weight, TRAIT_NESTED_OFFSETS) ? weight.nested_offsets[nested] : offset};
+    }
+
+    KB_MEMBER float of_byte(stored_scale stored) const {
+        return nested_scale(table.nested_values[stored.code], stored.factor, stored.offset);
     }
 };
 

@@ -24,6 +24,8 @@ MOST_ROWS4 = {
     "wgmma": ANY,
     "slab": ANY,
     "mma_stream": 32,
+    "mma_gemm": 256,
+    "turing_gemm": 128,
     "mma_tile32_f32": 128,
     "mma_tile": 64,
     "gemv4_m16_f32": 48,

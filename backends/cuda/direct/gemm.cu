@@ -1,0 +1,261 @@
+/* x · Wᵀ in tiles, for GPUs without wgmma. reader.cuh has the layout of the weights.
+ *
+ * A block takes one tile, or with splits a part of its K. Each warp has its own weight rows, or its
+ * own part of the block's K, and all the tile's rows of x: so a weight is decoded once, and a load
+ * of x from shared memory feeds several mma. Two stages of x take turns there. The warps on one
+ * part of K wait only for each other, so while they issue their loads, those on another part
+ * multiply. */
+#include "backends/cuda/direct/reader.cuh"
+#include "backends/gpu/kernels/groups.h"
+
+namespace {
+
+constexpr int ROW_CHUNKS = DIRECT_STEP_K / 8; /* of 16 bytes, in a step of one row of x */
+
+/* racecheck misreads __syncthreads while other warps still pass barriers of their own. */
+enum { AMONG_ALL = 1, WITHIN_PART };
+
+/* Warps ACROSS the columns, each with the reader's rows, times warps ALONG K. */
+template <class Reader, int HEIGHT_, int ACROSS_, int ALONG_> struct gemm_shape {
+    using reader = Reader;
+    static constexpr int HEIGHT = HEIGHT_, ACROSS = ACROSS_, ALONG = ALONG_;
+    static constexpr int UNITS = Reader::UNITS, BATCHES = HEIGHT / 8;
+    static constexpr int WIDTH = ACROSS * UNITS * 16, THREADS = ACROSS * ALONG * WARP;
+
+    union shared {
+        struct {
+            pair_table table;
+            uint4 x[ALONG][2][HEIGHT][ROW_CHUNKS];
+        } running;
+        float4 partial[ALONG > 1 ? ALONG - 1 : 1][ALONG > 1 ? BATCHES *UNITS : 1][ACROSS * WARP];
+    };
+};
+
+/* Keeps apart in the banks the eight chunks that are read together: every fourth, of two rows. */
+KB_FN int chunk_place(int row, int chunk) {
+    return chunk ^ (chunk >> 3 << 1) ^ (row & 1);
+}
+
+/* Moves stages of x to shared memory, with zeros outside the tile. Turing has no cp.async, so there
+ * a stage waits in registers. */
+template <class Shape> struct x_copier {
+    static constexpr int ROWS_AT_ONCE = Shape::ACROSS * WARP / ROW_CHUNKS;
+    static constexpr int COPIES = Shape::HEIGHT / ROWS_AT_ONCE;
+    static constexpr bool TURING = Shape::reader::TURING;
+    static_assert(Shape::HEIGHT % ROWS_AT_ONCE == 0 && ROWS_AT_ONCE % 2 == 0);
+
+    const matmul_params &p;
+    const uint16_t *from;
+    int rows_left, k_left, place;
+    uint4 held[TURING ? COPIES : 1];
+
+    KB_MEMBER x_copier(const matmul_params &product, const row_tile &rows, int step) : p(product) {
+        const int row = threadIdx.x / ROW_CHUNKS % ROWS_AT_ONCE, chunk = threadIdx.x % ROW_CHUNKS;
+        const int k = step * DIRECT_STEP_K + chunk * 8;
+        from = (const uint16_t *)p.x + (rows.first + row) * p.ld_x + k;
+        rows_left = rows.count - row;
+        k_left = (int)p.k - k;
+        place = row * ROW_CHUNKS + chunk_place(row, chunk);
+    }
+
+    KB_MEMBER void start(uint4 *stage) {
+        const int rows = k_left > 0 ? rows_left : 0;
+        const uint16_t *row = from;
+        KB_UNROLL
+        for (int i = 0; i < COPIES; i++, row += ROWS_AT_ONCE * p.ld_x) {
+            /* Or else the compiler would keep the address of every row in registers. */
+            asm volatile("" : "+l"(row));
+            const uint4 *chunk = (const uint4 *)row;
+            const bool inside = i * ROWS_AT_ONCE < rows;
+            if constexpr (TURING)
+                held[i] = inside ? __ldcg(chunk) : make_uint4(0, 0, 0, 0);
+            else
+                copy_async(shared_address(stage + place + i * ROWS_AT_ONCE * ROW_CHUNKS), chunk,
+                           inside ? sizeof(uint4) : 0);
+        }
+        from += DIRECT_STEP_K;
+        k_left -= DIRECT_STEP_K;
+    }
+
+    KB_MEMBER void finish(uint4 *stage) const {
+        if constexpr (TURING) {
+            KB_UNROLL
+            for (int i = 0; i < COPIES; i++)
+                stage[place + i * ROWS_AT_ONCE * ROW_CHUNKS] = held[i];
+        } else {
+            asm volatile("cp.async.wait_all;" ::: "memory");
+        }
+    }
+};
+
+/* The first warps along K add the others' sums to their own, in their order. */
+template <class Shape>
+KB_FN void add_along(typename Shape::shared &shared, int along,
+                     float (&sums)[Shape::BATCHES][Shape::UNITS][4]) {
+    const int thread = threadIdx.x % (Shape::ACROSS * WARP);
+    named_barrier<Shape::THREADS>(AMONG_ALL);
+    KB_UNROLL
+    for (int i = 0; i < Shape::BATCHES * Shape::UNITS && along > 0; i++) {
+        const float *sum = sums[i / Shape::UNITS][i % Shape::UNITS];
+        shared.partial[along - 1][i][thread] = make_float4(sum[0], sum[1], sum[2], sum[3]);
+    }
+    named_barrier<Shape::THREADS>(AMONG_ALL);
+    KB_NO_UNROLL
+    for (int other = 0; other < Shape::ALONG - 1 && along == 0; other++) {
+        KB_UNROLL
+        for (int i = 0; i < Shape::BATCHES * Shape::UNITS; i++) {
+            float *sum = sums[i / Shape::UNITS][i % Shape::UNITS];
+            const float4 part = shared.partial[other][i][thread];
+            sum[0] += part.x, sum[1] += part.y, sum[2] += part.z, sum[3] += part.w;
+        }
+    }
+}
+
+template <class Shape>
+KB_FN void store_tile(const direct_params &p, const row_tile &rows, int column, int split,
+                      const float (&sums)[Shape::BATCHES][Shape::UNITS][4]) {
+    constexpr int DTYPE = Shape::reader::DTYPE;
+    const matmul_params &out = p.product;
+    const int first = (int)rows.first + 2 * lane_in_quad();
+    const int count = rows.count - 2 * lane_in_quad();
+    const auto for_each_run = [&](int unit, auto store) {
+        KB_UNROLL
+        for (int i = 0; i < 2 * Shape::BATCHES; i++) {
+            const int row = i / 2 * 8 + i % 2;
+            if (row < count)
+                store(row, run_of(sums[i / 2], unit, i % 2));
+        }
+    };
+    KB_UNROLL
+    for (int unit = 0; unit < Shape::UNITS; unit += 2, column += 4) {
+        if (p.splits > 1) {
+            float *at = p.partial + (split * out.m + first) * p.ld_partial + column;
+            for_each_run(unit, [&](int row, float4 run) {
+                *(float4 *)(at + (int64_t)row * p.ld_partial) = run;
+            });
+        } else {
+            const output_run<DTYPE> output(out, (int)rows.group, first, column);
+            for_each_run(unit, [&](int row, float4 run) { output.store(row, run); });
+        }
+    }
+}
+
+template <class Shape> KB_FN void gemm(const direct_params &p) {
+    using reader_type = typename Shape::reader;
+    extern __shared__ __align__(128) uint8_t shared_bytes[];
+    auto &shared = *(typename Shape::shared *)shared_bytes;
+    const int warp = warp_id(), along = warp / Shape::ACROSS;
+    /* Blocks that run together share their weights. */
+    const int slot = blockIdx.x % p.row_tiles, split = blockIdx.x / p.row_tiles % p.splits;
+    const int column = blockIdx.x / p.row_tiles / p.splits * Shape::WIDTH +
+                       warp % Shape::ACROSS * Shape::UNITS * 16;
+    const int part = split * Shape::ALONG + along, parts = p.splits * Shape::ALONG;
+    const int end = p.steps * (part + 1) / parts;
+    int step = p.steps * part / parts;
+
+    shared.running.table.template build<reader_type::DTYPE>(p.product.weight, Shape::THREADS);
+    wait_for_inputs();
+    const row_tile rows = find_row_tile(&p.product, slot, Shape::HEIGHT);
+    if (rows.count == 0)
+        return;
+    __syncthreads();
+    const auto stage_at = [&](int side) { return shared.running.x[along][side][0]; };
+    x_copier<Shape> copier(p.product, rows, step);
+    reader_type reader(p, shared.running.table);
+    reader.seek((int)rows.group, column);
+    if (step < end) {
+        reader.template fetch<0>(step);
+        copier.start(stage_at(0));
+    }
+
+    const int own_chunk = quad_id() * ROW_CHUNKS + chunk_place(quad_id(), 4 * lane_in_quad());
+    float sums[Shape::BATCHES][Shape::UNITS][4] = {};
+    const auto multiply_stage = [&](auto side) {
+        reader.template take<side>();
+        copier.finish(stage_at(side));
+        named_barrier<Shape::ACROSS * WARP>(WITHIN_PART + along);
+        if (++step < end) {
+            reader.template fetch<1 - side>(step);
+            copier.start(stage_at(1 - side));
+        }
+        /* Given more quarters at once, the assembler loads x so far ahead that it spills. */
+#pragma unroll(Shape::BATCHES *Shape::UNITS > 24 ? 1 : 4)
+        for (int word = 0; word < 4; word++) {
+            const auto weights = reader.template decode<side>();
+            const uint4 *x = stage_at(side) + (own_chunk ^ word);
+            KB_UNROLL
+            for (int batch = 0; batch < Shape::BATCHES; batch++)
+                weights.multiply(x[batch * 8 * ROW_CHUNKS], sums[batch]);
+        }
+    };
+    KB_NO_UNROLL
+    while (step < end) {
+        multiply_stage(side<0>());
+        if (step < end)
+            multiply_stage(side<1>());
+    }
+    if constexpr (Shape::ALONG > 1)
+        add_along<Shape>(shared, along, sums);
+    if (along == 0)
+        store_tile<Shape>(p, rows, column + reader.own_column(), split, sums);
+}
+
+template <class Shape>
+__global__ void __launch_bounds__(Shape::THREADS, 1)
+    direct_gemm_product(const __grid_constant__ direct_params params) {
+    static_assert(sizeof(typename Shape::shared) <= (Shape::reader::TURING ? 64 : 99) << 10);
+    if constexpr (Shape::reader::TURING || HAS_AMPERE)
+        gemm<Shape>(params);
+}
+
+/* Adds the parts of K in their order, so that the result does not depend on which ended first. */
+__global__ void __launch_bounds__(GPU_GROUP) add_splits(const __grid_constant__ direct_params p) {
+    const matmul_params &out = p.product;
+    const uint32_t runs = p.ld_partial / DIRECT_SUM_RUN;
+    const uint32_t index = blockIdx.x * GPU_GROUP + threadIdx.x;
+    const int row = index / runs, column = index % runs * DIRECT_SUM_RUN;
+    wait_for_inputs();
+    if (row >= out.m)
+        return;
+    const float4 *part = (const float4 *)p.partial + index;
+    float4 sum = {};
+    KB_UNROLL_4
+    for (int split = 0; split < p.splits; split++, part += out.m * runs)
+        add_to(sum, *part);
+    if (out.dtype == GPU_F16)
+        output_run<GPU_F16>(out, 0, row, column).store(0, sum);
+    else
+        output_run<GPU_BF16>(out, 0, row, column).store(0, sum);
+}
+
+template <int DTYPE, bool TURING, int UNITS, int HEIGHT, int ACROSS, int ALONG>
+constexpr direct_kernel entry(const char *name, const char *split_name) {
+    using shape = gemm_shape<weight_reader<DTYPE, TURING, UNITS>, HEIGHT, ACROSS, ALONG>;
+    return {(const void *)direct_gemm_product<shape>,
+            name,
+            split_name,
+            DTYPE,
+            TURING,
+            HEIGHT,
+            shape::WIDTH,
+            ALONG,
+            shape::THREADS,
+            sizeof(typename shape::shared)};
+}
+
+} // namespace
+
+/* The last arguments are the units of a warp, the height, and the warps across and along. */
+#define GEMM_KERNEL(name, ...) entry<__VA_ARGS__>(name, name "_split")
+#define TURING_KERNEL(name, ...) GEMM_KERNEL(name, GPU_F16, true, __VA_ARGS__)
+#define MMA_KERNELS(name, ...)                                                                     \
+    GEMM_KERNEL(name, GPU_F16, false, __VA_ARGS__), GEMM_KERNEL(name, GPU_BF16, false, __VA_ARGS__)
+
+extern "C" const direct_kernel direct_gemm_kernels[] = {
+    TURING_KERNEL("turing_gemm16", 2, 16, 4, 2), TURING_KERNEL("turing_gemm32", 2, 32, 8, 1),
+    MMA_KERNELS("mma_gemm32", 2, 32, 4, 2),      MMA_KERNELS("mma_gemm48", 2, 48, 4, 2),
+    MMA_KERNELS("mma_gemm64", 2, 64, 4, 2),      MMA_KERNELS("mma_gemm96", 2, 96, 8, 1),
+    MMA_KERNELS("mma_gemm128", 2, 128, 8, 1),    {},
+};
+
+extern "C" const void *const direct_add_splits_kernel = (const void *)add_splits;

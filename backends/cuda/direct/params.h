@@ -1,0 +1,47 @@
+/* What the direct kernels and their planner share. reader.cuh describes them. */
+#ifndef KBIT_CUDA_DIRECT_PARAMS_H
+#define KBIT_CUDA_DIRECT_PARAMS_H
+
+#include "backends/cuda/groups/params.h"
+#include "backends/gpu/params.h"
+
+enum {
+    DIRECT_STEP_K = 128, /* values of each weight row that a warp takes at once */
+    DIRECT_GEMV_WARPS = 16,
+    DIRECT_GEMV_HEIGHT = 8,
+    DIRECT_GEMV_WIDTH = 32,
+    DIRECT_SUM_RUN = 4, /* columns that a thread of add_splits takes */
+};
+
+typedef struct {
+    matmul_params product;
+    group_range range;  /* GEMV only */
+    float *partial;     /* GEMM with splits: [splits, m, ld_partial] */
+    int32_t ld_partial; /* whole tiles */
+    int32_t row_tiles;  /* GEMM only: as ROW_TILE_SLOTS counts them */
+    int32_t splits;     /* parts of K: thread blocks of the GEMM, or warps of the GEMV */
+    int32_t steps;      /* along all of K */
+    int32_t fine_scales;
+} direct_params;
+
+typedef struct {
+    const void *function; /* NULL ends a list */
+    const char *name, *split_name;
+    int dtype;
+    int for_turing;    /* it uses no instruction that sm_75 lacks */
+    int height, width; /* of a tile: rows of x, and output columns */
+    int stage_steps;
+    int threads, shared_bytes;
+} direct_kernel;
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+extern const direct_kernel direct_gemv_kernels[];
+extern const direct_kernel direct_gemm_kernels[];
+extern const void *const direct_add_splits_kernel;
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,197 @@
+/* Launches of the direct kernels. */
+#include "backends/cuda/groups/plan.h"
+#include "backends/cuda/device.h"
+#include "backends/cuda/direct/params.h"
+#include "backends/gpu/plan.h"
+
+enum {
+    MOST_SPLITS = 8,
+    MOST_PARTIAL_BYTES = 32 << 20,
+    MOST_TILES = 1 << 30,
+    FRAGMENT_VALUES = 16 * 16, /* the weights of one mma */
+    BATCH_ROWS = 8,
+};
+
+/* Cycles of a multiprocessor, fitted on an H100. */
+static const double BLOCK_CYCLES = 4500, BLOCK_CYCLES_PER_ROW = 35;
+static const double FRAGMENT_CYCLES = 10; /* beside those of its mma */
+static const double ADDING_CYCLES = 4000;
+static const double PARTIAL_BYTES_PER_CYCLE = 10;
+
+static bool is_for(const direct_kernel *kernel, const matmul_params *product, int tier) {
+    return kernel->dtype == product->dtype && kernel->for_turing == (tier == CUDA_TIER_TURING);
+}
+
+static kbit_status load_kernels(const cuda_device *device, const direct_kernel *kernel) {
+    kbit_status status = KBIT_OK;
+    for (; kernel->function && !status; kernel++)
+        if (kernel->for_turing || device->tier_count > CUDA_TIER_MMA)
+            status = cuda_load_kernel(device, kernel->function, kernel->shared_bytes);
+    return status;
+}
+
+kbit_status direct_prepare(cuda_device *device) {
+    kbit_status status = load_kernels(device, direct_gemv_kernels);
+    if (status == KBIT_OK)
+        status = load_kernels(device, direct_gemm_kernels);
+    return status == KBIT_OK ? cuda_load_kernel(device, direct_add_splits_kernel, 0) : status;
+}
+
+static direct_params params_of(const matmul_params *product) {
+    return (direct_params){.product = *product,
+                           .steps = (int32_t)gpu_divide_up(product->k, DIRECT_STEP_K),
+                           .fine_scales = cuda_has_fine_scales(product)};
+}
+
+static cuda_grid grid_of(const direct_kernel *kernel, int64_t blocks) {
+    return (cuda_grid){.function = kernel->function,
+                       .blocks = (uint32_t)blocks,
+                       .threads = (uint32_t)kernel->threads,
+                       .shared_bytes = (uint32_t)kernel->shared_bytes};
+}
+
+/* Larger teams even out the work, but each item costs a little beside its pairs of steps. Where
+ * the count of items is a guess, the last round is taken to be half full. */
+static int32_t team_size(const cuda_device *device, int64_t items, bool is_guess, int64_t pairs) {
+    const double item_cost = 0.15;
+    int32_t best = 1;
+    double least = INFINITY;
+    for (int32_t size = 1; size <= MOST_SPLITS && size <= pairs; size *= 2) {
+        const double share = (double)items * size / device->gpu.compute_units / DIRECT_GEMV_WARPS;
+        const double rounds = is_guess ? fmax(share + 0.5, 1) : ceil(share);
+        const double cost = rounds * ((double)gpu_divide_up(pairs, size) + item_cost);
+        if (cost < least) {
+            least = cost;
+            best = size;
+        }
+    }
+    return best;
+}
+
+kbit_status direct_gemv(cuda_device *device, const matmul_params *product, kbit_call *call) {
+    const direct_kernel *kernel = direct_gemv_kernels;
+    while (kernel->function && !is_for(kernel, product, call->tier))
+        kernel++;
+    if (!kernel->function || product->transposed || !cuda_counts_in_ints(product))
+        return KBIT_ERROR_UNSUPPORTED;
+    const int64_t groups = product->offsets ? product->groups : 0;
+    const int64_t column_tiles = gpu_divide_up(product->width, kernel->width);
+    const int64_t most_row_tiles = groups_most_row_tiles(product->m, groups, kernel->height);
+    if (most_row_tiles > RANGE_MOST_ROW_TILES || most_row_tiles * column_tiles > MOST_TILES)
+        return KBIT_ERROR_UNSUPPORTED;
+
+    direct_params params = params_of(product);
+    const int64_t items = groups_likely_row_tiles(product->m, groups, kernel->height) *
+                          column_tiles / (1 + (product->groups - 1) / RANGE_MOST_GROUPS);
+    params.splits = team_size(device, items, groups > 0, gpu_divide_up(params.steps, 2));
+    call->kernel = params.splits > 1 ? kernel->split_name : kernel->name;
+    if (call->query)
+        return KBIT_OK;
+    const cuda_grid grid =
+        grid_of(kernel, gpu_min(most_row_tiles * column_tiles, device->gpu.compute_units));
+    kbit_status status = KBIT_OK;
+    for (int64_t first = 0; first < product->groups && !status; first += RANGE_MOST_GROUPS) {
+        params.range = groups_range(product->offsets, product->m, product->groups, first);
+        status = cuda_launch(device, &grid, &params, call->stream);
+    }
+    return status;
+}
+
+typedef struct {
+    const direct_kernel *kernel; /* NULL: none can take the product */
+    int64_t splits;
+    double cycles;
+} gemm_choice;
+
+static int64_t ld_partial(const matmul_params *product, const direct_kernel *kernel) {
+    return gpu_divide_up(product->width, kernel->width) * kernel->width;
+}
+
+static int64_t partial_bytes(const matmul_params *product, const gemm_choice *choice) {
+    return choice->splits * product->m * ld_partial(product, choice->kernel) *
+           (int64_t)sizeof(float);
+}
+
+/* Cycles for one mma.sync of 16 x 8 x 16. Graphics chips sum in f32 at a quarter of the rate. */
+static double mma_cycles(const cuda_device *device) {
+    const int major = device->architecture / 10;
+    return device->architecture == 80 || major == 9 || major == 10 ? 1.7 : 8;
+}
+
+static double estimate(const cuda_device *device, const matmul_params *product,
+                       const gemm_choice *choice) {
+    const direct_kernel *kernel = choice->kernel;
+    const int64_t groups = product->offsets ? product->groups : 0;
+    const int64_t blocks = groups_likely_row_tiles(product->m, groups, kernel->height) *
+                           gpu_divide_up(product->width, kernel->width) * choice->splits;
+    const int64_t stage_k = (int64_t)kernel->stage_steps * DIRECT_STEP_K;
+    const int64_t stages = gpu_divide_up(product->k, stage_k * choice->splits);
+    const double fragments = (double)(stages * stage_k * kernel->width) / FRAGMENT_VALUES;
+    const double fragment = FRAGMENT_CYCLES + mma_cycles(device) * kernel->height / BATCH_ROWS;
+    const double waves = (double)gpu_divide_up(blocks, device->gpu.compute_units);
+    const double cycles =
+        waves * (fragments * fragment + BLOCK_CYCLES + BLOCK_CYCLES_PER_ROW * kernel->height);
+    if (choice->splits == 1)
+        return cycles;
+    return cycles + ADDING_CYCLES +
+           (double)partial_bytes(product, choice) / device->gpu.compute_units /
+               PARTIAL_BYTES_PER_CYCLE;
+}
+
+static gemm_choice choose(const cuda_device *device, const matmul_params *product, int tier,
+                          int64_t most_splits) {
+    gemm_choice best = {0};
+    for (const direct_kernel *kernel = direct_gemm_kernels; kernel->function; kernel++) {
+        const int64_t tiles =
+            ROW_TILE_SLOTS(product, kernel->height) * gpu_divide_up(product->width, kernel->width);
+        if (!is_for(kernel, product, tier) || tiles > MOST_TILES)
+            continue;
+        const int64_t stages =
+            gpu_divide_up(product->k, (int64_t)kernel->stage_steps * DIRECT_STEP_K);
+        for (int64_t splits = 1; splits <= gpu_min(most_splits, stages); splits++) {
+            gemm_choice choice = {kernel, splits, 0};
+            if (splits > 1 && partial_bytes(product, &choice) > MOST_PARTIAL_BYTES)
+                break;
+            choice.cycles = estimate(device, product, &choice);
+            if (!best.kernel || choice.cycles < best.cycles)
+                best = choice;
+        }
+    }
+    return best;
+}
+
+static kbit_status add_splits(const cuda_device *device, const direct_params *params,
+                              kbit_stream stream) {
+    const int64_t runs = params->product.m * params->ld_partial / DIRECT_SUM_RUN;
+    const cuda_grid grid = {.function = direct_add_splits_kernel,
+                            .blocks = (uint32_t)gpu_divide_up(runs, GPU_GROUP),
+                            .threads = GPU_GROUP};
+    return cuda_launch(device, &grid, params, stream);
+}
+
+kbit_status direct_gemm(cuda_device *device, const matmul_params *product, kbit_call *call) {
+    if (product->transposed || !cuda_counts_in_ints(product))
+        return KBIT_ERROR_UNSUPPORTED;
+    direct_params params = params_of(product);
+    gemm_choice choice = choose(device, product, call->tier, product->offsets ? 1 : MOST_SPLITS);
+    if (choice.splits > 1) {
+        params.partial = gpu_want_workspace(call, partial_bytes(product, &choice));
+        if (!params.partial)
+            choice = choose(device, product, call->tier, 1);
+    }
+    const direct_kernel *kernel = choice.kernel;
+    if (!kernel)
+        return KBIT_ERROR_UNSUPPORTED;
+    call->kernel = choice.splits > 1 ? kernel->split_name : kernel->name;
+    if (call->query)
+        return KBIT_OK;
+
+    params.splits = (int32_t)choice.splits;
+    params.ld_partial = (int32_t)ld_partial(product, kernel);
+    params.row_tiles = (int32_t)ROW_TILE_SLOTS(product, kernel->height);
+    const cuda_grid grid = grid_of(kernel, params.row_tiles * choice.splits *
+                                               gpu_divide_up(product->width, kernel->width));
+    const kbit_status status = cuda_launch(device, &grid, &params, call->stream);
+    return status == KBIT_OK && choice.splits > 1 ? add_splits(device, &params, call->stream)
+                                                  : status;
+}

@@ -1,0 +1,145 @@
+/* Which family of tuned kernels takes a product, and the self-test that lets a tier run. */
+#include "backends/cuda/device.h"
+#include "backends/gpu/self_test.h"
+
+enum {
+    /* The kernels count in ints. */
+    MOST_EXTENT = 1 << 26,
+    MOST_STORED_ROWS = 1 << 30,
+    STEP_SHIFT = 6,
+    /* With more rows in the average group, a tile beats decoding the weights for every eight. */
+    GEMV_GROUP_ROWS = 10,
+    GEMV_GROUP_ROWS_BESIDE_WGMMA = 5,
+    TURING_GEMV_ROWS = 8,
+};
+static const double MOST_WEIGHTS = 0x1p36;
+
+bool cuda_counts_in_ints(const matmul_params *product) {
+    const int64_t stored_rows =
+        product->groups * (product->transposed ? product->k : product->width);
+    return product->m <= MOST_EXTENT && product->width <= MOST_EXTENT &&
+           product->k <= MOST_EXTENT && product->ld_x <= INT32_MAX &&
+           stored_rows <= MOST_STORED_ROWS &&
+           (double)stored_rows * (double)product->ld_w <= MOST_WEIGHTS;
+}
+
+bool cuda_has_fine_scales(const matmul_params *product) {
+    return product->weight.block_shift < STEP_SHIFT || product->ld_w % (1 << STEP_SHIFT) != 0;
+}
+
+kbit_status cuda_load_tuned_kernels(cuda_device *device) {
+    kbit_status status = direct_prepare(device);
+    if (status == KBIT_OK && device->tier_count > CUDA_TIER_MMA)
+        status = gemv_prepare(device);
+    if (status == KBIT_OK && device->tier_count > CUDA_TIER_MMA)
+        status = tile_prepare(device);
+    if (status == KBIT_OK && device->tier_count > CUDA_TIER_WGMMA)
+        status = slab_prepare(device);
+    return status;
+}
+
+static bool suits_direct_gemv(const matmul_params *product, int tier) {
+    const int rows = tier == CUDA_TIER_WGMMA ? GEMV_GROUP_ROWS_BESIDE_WGMMA : GEMV_GROUP_ROWS;
+    if (product->offsets)
+        return product->m <= rows * product->groups;
+    return tier == CUDA_TIER_TURING && product->m <= TURING_GEMV_ROWS;
+}
+
+static kbit_status matmul4_in_tier(gpu_device *gpu, const matmul_params *product, kbit_call *call) {
+    cuda_device *device = (cuda_device *)gpu;
+    const int tier = call->tier;
+    kbit_status status = KBIT_ERROR_UNSUPPORTED;
+    if (suits_direct_gemv(product, tier))
+        status = direct_gemv(device, product, call);
+    if (status == KBIT_ERROR_UNSUPPORTED && tier == CUDA_TIER_WGMMA)
+        status = slab_matmul4(device, product, call);
+    if (status == KBIT_ERROR_UNSUPPORTED && tier >= CUDA_TIER_MMA &&
+        product->m <= gemv_best_rows(product, call))
+        status = gemv_matmul4(device, product, call);
+    if (status == KBIT_ERROR_UNSUPPORTED && tier < CUDA_TIER_WGMMA)
+        status = direct_gemm(device, product, call);
+    if (status != KBIT_ERROR_UNSUPPORTED)
+        return status;
+    if (tier < CUDA_TIER_MMA)
+        return gpu_decline(gpu, "Turing's kernel", "it takes only the forward product in f16");
+    status = tile_matmul4(device, product, call);
+    /* Such as f32 without workspace. */
+    if (status == KBIT_ERROR_UNSUPPORTED && product->m <= GEMV_MOST_ROWS)
+        status = gemv_matmul4(device, product, call);
+    return status;
+}
+
+static kbit_status int8_in_tier(gpu_device *gpu, const int8_product_params *product,
+                                kbit_call *call) {
+    return tile_int8((cuda_device *)gpu, product, call);
+}
+
+/* The self-test has no offsets, so no other trial reaches this kernel above Turing's tier. */
+static kbit_status grouped_gemv(gpu_device *gpu, const matmul_params *product, kbit_call *call) {
+    return direct_gemv((cuda_device *)gpu, product, call);
+}
+
+kbit_status cuda_self_test(cuda_device *device) {
+    static const gpu_family families[] = {
+        {"turing", matmul4_in_tier, NULL, CUDA_TIER_TURING, {3, 13, 150}},
+        {"mma", matmul4_in_tier, int8_in_tier, CUDA_TIER_MMA, {1, 13, 60, 150}},
+        {"mma", grouped_gemv, NULL, CUDA_TIER_MMA, {11}},
+        {"wgmma", matmul4_in_tier, int8_in_tier, CUDA_TIER_WGMMA, {1, 13, 30, 150}},
+    };
+    for (int tier = 0; tier < device->tier_count; tier++)
+        device->is_usable[tier] = true;
+    for (size_t i = 0; i < sizeof families / sizeof *families; i++) {
+        const gpu_family *family = &families[i];
+        if (!device->is_usable[family->tier])
+            continue;
+        const kbit_status status =
+            gpu_self_test(&device->gpu, device->id, family, &device->is_usable[family->tier]);
+        if (status != KBIT_OK)
+            return status;
+        /* Hopper's tier has no GEMV of its own. */
+        device->is_usable[CUDA_TIER_WGMMA] &= device->is_usable[CUDA_TIER_MMA];
+    }
+    return KBIT_OK;
+}
+
+/* The call as the kernels see it: in the highest tier that it allows and that passed. */
+static kbit_call in_usable_tier(const gpu_device *gpu, const kbit_call *call) {
+    kbit_call lowered = *call;
+    while (lowered.tier > CUDA_TIER_PORTABLE &&
+           !((const cuda_device *)gpu)->is_usable[lowered.tier])
+        lowered.tier--;
+    return lowered;
+}
+
+static kbit_status report(kbit_call *call, const kbit_call *lowered, kbit_status status) {
+    call->kernel = lowered->kernel;
+    call->workspace_wanted = lowered->workspace_wanted;
+    return status;
+}
+
+static kbit_status decline_alignment(const gpu_device *gpu) {
+    return gpu_decline(gpu, "the tensor core kernel",
+                       "rows of x and of the weights must start on 16 bytes");
+}
+
+kbit_status cuda_matmul4(gpu_device *gpu, const matmul_params *product, kbit_call *call) {
+    if (!gpu_is_aligned(product->x, 16) || !gpu_is_aligned(product->weight.codes, 16) ||
+        product->ld_x % (product->dtype == KBIT_F32 ? 4 : 8) || product->ld_w % 32 ||
+        product->k == 0)
+        return decline_alignment(gpu);
+    kbit_call lowered = in_usable_tier(gpu, call);
+    if (lowered.tier < CUDA_TIER_TURING)
+        return KBIT_ERROR_UNSUPPORTED;
+    return report(call, &lowered, matmul4_in_tier(gpu, product, &lowered));
+}
+
+kbit_status cuda_int8_product(gpu_device *gpu, const int8_product_params *product,
+                              kbit_call *call) {
+    if (!gpu_is_aligned(product->x_codes, 16) || !gpu_is_aligned(product->w, 16) ||
+        product->ld_codes % 16 || product->ld_w % 16 || product->k == 0)
+        return decline_alignment(gpu);
+    kbit_call lowered = in_usable_tier(gpu, call);
+    if (lowered.tier < CUDA_TIER_MMA)
+        return KBIT_ERROR_UNSUPPORTED;
+    return report(call, &lowered, int8_in_tier(gpu, product, &lowered));
+}
