@@ -13,3 +13,21 @@ test(
   ),
   suite: 'backends',
 )
+
+# The device code is linked for its tables of kernels, and never runs.
+test(
+  'cuda-planners',
+  executable(
+    'test-planners',
+    'coverage.c',
+    'test_planners.c',
+    cuda_planner_sources,
+    gpu_planner_sources,
+    gpu_self_test_sources,
+    cuda_objects,
+    c_args: cuda_c_args,
+    include_directories: includes,
+    dependencies: [cmocka, cuda_dependencies],
+  ),
+  suite: 'backends',
+)

@@ -1,0 +1,191 @@
+#include "tests/backends/cuda/coverage.h"
+
+#include "backends/cuda/direct/params.h"
+#include "backends/cuda/gemv/params.h"
+#include "backends/cuda/slab/params.h"
+#include "backends/cuda/tile/choice.h"
+#include "tests/unit.h"
+
+typedef struct {
+    int64_t first, end;
+} span;
+
+/* The weights of the cells up to `at` on one axis. */
+static uint64_t running_weight(uint64_t axis, int64_t at) {
+    uint64_t bits = ((uint64_t)at * 3 + axis) * 0x9e3779b97f4a7c15U;
+    bits = (bits ^ bits >> 31) * 0xd6e8feb86659fd93U;
+    return bits ^ bits >> 29;
+}
+
+static uint64_t weight_of(uint64_t axis, span s) {
+    return s.end > s.first ? running_weight(axis, s.end) - running_weight(axis, s.first) : 0;
+}
+
+/* Kernels clip their columns and K to the matrix. */
+static uint64_t box(const coverage *c, span rows, span columns, span k) {
+    return weight_of(0, rows) *
+           weight_of(1, (span){columns.first, gpu_min(columns.end, c->width)}) *
+           weight_of(2, (span){k.first, gpu_min(k.end, c->k)});
+}
+
+uint64_t coverage_of_rows(const coverage *c, int64_t first_row, int64_t end_row) {
+    return box(c, (span){first_row, end_row}, (span){0, c->width}, (span){0, c->k});
+}
+
+static span nth(int64_t index, int64_t size) {
+    return (span){index * size, (index + 1) * size};
+}
+
+static span clipped(span s, int64_t end) {
+    return (span){s.first, gpu_min(s.end, end)};
+}
+
+/* No part may be empty: its block would wait for a stage that never comes. */
+static span part_of_k(int64_t stages, int64_t stage_k, int64_t part, int64_t parts) {
+    const span k = {stages * part / parts * stage_k, stages * (part + 1) / parts * stage_k};
+    assert_true(k.end > k.first);
+    return k;
+}
+
+/* As groups/directory.cuh numbers them. Returns how many there are. */
+static int64_t list_row_tiles(const group_range *range, int height, int64_t most_rows,
+                              span *tiles) {
+    int64_t count = 0;
+    assert_in_range(range->count, 1, RANGE_MOST_GROUPS);
+    for (int64_t group = range->first; group < range->first + range->count; group++) {
+        const span rows = range->offsets ? (span){range->offsets[group], range->offsets[group + 1]}
+                                         : (span){0, range->m};
+        for (int64_t i = 0; i * height < rows.end - rows.first; i++) {
+            assert_true(count < RANGE_MOST_ROW_TILES);
+            const int64_t first = rows.first + i * most_rows;
+            tiles[count++] = clipped((span){first, first + most_rows}, rows.end);
+        }
+    }
+    return count;
+}
+
+static span row_tiles[RANGE_MOST_ROW_TILES];
+
+static void add_gemv(coverage *c, const cuda_grid *grid, const gemv_kernel *kernel,
+                     const gemv_params *p) {
+    const matmul_params *product = &p->product;
+    const int64_t scale_bytes = product->dtype == KBIT_F32 ? 4 : 2;
+    for (uint32_t block = 0; block < grid->blocks; block++) {
+        const span columns =
+            clipped(nth(block / p->batches, (int64_t)p->units_per_block * GEMV_UNIT), c->width);
+        assert_true(columns.end > columns.first);
+        c->sum += box(c, clipped(nth(block % p->batches, kernel->x_rows), product->m), columns,
+                      (span){0, c->k});
+        const uint32_t shift = product->weight.block_shift;
+        const int64_t first_run = (columns.first * c->k >> shift) / GEMV_SCALE_RUN;
+        const int64_t last_run = ((columns.end * c->k - 1) >> shift) / GEMV_SCALE_RUN;
+        const int64_t last = (last_run - first_run + 1) * GEMV_SCALE_RUN - 1;
+        assert_true(p->scales_at + (GEMV_SCALE_POSITION(last) + 1) * scale_bytes <=
+                    grid->shared_bytes);
+    }
+}
+
+static void add_slab(coverage *c, const cuda_grid *grid, const slab_kernel *kernel,
+                     const slab_params *p) {
+    assert_in_range(p->product.m, 1, kernel->batches * SLAB_BATCH);
+    assert_in_range(p->slots, 2, SLAB_MOST_SLOTS);
+    assert_true(SLAB_TABLE_BYTES + p->slots * p->slot_bytes <= p->controls_at);
+    assert_true(p->controls_at + SLAB_CONTROL_BYTES <= grid->shared_bytes);
+    for (uint32_t block = 0; block < grid->blocks; block++) {
+        const int64_t slab = block / p->splits;
+        const int64_t first = slab * p->least_rows + gpu_min(slab, p->longer_slabs);
+        const int64_t rows = p->least_rows + (slab < p->longer_slabs);
+        assert_in_range(rows, 1, kernel->units * SLAB_UNIT);
+        c->sum += box(c, (span){0, p->product.m}, (span){first, first + rows},
+                      part_of_k(p->stages, SLAB_STAGE_K, block % p->splits, p->splits));
+    }
+}
+
+static void add_tile(coverage *c, const cuda_grid *grid, const tile_kernel *kernel,
+                     const tile_params *p) {
+    const char *y = kernel->op == TILE_INT8 ? (const char *)p->int8.product : p->product.y;
+    const int64_t first_row = (y - c->y) / c->y_row_bytes;
+    const int64_t count = list_row_tiles(&p->range, kernel->height, p->tile_rows, row_tiles);
+    assert_in_range(p->tile_rows, 1, kernel->height);
+    /* A split block reuses its stages for the sums, so it can take only one tile. */
+    if (p->splits > 1)
+        assert_true(count * p->column_tiles * p->splits <= grid->blocks);
+    const span columns = {(int64_t)p->first_column_tile * TILE_WIDTH,
+                          (int64_t)(p->first_column_tile + p->column_tiles) * TILE_WIDTH};
+    assert_true(columns.end - TILE_WIDTH < c->width);
+    for (int64_t i = 0; i < count; i++)
+        for (int part = 0; part < p->splits; part++)
+            c->sum += box(c, (span){first_row + row_tiles[i].first, first_row + row_tiles[i].end},
+                          columns, part_of_k(p->stages, kernel->stage_k, part, p->splits));
+}
+
+static void add_direct_gemv(coverage *c, const direct_params *p) {
+    const int64_t pair_k = 2 * (int64_t)DIRECT_STEP_K;
+    /* Every warp of a team needs a pair of steps, to go on to the next item. */
+    assert_true((p->splits - 1) * 2 < p->steps && DIRECT_GEMV_WARPS % p->splits == 0);
+    const int64_t count =
+        list_row_tiles(&p->range, DIRECT_GEMV_HEIGHT, DIRECT_GEMV_HEIGHT, row_tiles);
+    for (int64_t i = 0; i < count; i++)
+        c->sum += box(c, row_tiles[i], (span){0, c->width},
+                      (span){0, gpu_divide_up(p->steps, 2) * pair_k});
+}
+
+/* As find_row_tile of the portable kernels does. */
+static span rows_of_slot(const matmul_params *p, int64_t slot, int height) {
+    if (!p->offsets)
+        return clipped(nth(slot, height), p->m);
+    int64_t group = p->groups - 1;
+    while (group > 0 && p->offsets[group] / height + group > slot)
+        group--;
+    const int64_t within = slot - p->offsets[group] / height - group;
+    const int64_t first = p->offsets[group] + within * height;
+    return clipped((span){first, within < 0 ? first : first + height}, p->offsets[group + 1]);
+}
+
+static void add_direct_gemm(coverage *c, const cuda_grid *grid, const direct_kernel *kernel,
+                            const direct_params *p) {
+    for (int64_t slot = 0; slot < p->row_tiles; slot++) {
+        const span rows = rows_of_slot(&p->product, slot, kernel->height);
+        for (int64_t block = slot; block < grid->blocks; block += p->row_tiles) {
+            const int64_t part = block / p->row_tiles % p->splits;
+            const span columns = nth(block / p->row_tiles / p->splits, kernel->width);
+            assert_true(columns.first < c->width && columns.end <= p->ld_partial);
+            *(p->splits > 1 ? &c->partial_sum : &c->sum) +=
+                box(c, rows, columns, part_of_k(p->steps, DIRECT_STEP_K, part, p->splits));
+        }
+    }
+}
+
+static void add_splits(coverage *c, const cuda_grid *grid, const direct_params *p) {
+    const int64_t values = p->product.m * p->ld_partial;
+    assert_true((int64_t)grid->blocks * grid->threads * DIRECT_SUM_RUN >= values);
+    c->workspace_end = p->splits * values * (int64_t)sizeof(float);
+    c->sum += c->partial_sum;
+    c->partial_sum = 0;
+}
+
+/* Runs `statement` and returns, if the grid's function is in the list. */
+#define IF_AMONG(type, list, statement)                                                            \
+    for (const type *kernel = list; kernel->function; kernel++) {                                  \
+        if (kernel->function == grid->function) {                                                  \
+            statement;                                                                             \
+            return;                                                                                \
+        }                                                                                          \
+    }
+
+void coverage_add(coverage *c, const cuda_grid *grid, const void *params) {
+    IF_AMONG(gemv_kernel, gemv_kernels, add_gemv(c, grid, kernel, params))
+    IF_AMONG(slab_kernel, slab_kernels, add_slab(c, grid, kernel, params))
+    IF_AMONG(direct_kernel, direct_gemv_kernels, add_direct_gemv(c, params))
+    IF_AMONG(direct_kernel, direct_gemm_kernels, add_direct_gemm(c, grid, kernel, params))
+    for (int tier = CUDA_TIER_MMA; tier < CUDA_TIERS; tier++)
+        IF_AMONG(tile_kernel, tile_kernels_of(tier), add_tile(c, grid, kernel, params))
+    if (grid->function == direct_add_splits_kernel) {
+        add_splits(c, grid, params);
+        return;
+    }
+    assert_ptr_equal(grid->function, split_f32_kernel);
+    const split_params *split = params;
+    c->workspace_end =
+        gpu_max(c->workspace_end, split->rows * split->steps * TILE_F32_TERMS * TILE_ROW_BYTES);
+}
