@@ -25,8 +25,8 @@ KINDS = ("bfloat16", "float16", "float32", "int8")
 MOST_FUSED_ROWS = 256
 # Four times an H100's L2, in copies of the codes.
 ROTATION_BYTES = 200 << 20
-# The GPU idles this long while the host enqueues, so that the host's time does not count.
-HEAD_START_CYCLES = 1_500_000
+# The GPU first idles this long for each call, so that the host's time does not count.
+HEAD_START_CYCLES = 400_000
 LONG_CALL_MICROSECONDS = 1500
 CALLS = 7
 Call = Callable[[], object]
@@ -39,7 +39,7 @@ def measure(calls: Sequence[Call]) -> tuple[float, int]:
     events = [torch.cuda.Event(enable_timing=True) for _ in range(CALLS + 1)]
 
     def run(count: int) -> float:
-        torch.cuda._sleep(HEAD_START_CYCLES)
+        torch.cuda._sleep(count * HEAD_START_CYCLES)
         events[0].record()
         for index in range(count):
             calls[index % len(calls)]()

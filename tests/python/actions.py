@@ -112,6 +112,8 @@ class World:
         x = self.noise(*rows, self.k, dtype=self.dtype)
         x[..., 1] *= self.pick(1, 1, 9)
         view = self.pick("dense", "dense", "transposed", "gaps", "shifted")
+        if IS_PLAIN and x.is_cuda:
+            return x
         if view == "transposed":
             return x.mT.contiguous().mT
         if view == "gaps":
@@ -173,9 +175,11 @@ class World:
             return
         self.device, self.optimizer = device, self.optimizer if device == self.device else None
         self.model.to(device)
+        if IS_PLAIN and self.bits == 4:
+            getattr(self.layer.weight, "quant_state", self.layer.quant_state).to(device)
         if IS_PLAIN and self.bits == 8:
             self.layer.to(device)
-            if (weight := self.layer.weight).SCB is not None:
+            if getattr(weight := self.layer.weight, "SCB", None) is not None:
                 weight.CB, weight.SCB = weight.data, weight.SCB.to(device)
 
     def cast(self):

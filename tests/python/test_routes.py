@@ -45,7 +45,7 @@ def ops(played, monkeypatch):
 @pytest.mark.parametrize("dtype", ERRORS, ids=str)
 def test_many_rows_go_through_bounded_panels(device, ops, monkeypatch, dtype, panel_rows):
     n, k = 1600, 72
-    monkeypatch.setattr(_product4, "PANEL_BYTES", panel_rows * k * dtype.itemsize)
+    monkeypatch.setattr(_product4, "PANEL_VALUES", panel_rows * k)
     layer = linear4(device, k, n, dtype)
     x = torch.randn(2, 20, k, device=device, dtype=dtype, requires_grad=True)
     y = layer(x)
@@ -121,7 +121,7 @@ def test_only_hoppers_kernels_keep_training_sizes(played, kernel):
 def test_tuning_stores_crossovers_that_are_then_followed(device, played, monkeypatch, capsys):
     def vendor_wins_from_64_rows(copies, x):
         next(copies)(x)
-        return 40.0 if _routes._trial[0] else float(len(x))
+        return 40.0 if _routes.trial[0] else float(len(x))
 
     monkeypatch.setattr(_tune, "SHAPES", [(64, 128)])
     monkeypatch.setattr(_tune, "ROTATION_BYTES", 1)
@@ -129,6 +129,10 @@ def test_tuning_stores_crossovers_that_are_then_followed(device, played, monkeyp
     assert 0 < _tune._seconds(itertools.repeat(torch.neg), torch.ones(4, device=device)) < 1
     monkeypatch.setattr(_tune, "_seconds", vendor_wins_from_64_rows)
     monkeypatch.setattr(kbit._native, "query", lambda *_, **__: ("wgmma_tile", 0, True))
+    monkeypatch.setattr(_tune, "LONGEST_IDLE_WAIT", 0)
+    assert _tune.main([]) == 1 and "other work" in capsys.readouterr().err
+    assert not _profile.path_of(played).exists()
+    monkeypatch.setattr(_tune, "LONGEST_IDLE_WAIT", 60)
     assert _tune.main([]) == 0 and str(_profile.path_of(played)) in capsys.readouterr().out
     for op, dtype in _tune.PRODUCTS:
         choose = functools.partial(_routes.prefers_vendor, played, op, "wgmma_tile", True)

@@ -45,48 +45,54 @@ def _is_served(x: Tensor, state: QuantState) -> bool:
     return len(state.shape) == 2 and x.dim() > 0 and x.shape[-1] == state.shape[1]
 
 
-def _look_at(codes: Tensor, state: QuantState) -> tuple[list[Any], list[Any]]:
-    """All that a weight's check depends on, and each of its tensors followed by its storage.
+def _see(tensor: Tensor, held: list[Any]) -> tuple[Any, ...]:
+    storage = tensor.untyped_storage()
+    held += tensor, storage
+    # fmt: off
+    return (storage.data_ptr(), storage.nbytes(), tensor.storage_offset(), tensor.nbytes,
+            tensor.dtype, tensor.is_contiguous())
+    # fmt: on
 
-    While the second list is held, no other thread can free the weight's memory. Both are empty
-    for a weight that only the long way can judge.
+
+def _look_at(codes: Tensor, state: QuantState, held: list[Any]) -> tuple[Any, ...]:
+    """All that a weight's check depends on; nothing for one that only the long way can judge.
+
+    `held` gets each tensor and then its storage, so that no other thread can free the memory.
     """
-    held: list[Any] = []
     try:
-        code = state.code
-        facts = [state.blocksize, state.quant_type, state.shape]
-        facts.append(None if code is None else codebook_content(code))
-        tensors: tuple[Tensor, ...] = codes, state.absmax
-        if state.nested:
-            inner = state.state2
-            facts += inner.blocksize, inner.nested, codebook_content(inner.code)
-            tensors += inner.absmax, state.offset
         with plain_methods():
-            for it in tensors:
-                storage = it.untyped_storage()
-                held += it, storage
-                # fmt: off
-                facts += (storage.data_ptr(), storage.nbytes(), it.storage_offset(), it.nbytes,
-                          it.dtype, it.is_contiguous())
-                # fmt: on
+            stored = _see(codes, held)
+        code = None if state.code is None else codebook_content(state.code)
+        plain = (
+            stored,
+            _see(state.absmax, held),
+            code,
+            state.blocksize,
+            state.quant_type,
+            state.shape,
+        )
+        if not state.nested:
+            return plain
+        inner = state.state2
+        scales = _see(inner.absmax, held), _see(state.offset, held)
+        return plain, scales, codebook_content(inner.code), inner.blocksize, inner.nested
     except (AttributeError, RuntimeError):
-        return [], []
-    return facts, held
+        return ()
 
 
 # By id of the QuantState, an attribute of which would be pickled and copied along: what was seen,
 # the checked weight, and a weak reference that drops the entry.
-_checked: dict[int, tuple[list[Any], Product, object]] = {}
+_checked: dict[int, tuple[tuple[Any, ...], Product, object]] = {}
 
 
 def _check(
-    x: Tensor, weight: Weight4, state: QuantState, facts: list[Any], held: list[Any]
+    x: Tensor, weight: Weight4, state: QuantState, facts: tuple[Any, ...], held: list[Any]
 ) -> Product | None:
     """None for a weight that has to be converted or copied for each call."""
     used = [weight.codes, weight.absmax]
     if weight.absmax is None:
         used[1:] = weight.scale_codes, weight.nested_absmax, weight.nested_offset
-    if list(map(id, used)) != list(map(id, held[::2])) or 0 in weight.shape:
+    if not facts or list(map(id, used)) != list(map(id, held[::2])) or 0 in weight.shape:
         return None
     call = TorchCall("x", x)
     try:
@@ -94,7 +100,7 @@ def _check(
     except UnsupportedError:
         return None
     # Another thread may have changed the weight during the check.
-    if call.copies or _look_at(weight.codes, state)[0] != facts:
+    if call.copies or _look_at(weight.codes, state, []) != facts:
         return None
     _checked[id(state)] = facts, product, forget_with(state, _checked)
     return product
@@ -104,7 +110,8 @@ def multiply(
     x: Tensor, codes: Tensor, state: QuantState, bias: Tensor | None = None, backward: bool = False
 ) -> Tensor:
     """x · Wᵀ + bias, or x · W, with no autograd. Nothing may be watching x."""
-    (facts, held), entry = _look_at(codes, state), _checked.get(id(state))
+    held: list[Any] = []
+    facts, entry = _look_at(codes, state, held), _checked.get(id(state))
     is_checked = entry is not None and entry[0] == facts
     if entry and is_checked and (result := entry[1].multiply(x, bias, backward)) is not None:
         return result

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from kbit._types import FLOATS, blocks_of
 from kbit.torch import _routes
 
 # The most that is decoded at once. Smaller panels would leave a large GPU's last wave half empty.
-PANEL_BYTES = 512 << 20
+PANEL_VALUES = 1 << 28
 _PANEL_ROW_MULTIPLE = 256
 # A backward product rounds its sum once for each panel, so it takes larger ones past this count.
 _MOST_BACKWARD_PANELS = 4
@@ -26,6 +26,8 @@ _FEWEST_SLICE_ROWS = 512
 _LEAST_GROUP_WORK = 1 << 28
 # No choice of kernel depends on more of an address.
 _FULL_ALIGNMENT = 64
+# For a result that a query does not touch.
+_ANYWHERE = 1 << 44
 _DTYPE_NUMBERS = {DTYPES[name]: number for name, number in FLOATS.items()}
 _run = _native.run
 
@@ -93,9 +95,12 @@ def decode_by_look_up(weight: Any, dtype: torch.dtype) -> Tensor:
 class _Plan(NamedTuple):
     kind: tuple[Any, ...] = ()
     """What of a call it depends on."""
-    kernel: str = ""
-    workspace_bytes: int = 0
-    is_native: bool = True
+    shape: tuple[int, ...] = ()
+    """Of the result."""
+    rows: int = 0
+    allocate: Callable[[int], tuple[object, int]] | None = None
+    fused_rows: int = 0
+    """How many rows the fused kernel takes at a time; 0 for the vendor route."""
 
 
 class Product:
@@ -135,58 +140,66 @@ class Product:
             return shared | {"dy": source, "dx": target}
         return shared | {"x": source, "bias": bias, "y": target}
 
-    def multiply(self, given: Tensor, bias: Tensor | None, backward: bool) -> Tensor | None:
-        """None for operands that need a copy or an error message."""
-        if (x := self._operand(given, backward)) is None or not x.numel():
+    def _plan(self, kind: tuple[Any, ...], x: Tensor, bias: int, backward: bool) -> _Plan | None:
+        if self._operand(x, backward) is None or not x.numel():
             return None
-        place, n, k, dtype = self.place, self.n, self.k, x.dtype
-        bias_address = 0
-        if bias is not None and not (bias_address := self._bias_address(bias, dtype)):
-            return None
-        sizes = list(x.shape)
-        m = x.numel() // sizes[-1]
-        sizes[-1] = k if backward else n
-        result = x.new_empty(sizes)
-        number, source, target = _DTYPE_NUMBERS[dtype], x.data_ptr(), result.data_ptr()
-        device, stream, threads = self.handle, place.stream(), place.threads()
-        kind, plan = (
-            (number, m, threads, source % _FULL_ALIGNMENT, bias_address),
-            self.plans[backward],
-        )
+        m, columns, place = x.numel() // x.shape[-1], self.k if backward else self.n, self.place
         op = "matmul4_backward" if backward else "matmul4"
-        if plan.kind != kind:
-            fields = self._fields(number, m, source, bias_address, target, backward)
-            plan = self.plans[backward] = _Plan(kind, *_native.query(op, device, threads, **fields))
-        allocate = place.workspace if plan.workspace_bytes else None
-        by_vendor = self.is_gpu and _routes.prefers_vendor(
-            place.device, op, plan.kernel, plan.is_native, m, sizes[-1], dtype
-        )
-        # fmt: off
-        if by_vendor:
-            self._by_vendor(x.view(m, -1), bias, result.view(m, -1), backward)
-        elif self.is_gpu and m > _FEWEST_SLICE_ROWS and plan.workspace_bytes > n * k * x.itemsize:
-            self._in_slices(op, x.view(m, -1), bias_address, result.view(m, -1), plan)
-        elif backward:
-            _run(op, device, stream, threads, 0, allocate, dtype=number,
-                 m=m, n=n, k=k, dy=source, weight=self.packed, dx=target)
-        else:
-            _run(op, device, stream, threads, self.flags, allocate, dtype=number,
-                 m=m, n=n, k=k, x=source, weight=self.packed, bias=bias_address, y=target)
-        # fmt: on
-        return result
+        fields = self._fields(_DTYPE_NUMBERS[x.dtype], m, x.data_ptr(), bias, _ANYWHERE, backward)
+        kernel, workspace, is_native = _native.query(op, self.handle, place.threads(), **fields)
+        step, decoded = m, self.n * self.k * x.itemsize
+        if self.is_gpu and _routes.prefers_vendor(
+            place.device, op, kernel, is_native, m, columns, x.dtype
+        ):
+            step = 0
+        elif self.is_gpu and workspace > decoded:
+            # Workspace that grows with the rows is kept well below the size of the decoded weight.
+            fitting = m * decoded // (2 * workspace)
+            step = min(m, max(1, fitting // _FEWEST_SLICE_ROWS) * _FEWEST_SLICE_ROWS)
+        allocate = place.workspace if workspace else None
+        plan = self.plans[backward] = _Plan(kind, (*x.shape[:-1], columns), m, allocate, step)
+        return plan
 
-    def _in_slices(self, op: str, x: Tensor, bias: int, y: Tensor, plan: _Plan) -> None:
-        """Workspace that grows with the rows is kept below the size of the decoded weight."""
-        fitting = len(x) * self.n * self.k * x.itemsize // plan.workspace_bytes
-        step = max(1, fitting // _FEWEST_SLICE_ROWS) * _FEWEST_SLICE_ROWS
+    def multiply(self, x: Tensor, bias: Tensor | None, backward: bool) -> Tensor | None:
+        """None for operands that need a copy or an error message."""
+        x, place, added = x.contiguous(), self.place, 0
+        dtype, source, threads = x.dtype, x.data_ptr(), place.threads()
+        if bias is not None and not (added := self._bias_address(bias, dtype)):
+            return None
+        aligned = source % _FULL_ALIGNMENT if source else None
+        kind = x.shape, dtype, x.device, x.is_neg(), aligned, added, threads, _routes.trial
+        plan: _Plan | None = self.plans[backward]
+        if not (plan and plan.kind == kind) and not (plan := self._plan(kind, x, added, backward)):
+            return None
+        _, shape, m, allocate, fused_rows = plan
+        y = x.new_empty(shape)
+        # fmt: off
+        if not fused_rows:
+            self._by_vendor(x.view(m, -1), bias, y.view(m, -1), backward)
+        elif fused_rows < m:
+            self._in_slices(x.view(m, -1), added, y.view(m, -1), backward, fused_rows)
+        elif backward:
+            _run("matmul4_backward", self.handle, place.stream(), threads, 0, allocate,
+                 dtype=_DTYPE_NUMBERS[dtype], m=m, n=self.n, k=self.k, dy=source,
+                 weight=self.packed, dx=y.data_ptr())
+        else:
+            _run("matmul4", self.handle, place.stream(), threads, self.flags, allocate,
+                 dtype=_DTYPE_NUMBERS[dtype], m=m, n=self.n, k=self.k, x=source,
+                 weight=self.packed, bias=added, y=y.data_ptr())
+        # fmt: on
+        return y
+
+    def _in_slices(self, x: Tensor, bias: int, y: Tensor, backward: bool, step: int) -> None:
+        op = "matmul4_backward" if backward else "matmul4"
         lent = self.place.stream(), 0, 0, self.place.workspace
         for rows, results in zip(x.split(step), y.split(step), strict=True):
             operands = len(rows), rows.data_ptr(), bias, results.data_ptr()
-            fields = self._fields(_DTYPE_NUMBERS[x.dtype], *operands, op != "matmul4")
-            _run(op, self.handle, *lent, **fields)
+            _run(
+                op, self.handle, *lent, **self._fields(_DTYPE_NUMBERS[x.dtype], *operands, backward)
+            )
 
-    def _panel_rows(self, itemsize: int, backward: bool) -> int:
-        panels = blocks_of(self.n * self.k * itemsize, PANEL_BYTES)
+    def _panel_rows(self, backward: bool) -> int:
+        panels = blocks_of(self.n * self.k, PANEL_VALUES)
         panels = min(panels, _MOST_BACKWARD_PANELS) if backward else panels
         return min(self.n, blocks_of(self.n, panels * _PANEL_ROW_MULTIPLE) * _PANEL_ROW_MULTIPLE)
 
@@ -199,7 +212,7 @@ class Product:
             x, bias = x.detach(), None if bias is None else bias.detach()
         if bias is not None and bias.dim() != 1:
             bias = bias.view(self.groups, n)[group]
-        height = self._panel_rows(x.itemsize, backward)
+        height = self._panel_rows(backward)
         panel = x.new_empty((height, k))
         for start in range(0, n, height):
             source, target, added = x, y, bias

@@ -27,8 +27,8 @@ MOST_ROWS4 = {
     "mma_gemm": 256,
     "turing_gemm": 128,
     "mma_tile32_f32": 128,
-    "mma_tile": 64,
     "gemv4_m16_f32": 48,
+    "mma_tile": 48,
     "gemv4_m": 16,
     "gemv4_batch": 4,
     "matmul_tile": 0,
@@ -36,22 +36,24 @@ MOST_ROWS4 = {
 MOST_ROWS8 = {"wgmma": ANY, "mma_tile": 256, "int8_tile": 64}
 # These kernels do not split K, so a 4-bit product needs this many columns to fill a GPU.
 LEAST_COLUMNS = {"mma_tile": 8192}
+# In 16 bits, the vendor's backward product overtakes even Hopper's.
+MOST_BACKWARD_ROWS = 3072
 # With TF32 allowed, PyTorch's f32 product overtakes the exact one.
 MOST_ROWS_BESIDE_TF32 = 128
 
 
 # While the routes are timed: whether to take the vendor's, and the kernels that were on offer.
-_trial: tuple[bool, set[str]] | None = None
+trial: tuple[bool, set[str]] | None = None
 
 
 @contextlib.contextmanager
 def forced(by_vendor: bool) -> Iterator[set[str]]:
-    global _trial
-    _trial = by_vendor, set()
+    global trial
+    trial = by_vendor, set()
     try:
-        yield _trial[1]
+        yield trial[1]
     finally:
-        _trial = None
+        trial = None
 
 
 def key_of(op: str, dtype: torch.dtype, kernel: str) -> str:
@@ -66,12 +68,14 @@ def _first(table: Mapping[str, float], kernel: str, default: float) -> float:
 def _most_rows(device: Device, op: str, dtype: torch.dtype, kernel: str, columns: int) -> float:
     measured = _profile.load(device).limits
     if (key := key_of(op, dtype, kernel)) in measured:
-        rows = measured[key]
-        return ANY if rows is None else rows
+        return ANY if (most := measured[key]) is None else most
     if dtype is not torch.int8 and columns < _first(LEAST_COLUMNS, kernel, 0):
         return 0
     table = MOST_ROWS8 if dtype is torch.int8 else MOST_ROWS4
-    return _first(table, kernel, FEW_ROWS)
+    rows = _first(table, kernel, FEW_ROWS)
+    return (
+        min(rows, MOST_BACKWARD_ROWS) if op == "matmul4_backward" and dtype.itemsize == 2 else rows
+    )
 
 
 def _allows_tf32() -> bool:
@@ -91,9 +95,9 @@ def prefers_vendor(
     dtype: torch.dtype,
 ) -> bool:
     """`columns` are those of the result, over all groups. `dtype` is that of x, or int8."""
-    if _trial:
-        _trial[1].add(kernel)
-        return _trial[0]
+    if trial:
+        trial[1].add(kernel)
+        return trial[0]
     if not is_native or rows > _most_rows(device, op, dtype, kernel, columns):
         return True
     return dtype is torch.float32 and rows > MOST_ROWS_BESIDE_TF32 and _allows_tf32()

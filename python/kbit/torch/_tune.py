@@ -8,6 +8,7 @@ import argparse
 import functools
 import itertools
 import math
+import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -30,6 +31,7 @@ PRODUCTS.append(("int8_matmul", torch.int8))
 # A model's weights do not stay in the cache, so each call takes the next of several copies.
 ROTATION_BYTES = 128 << 20
 TRIAL_SECONDS, TRIALS = 0.002, 3
+IDLE_PROBES, LONGEST_IDLE_WAIT = 9, 0.0005
 # Once the fused kernel is this many times slower, more rows are not tried.
 HOPELESS = 2
 Multiply = Callable[[Tensor], object]
@@ -72,10 +74,25 @@ def _seconds(copies: Iterator[Multiply], x: Tensor) -> float:
     return min(trial(count) for _ in range(TRIALS)) if count else once
 
 
+def _check_idle(where: torch.device) -> None:
+    """A GPU that is shared takes turns of milliseconds, which would be timed in place of kbit."""
+    x, waits = torch.zeros(1, device=where), []
+    for _ in range(IDLE_PROBES):
+        start = time.perf_counter()
+        x.neg_()
+        torch.get_device_module(where).synchronize(where)
+        waits.append(time.perf_counter() - start)
+    if statistics.median(waits) > LONGEST_IDLE_WAIT:
+        raise kbit.DeviceError(
+            f"other work is using {where}; nothing was stored, so try again later"
+        )
+
+
 def _time(op: str, dtype: torch.dtype, where: torch.device) -> Iterator[Timing]:
     """Each time is the sum over the shapes."""
     weights = [(n, k, itertools.cycle(list(_copies(op, n, k, where)))) for n, k in SHAPES]
     for rows in ROWS:
+        _check_idle(where)
         totals, kernels = [0.0, 0.0], set[str]()
         for n, k, copies in weights:
             x = torch.randn(rows, n if op == "matmul4_backward" else k, device=where)
