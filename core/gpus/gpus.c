@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/gpus/budget.h"
 #include "core/gpus/survey.h"
+#include "core/runtime/budget.h"
 #include "core/runtime/context.h"
 
 static const struct {

@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "core/gpus/budget.h"
+#include "core/runtime/budget.h"
 
 static const char *const portable_only[] = {"portable", NULL};
 
