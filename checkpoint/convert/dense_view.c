@@ -205,6 +205,7 @@ kbit_status dense_view_open(dense_view *view, const kbit_checkpoint *source, kbi
     model->tensors = NULL;
     model->modules = NULL;
     model->tensor_count = model->module_count = model->bytes = 0;
+    model->stored_bytes = source->bytes;
     model->is_unpacked = *model_quant_method(source);
     bool *claimed = dense_view_alloc(view, source->tensor_count + 1);
     if (!claimed)

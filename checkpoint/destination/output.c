@@ -156,8 +156,11 @@ kbit_status output_open(staged_output *output, const kbit_destination *destinati
 
 kbit_status output_progress(const staged_output *output, const char *item, uint64_t done) {
     const kbit_destination *destination = &output->destination;
-    if (destination->progress &&
-        destination->progress(destination->user, done, output->source->bytes, item))
+    const kbit_checkpoint *source = output->source;
+    const uint64_t total = source->stored_bytes ? source->stored_bytes : source->bytes;
+    if (total != source->bytes && source->bytes)
+        done = (uint64_t)((double)done / (double)source->bytes * (double)total);
+    if (destination->progress && destination->progress(destination->user, done, total, item))
         return FAIL(KBIT_ERROR_CANCELLED, "interrupted at '%s'; %s was not written", item,
                     output->path);
     return KBIT_OK;

@@ -74,6 +74,7 @@ struct kbit_checkpoint {
     bool is_unpacked;   /* it is the dense view of a quantized model */
     bool has_conv1d;
     size_t name_bytes;
+    uint64_t stored_bytes; /* of a dense view: the `bytes` of the model behind it; otherwise 0 */
     uint64_t bytes;
 };
 

@@ -134,6 +134,22 @@ static void cancelling_at_any_point_leaves_nothing(void **state) {
     kbit_checkpoint_close(source);
 }
 
+static void progress_counts_the_stored_bytes(void **state) {
+    const fixture *test = *state;
+    const scratch_path path = in_scratch(test, "dense");
+    kbit_checkpoint *source = open_checkpoint(CHECKPOINTS "fp4");
+    kbit_checkpoint_info info = {.struct_size = sizeof info};
+    assert_ok(kbit_checkpoint_get_info(source, &info));
+    countdown count = {.calls_left = -1};
+    assert_ok(kbit_checkpoint_dequantize(
+        source, test->device,
+        KBIT_ARGS(kbit_destination, .path = path.text, .progress = count_down, .user = &count),
+        NULL));
+    assert_int_equal(count.done, info.bytes);
+    assert_int_equal(count.total, info.bytes);
+    kbit_checkpoint_close(source);
+}
+
 static void bad_options_write_nothing(void **state) {
     const fixture *test = *state;
     const scratch_path path = in_scratch(test, "refused");
@@ -199,6 +215,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(any_shape_survives_a_round_trip),
         cmocka_unit_test(cancelling_at_any_point_leaves_nothing),
+        cmocka_unit_test(progress_counts_the_stored_bytes),
         cmocka_unit_test(bad_options_write_nothing),
         cmocka_unit_test(a_decimal_comma_changes_nothing),
     };
