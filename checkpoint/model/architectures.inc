@@ -1992,13 +1992,13 @@ ARCHITECTURE("diffusion_gemma", {
   "linear": "down_proj.linear embed_vision.embedding_projection gate_proj.linear k_proj.linear lm_head mlp.down_proj mlp.gate_proj mlp.up_proj o_proj.linear patch_embedder.input_proj q_proj.linear router.proj self_attn.k_proj self_attn.o_proj self_attn.q_proj self_attn.v_proj self_conditioning.down_proj self_conditioning.gate_proj self_conditioning.up_proj up_proj.linear v_proj.linear"},
  "heads": "lm_head",
  "tied_to": "model.decoder.embed_tokens",
- "experts": "stacked",
+ "experts": "dense",
  "dense": "model.decoder.layers.#.mlp.down_proj model.decoder.layers.#.mlp.gate_proj model.decoder.layers.#.mlp.up_proj model.decoder.layers.#.router.proj model.decoder.layers.#.self_attn.k_proj model.decoder.layers.#.self_attn.o_proj model.decoder.layers.#.self_attn.q_proj model.decoder.layers.#.self_attn.v_proj model.encoder.language_model.layers.#.mlp.down_proj model.encoder.language_model.layers.#.mlp.gate_proj model.encoder.language_model.layers.#.mlp.up_proj model.encoder.language_model.layers.#.router.proj model.encoder.language_model.layers.#.self_attn.k_proj model.encoder.language_model.layers.#.self_attn.o_proj model.encoder.language_model.layers.#.self_attn.q_proj model.encoder.language_model.layers.#.self_attn.v_proj",
  "classes": {
   "DiffusionGemmaForBlockDiffusion": {},
   "DiffusionGemmaModel": {"heads": "", "tied_to": "", "last": "decoder.self_conditioning.down_proj", "dense": "decoder.layers.#.mlp.down_proj decoder.layers.#.mlp.gate_proj decoder.layers.#.mlp.up_proj decoder.layers.#.router.proj decoder.layers.#.self_attn.k_proj decoder.layers.#.self_attn.o_proj decoder.layers.#.self_attn.q_proj decoder.layers.#.self_attn.v_proj encoder.language_model.layers.#.mlp.down_proj encoder.language_model.layers.#.mlp.gate_proj encoder.language_model.layers.#.mlp.up_proj encoder.language_model.layers.#.router.proj encoder.language_model.layers.#.self_attn.k_proj encoder.language_model.layers.#.self_attn.o_proj encoder.language_model.layers.#.self_attn.q_proj encoder.language_model.layers.#.self_attn.v_proj", "explicit": true},
-  "DiffusionGemmaDecoderModel": {"heads": "", "tied_to": "", "last": "self_conditioning.down_proj", "dense": ""},
-  "DiffusionGemmaEncoderModel": {"heads": "", "tied_to": "", "last": "embed_vision.embedding_projection", "dense": ""}}})
+  "DiffusionGemmaDecoderModel": {"heads": "", "tied_to": "", "experts": "stacked", "last": "self_conditioning.down_proj", "dense": ""},
+  "DiffusionGemmaEncoderModel": {"heads": "", "tied_to": "", "experts": "stacked", "last": "embed_vision.embedding_projection", "dense": ""}}})
 ARCHITECTURE("dinov2", {
  "prefix": "dinov2",
  "kinds": {
@@ -2212,7 +2212,7 @@ ARCHITECTURE("ernie4_5_vl_moe", {
   "model.vision_model": "model.vision_tower"},
  "heads": "lm_head",
  "tied_to": "model.language_model.embed_tokens",
- "experts": "separate",
+ "experts": "dense",
  "classes": {
   "Ernie4_5_VLMoeForConditionalGeneration Ernie4_5_VL_MoeForConditionalGeneration": {},
   "Ernie4_5_VLMoeModel Ernie4_5_VL_MoeModel": {"renames": {"embed_tokens": "language_model.embed_tokens", "layers": "language_model.layers", "norm": "language_model.norm", "resampler_model.spatial_linear.0": "resampler_model.spatial_linear.fc1", "resampler_model.spatial_linear.2": "resampler_model.spatial_linear.fc2", "resampler_model.spatial_linear.3": "resampler_model.spatial_linear.ln", "resampler_model.temporal_linear.0": "resampler_model.temporal_linear.fc1", "resampler_model.temporal_linear.2": "resampler_model.temporal_linear.fc2", "resampler_model.temporal_linear.3": "resampler_model.temporal_linear.ln", "vision_model": "vision_tower"}, "heads": "", "tied_to": ""}}})
@@ -3525,7 +3525,7 @@ ARCHITECTURE("inkling_mm_model", {
   "model.visual.layers.linear_#": "model.vision_tower.encoder_layers.#.projection",
   "model.visual.layers.norm_#": "model.vision_tower.encoder_layers.#.layer_norm"},
  "heads": "lm_head",
- "experts": "stacked",
+ "experts": "dense",
  "dense_in_int8": "lm_head",
  "classes": {
   "InklingForConditionalGeneration": {},

@@ -20,7 +20,7 @@ typedef struct architecture {
     const char *last;    /* the layer that owns the last parameter, which transformers spares */
     const char *dense;   /* tied layers, and those that are cut or joined as they load */
     const char *dense_in_int8; /* layers whose int8 scales would not be renamed with them */
-    const char *experts; /* "separate", "stacked", "transposed" or "linear"; "" if only dense */
+    const char *experts; /* "separate", "stacked", "transposed", "linear" or "dense" */
     bool is_explicit;    /* "explicit": the loader's own choice depends on the config */
 
     const char *usual_heads;

@@ -27,7 +27,7 @@ const char *experts_layout(const kbit_checkpoint *model) {
     const char *layout = known ? known->experts : "";
     for (size_t i = 0; known && !*layout && i < known->inner_count; i++)
         layout = json_text_of(known->inner[i], "experts");
-    return layout;
+    return same_text(layout, "dense") ? "" : layout;
 }
 
 static const stack_name *stack_name_of(const stored_tensor *tensor) {

@@ -178,6 +178,8 @@ def note_stored_names(model: Any, survey: Survey) -> None:
             for part in rule.target_patterns if is_layer else []:
                 sibling = part.replace("\\", "").join(target.rsplit(first, 1))
                 survey.dense.add(template(sibling.removesuffix(WEIGHT)))
+            if state[target].ndim == 3 and len(rule.target_patterns) > 1 and "experts" in name:
+                survey.experts = "dense"  # one list of experts is dealt out to several modules
             path = renamed(name).rpartition(".")[0]
             if tensor.ndim == 2 and leaf == "weight":
                 survey.kinds.setdefault(path, "experts" if state[target].ndim == 3 else "other")
@@ -201,6 +203,8 @@ def experts_layout(model: Any, survey: Survey) -> str:
     """Experts load in 4 bits if they are behind transformers' interface, or if it replaces them."""
     from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
+    if any(".experts." in name for name in model.all_tied_weights_keys):
+        return "dense"
     for module in model.modules():
         if type(module).__name__ in MODULES_TO_PATCH_FOR_QUANTIZATION:
             return "linear"
@@ -222,5 +226,5 @@ def survey_transformers(model_class: Any, config: Any) -> Survey:
     survey = Survey(model_class.__name__, model.base_model_prefix)
     note_kinds(model, survey)
     note_stored_names(model, survey)
-    survey.experts = experts_layout(model, survey)
+    survey.experts = survey.experts or experts_layout(model, survey)
     return survey
