@@ -6,6 +6,7 @@ train: the peak of LoRA steps on all 48 layers, from a 4-bit folder (17 GB of te
 """
 
 import argparse
+import functools
 import gc
 import json
 import mmap
@@ -16,6 +17,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import bitsandbytes as bnb
 import kbit.transformers
 import peft
 import torch
@@ -25,6 +27,7 @@ from torch_steps import BF16, DEVICE, Work, decoder, race, report
 
 GB = 1e9
 LAYERS, HIDDEN, INNER, EXPERTS, VOCABULARY = 48, 2048, 768, 128, 151936
+FUSED_ADAMW = functools.partial(torch.optim.AdamW, fused=True)
 Model = transformers.Qwen3MoeForCausalLM
 
 
@@ -70,9 +73,10 @@ def with_lora(model: Any) -> Any:
     return peft.get_peft_model(model, config).train()
 
 
-def trainer(model: Any, tokens: int, autocast: bool = False) -> Work:
+def trainer(model: Any, tokens: int, kind: Any = FUSED_ADAMW) -> Work:
     params = [param for param in model.parameters() if param.requires_grad]
-    optimizer = torch.optim.AdamW(params, lr=1e-5, fused=True)
+    optimizer = kind(params, lr=1e-4)
+    autocast = model.dtype is torch.float32
     batch = torch.randint(model.config.vocab_size, (1, tokens), device=DEVICE)
 
     def train() -> torch.Tensor:
@@ -179,17 +183,20 @@ def train(scale: int, rounds: int) -> None:
     report("whole model", {**figures, "loaded_gb": torch.cuda.memory_allocated() / GB})
     model.gradient_checkpointing_enable()
     model = with_lora(model)
-    measure_steps("train in bf16", model, scale)
+    optimizers = {"AdamW": FUSED_ADAMW, "AdamW8bit": bnb.optim.AdamW8bit}
+    for name, kind in optimizers.items():
+        measure_steps(f"{name}, in bf16", model, scale, kind)
     model = with_lora(peft.prepare_model_for_kbit_training(model.unload()))
-    measure_steps("train after prepare_model_for_kbit_training", model, scale)
+    for name, kind in optimizers.items():
+        measure_steps(f"{name}, after prepare_model_for_kbit_training", model, scale, kind)
 
 
-def measure_steps(name: str, model: Any, scale: int) -> None:
+def measure_steps(name: str, model: Any, scale: int, kind: Any) -> None:
     gc.collect()
     if DEVICE.type == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-    step: Any = trainer(model, 1024 // scale, autocast=model.dtype is torch.float32)
+    step: Any = trainer(model, 1024 // scale, kind)
     figures = {f"loss{index}": step().item() for index in range(3)}
     figures["peak_gb"] = torch.cuda.max_memory_allocated() / GB
     figures["peak_reserved_gb"] = torch.cuda.max_memory_reserved() / GB

@@ -7,6 +7,7 @@ import kbit.torch
 import pytest
 import torch
 from helpers import error
+from kbit.torch import _thin
 
 # Several f32 products in a row, each good to 1e-5.
 MODEL_ERROR = 1e-4
@@ -83,7 +84,9 @@ def test_experts_learn_after_quantize_experts(moe, device, tmp_path, options):
 
 @pytest.mark.parametrize("tokens, choices", [(1, 3), (2, 1), (9, 2), (70, 4), (300, 3)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_any_routing_gives_the_dense_result(moe, device, tmp_path, tokens, choices, dtype):
+def test_any_routing_gives_the_dense_result(
+    moe, device, tmp_path, monkeypatch, tokens, choices, dtype
+):
     """One expert is idle, one is crowded, and some choices are another rank's."""
     model = moe.dense("qwen3_moe", num_hidden_layers=1, num_experts=6).to(device)
     kbit.torch.quantize_experts(model)
@@ -104,9 +107,13 @@ def test_any_routing_gives_the_dense_result(moe, device, tmp_path, tokens, choic
 
     tolerance = MODEL_ERROR if dtype is torch.float32 else BF16_ERROR
     assert_same(run(model, dtype), run(twin, torch.float32), tolerance)
-    model = moe.with_lora(model)
+    model = moe.with_lora(model, r=8, lora_alpha=12)
     twin = adapted_twin(moe, model, twin, tmp_path)
-    assert_same(run(model, dtype), run(twin, torch.float32), tolerance)
+    expected = run(twin, torch.float32)
+    assert_same(run(model, dtype), expected, tolerance)
+    for way in (_thin.Tiled, _thin.Masked, _thin.Grouped):
+        monkeypatch.setattr(_thin, "way_for", lambda *_, way=way: way)
+        assert_same(run(model, dtype), expected, tolerance)
 
 
 def test_preparing_and_checkpointing_change_nothing(moe, stored, device):
@@ -158,12 +165,13 @@ def test_adapters_switch_add_up_and_merge(moe, stored, device):
 
 
 def test_adapted_experts_compile(moe, stored, device):
-    model = moe.with_lora(moe.in_4bit(stored("qwen3_moe"), device))
+    """Inductor would take minutes on a CPU."""
+    model = moe.with_lora(moe.in_4bit(stored("gpt_oss"), device))
     block, x = model.get_decoder().layers[0].mlp, torch.randn(2, 9, 64, device=device)
     trained = [p for p in block.parameters() if p.requires_grad]
-    results = []
-    for run in (torch.compile(block, fullgraph=True, backend="aot_eager"), block):
-        y = run(x)
+    backend, results = "aot_eager" if device == "cpu" else "inductor", []
+    for run in (torch.compile(block, fullgraph=True, backend=backend), block):
+        y = run(x)[0]
         results.append(dict(enumerate([y, *torch.autograd.grad(y.square().sum(), trained)])))
     assert_same(*results)
 

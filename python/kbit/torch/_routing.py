@@ -37,7 +37,8 @@ class Routing(NamedTuple):
     def experts(self, step: int = 1) -> Tensor:
         """The expert of every `step`th row; the number of experts where it is nobody's."""
         rows = counting(0, self.tokens.shape[0], step, self.tokens)
-        return torch.searchsorted(self.offsets[1:], rows, right=True)
+        # Not a search of offsets[1:]: Inductor's search ignores where a slice starts.
+        return torch.searchsorted(self.offsets, rows, right=True) - 1
 
 
 def sort_pairs(choices: Tensor, count: int, first: int = 0) -> tuple[Tensor, Tensor, Tensor]:
@@ -66,9 +67,9 @@ def route(choices: Tensor, count: int, tile: int) -> Routing:
     return Routing(offsets, tokens, slots.view(choices.shape))
 
 
-def _sum_rows(rows: Tensor, slots: Tensor, weights: Tensor | None = None) -> Tensor:
-    """One kernel gathers, weighs and sums, in f32 and in a fixed order."""
-    return embedding_bag(slots, rows, mode="sum", per_sample_weights=weights)
+def _summed(rows: Tensor, slots: Tensor) -> Tensor:
+    """One kernel gathers and sums, in f32 and in a fixed order."""
+    return embedding_bag(slots, rows, mode="sum")
 
 
 class _Gather(torch.autograd.Function):
@@ -81,23 +82,18 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
-        return _sum_rows(dy, ctx.slots), None
+        return _summed(dy, ctx.slots), None
 
 
-class _Combine(torch.autograd.Function):
+class _Sum(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weights: Tensor, routing: Routing) -> Tensor:
-        ctx.routing = routing
-        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weights)
-        return _sum_rows(rows.detach(), routing.slots, weights.detach())
+    def forward(ctx: Any, rows: Tensor, routing: Routing) -> Tensor:
+        ctx.tokens = routing.tokens
+        return _summed(rows.detach(), routing.slots)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        (rows, weights), (_, tokens, slots) = ctx.saved_tensors, ctx.routing
-        dy = dy.index_select(0, tokens)
-        by_row = weights.new_zeros(tokens.shape).scatter_(0, slots.flatten(), weights.flatten())
-        d_weights = None if rows is None else (dy * rows).sum(-1).take(slots)
-        return dy * by_row[:, None], d_weights, None
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        return dy.index_select(0, ctx.tokens), None
 
 
 def gather(x: Tensor, routing: Routing) -> Tensor:
@@ -106,8 +102,14 @@ def gather(x: Tensor, routing: Routing) -> Tensor:
     return x.index_select(0, routing.tokens)
 
 
-def combine(rows: Tensor, weights: Tensor, routing: Routing) -> Tensor:
-    """Each token's weighted sum of its rows."""
+def weights_by_row(weights: Tensor, routing: Routing) -> Tensor:
+    """[rows, 1], with 0 for padding."""
+    zeros = weights.new_zeros(routing.tokens.shape)
+    return zeros.scatter(0, routing.slots.flatten(), weights.flatten())[:, None]
+
+
+def sum_rows(rows: Tensor, routing: Routing) -> Tensor:
+    """Each token's sum of its weighted rows. Padding gets a gradient, which its weight cancels."""
     if needs_dispatcher(rows):
-        return (rows[routing.slots] * weights[..., None]).sum(1)
-    return _Combine.apply(rows, weights.to(rows.dtype), routing)
+        return rows[routing.slots].sum(1)
+    return _Sum.apply(rows, routing) if rows.requires_grad else _summed(rows, routing.slots)

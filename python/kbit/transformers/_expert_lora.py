@@ -16,9 +16,10 @@ from peft.tuners.tuners_utils import BaseTuner, check_adapters_to_merge
 from torch import Tensor, nn
 
 from kbit.bnb.guards import find, require, wrap
-from kbit.torch._expert_forward import Adapter, projections
+from kbit.torch._expert_forward import projections
 from kbit.torch._expert_weight import ExpertWeight4
 from kbit.torch._experts import quantized_experts, swap_weights
+from kbit.torch._thin import Adapter
 
 _log = logging.getLogger("kbit")
 
