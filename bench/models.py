@@ -5,6 +5,7 @@ set up first, and then take turns. Each figure is a median. The weights are rand
 """
 
 import argparse
+import itertools
 import json
 import os
 import statistics
@@ -17,7 +18,12 @@ from typing import Any, NamedTuple
 
 Work = Callable[[], object]
 PROMPT, NEW_TOKENS = 128, 256
-BATCHES = {"512 tokens": (1, 512), "8,192 tokens": (4, 2048)}
+# The shapes that the steps cycle through. Only one that repeats is replayed from graphs.
+BATCHES = {
+    "504 and 520 tokens in turn": [(1, 504), (1, 520)],
+    "512 tokens": [(1, 512)],
+    "8,192 tokens": [(4, 2048)],
+}
 
 
 class Contender(NamedTuple):
@@ -98,10 +104,12 @@ def training(contender: Contender, scale: int) -> dict[str, Work]:
     model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear")).train()
     optimizer = bnb.optim.AdamW8bit([each for each in model.parameters() if each.requires_grad])
 
-    def step_on(rows: int, length: int) -> Work:
-        batch = torch.randint(100, (rows, length // scale), device=model.device)
+    def step_on(shapes: list[tuple[int, int]]) -> Work:
+        sizes = ((rows, length // scale) for rows, length in shapes)
+        batches = itertools.cycle([torch.randint(100, each, device=model.device) for each in sizes])
 
         def step() -> None:
+            batch = next(batches)
             with torch.autocast(model.device.type, torch.bfloat16):
                 loss = model(input_ids=batch, labels=batch, use_cache=False).loss
             loss.backward()
@@ -110,7 +118,7 @@ def training(contender: Contender, scale: int) -> dict[str, Work]:
 
         return step
 
-    return {name: step_on(*shape) for name, shape in BATCHES.items()}
+    return {name: step_on(shapes) for name, shapes in BATCHES.items()}
 
 
 TASKS = {"decode": (decoding, DECODERS), "qlora": (training, TRAINERS)}
@@ -158,12 +166,13 @@ class Worker:
 
 
 def race(workers: dict[str, Worker], work: str, rounds: int, scale: int) -> list[dict[str, Any]]:
-    """The set-up is what the first round takes more than the others."""
-    runs = [[worker.run(work) for worker in workers.values()] for _ in range(rounds + 1)]
+    """The set-up is what the first two rounds take more than the others."""
+    runs = [[worker.run(work) for worker in workers.values()] for _ in range(rounds + 2)]
     results = []
-    for name, (first, *rest) in zip(workers, zip(*runs, strict=True), strict=True):
+    for name, (first, second, *rest) in zip(workers, zip(*runs, strict=True), strict=True):
         seconds = statistics.median(run[0] for run in rest)
-        figures = {"ms": seconds * 1e3, "setup_s": first[0] - seconds, "peak_mib": rest[-1][1]}
+        setup = first[0] + second[0] - 2 * seconds
+        figures = {"ms": seconds * 1e3, "setup_s": setup, "peak_mib": rest[-1][1]}
         if work == "generate":
             figures["tokens_per_s"] = NEW_TOKENS // scale / seconds
         results.append({"work": work, "name": name} | {k: round(v, 1) for k, v in figures.items()})

@@ -77,6 +77,28 @@ def stored(moe, tmp_path_factory):
     return folder
 
 
+@pytest.fixture
+def feature(models, monkeypatch):
+    """Applies a feature of kbit.transformers for one test, as enable() cannot be undone."""
+    from peft.tuners.lora import bnb  # noqa: F401 (kbit patches it on import)
+    from peft.tuners.tuners_utils import BaseTuner
+    from transformers.modeling_layers import GradientCheckpointingLayer
+
+    patched = {
+        "decoding": (models.transformers.GenerationMixin, "_sample"),
+        "fused_lora": (importlib.import_module("kbit.bnb.lora"), "fused"),
+        "fused_norms": (BaseTuner, "inject_adapter"),
+        "training": (GradientCheckpointingLayer, "__call__"),
+    }
+
+    def apply(*names):
+        for name in names:
+            monkeypatch.setattr(*patched[name], getattr(*patched[name]))
+            importlib.import_module(f"kbit.transformers._{name}").apply()
+
+    return apply
+
+
 @pytest.fixture(scope="session")
 def python():
     """Runs a fresh interpreter, with extra variables."""

@@ -1,6 +1,7 @@
 """The graph loop of generate, against transformers' own. On the CPU, a replay runs the traced
 operators, which are as blind to the model's Python as a captured graph is."""
 
+import contextlib
 import gc
 import itertools
 import random
@@ -9,7 +10,8 @@ import weakref
 import kbit.transformers
 import pytest
 import torch
-from kbit._graph import capture, fuse, streams, trace
+from kbit._graph import capture, fuse, rewrite, streams, trace
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 def shuffled(graph, seed=0):
@@ -24,10 +26,9 @@ def shuffled(graph, seed=0):
 
 
 @pytest.fixture
-def captured(models, monkeypatch):
+def captured(feature, monkeypatch):
     """The targets of each graph that is captured."""
-    kbit.transformers.enable()
-    assert kbit.transformers.status()["decoding"] is None
+    feature("decoding")
     graphs, real = [], capture.capture
 
     def stand_in(graph, device):
@@ -104,6 +105,21 @@ def test_a_step_has_few_launches(models, captured, device):
     names = [getattr(target, "__name__", target) for target in captured[0]]
     assert (names.count("rms_norm.default"), names.count("attend")) == (5, 2)
     assert names.count("with_constant_weights") == 14 and "rsqrt.default" not in names
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("backend", ["chosen", "math"])
+def test_attention(device, dtype, backend):
+    q, k, v = (torch.randn(2, *sizes, 64, device=device) for sizes in ((6, 1), (2, 256), (2, 256)))
+    bias = torch.zeros(2, 1, 1, 256, device=device)
+    bias[1, ..., 40:] = -torch.inf
+    operands = [each.to(dtype) for each in (q, k, v, bias)]
+    exact = [each.double() for each in operands]
+    expected = torch.nn.functional.scaled_dot_product_attention(*exact, scale=0.2, enable_gqa=True)
+    # Without cuDNN, as on GPUs before Hopper.
+    with sdpa_kernel(SDPBackend.MATH) if backend == "math" else contextlib.nullcontext():
+        result = rewrite.attend(*operands, 0.2)
+    assert (result - expected).norm() <= max(torch.finfo(dtype).eps, 1e-6) * expected.norm()
 
 
 def test_calls_share_a_graph(models, captured, device):

@@ -5,7 +5,7 @@ import copy
 import inspect
 
 import bitsandbytes as bnb
-import kbit.transformers
+import kbit.bnb
 import pytest
 import torch
 
@@ -13,14 +13,12 @@ BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 
 
 @pytest.fixture
-def unfused(models, monkeypatch):
+def unfused(feature, monkeypatch):
     """Puts the original code back, for the length of a with block."""
     from peft.tuners.lora.bnb import Linear4bit
     from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-    kbit.transformers.enable()
-    status = kbit.transformers.status()
-    assert status["fused_lora"] is status["fused_norms"] is None
+    feature("fused_lora", "fused_norms")
 
     @contextlib.contextmanager
     def block():
@@ -157,3 +155,13 @@ def test_only_adapted_4bit_models_get_the_fused_norm(models, unfused, monkeypatc
     adapted.eval()(models.tokens(plain))
     with pytest.raises(AttributeError, match="rms_norm"):
         adapted.train()(models.tokens(plain))
+
+
+def test_the_features_reach_the_first_model_of_a_process(models, python):
+    script = """
+import tiny_models, kbit.bnb, kbit.transformers
+model = tiny_models.adapted(tiny_models.decoder("llama", "cpu"))
+print(set(kbit.transformers.status().values()), "peft_lora" in kbit.bnb.status.patches)
+print(sum("_kbit_fused" in vars(module) for module in model.modules()))
+"""
+    assert python("-c", script, KBIT_TRANSFORMERS="1").stdout == "{None} True\n5\n"

@@ -25,6 +25,13 @@ def _streams(device: torch.device) -> list[torch.cuda.Stream]:
     return [torch.cuda.Stream(device) for _ in range(STREAMS if gpu_backend() == "cuda" else 1)]
 
 
+class Pool:
+    """Memory for graphs that never run at once, and leave nothing in it. They get no branches."""
+
+    def __init__(self) -> None:
+        self.owner: torch.cuda.CUDAGraph | None = None
+
+
 def _rehearse(launch: Callable[[], None]) -> None:
     """Lets libraries set up on each stream. A capture that fails can break PyTorch's generator."""
     mode = torch.cuda.get_sync_debug_mode()
@@ -39,9 +46,9 @@ def _rehearse(launch: Callable[[], None]) -> None:
         raise Uncapturable("an operator waits for the device")
 
 
-def capture(graph: fx.Graph, device: torch.device) -> Callable[[], None]:
+def capture(graph: fx.Graph, device: torch.device, pool: Pool | None = None) -> Callable[[], None]:
     """Runs the graph once. The result replays it on the current stream, and holds no tensor."""
-    streams = _streams(device)
+    streams = _streams(device)[: 1 if pool else None]
     launch = functools.partial(run_on, graph, schedule(graph, len(streams)), streams)
     recording = torch.cuda.CUDAGraph()
     caller = torch.cuda.current_stream(device)
@@ -52,11 +59,15 @@ def capture(graph: fx.Graph, device: torch.device) -> Callable[[], None]:
         try:
             with torch.cuda.stream(streams[0]):
                 _rehearse(launch)
-                recording.capture_begin(capture_error_mode="thread_local")
+                recording.capture_begin(
+                    pool and pool.owner and pool.owner.pool(), capture_error_mode="thread_local"
+                )
                 try:
                     launch()
                 finally:
                     recording.capture_end()
         finally:
             caller.wait_stream(streams[0])
+    if pool and not pool.owner:
+        pool.owner = recording
     return recording.replay

@@ -31,6 +31,10 @@ class Value(NamedTuple):
     device: torch.device
 
 
+def value_of(tensor: Tensor) -> Value:
+    return Value(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
+
+
 def address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
@@ -78,13 +82,11 @@ def describe(node: fx.Node, result: Any, inputs: dict[fx.Node, Any]) -> None:
 
 
 def _describe(node: fx.Node, result: Any, parts: list[object]) -> None:
-    value = None
-    if isinstance(result, Tensor):
-        value = Value(tuple(result.shape), result.stride(), result.dtype, result.device)
+    value = value_of(result) if isinstance(result, Tensor) else None
     node.meta.update(value=value, parts=parts, memory=set(parts), writes=set())
 
 
-def _check(node: fx.Node, result: Any, device: torch.device) -> None:
+def _check(node: fx.Node, result: Any, device: torch.device, may_draw: bool) -> None:
     op, results = node.target, tensors_in(result)
     values = [source.meta["value"] for source in node.all_input_nodes]
     if op is aten.index.Tensor:
@@ -95,19 +97,20 @@ def _check(node: fx.Node, result: Any, device: torch.device) -> None:
         raise Uncapturable(f"{op} waits for the device")
     # Arithmetic on the host's scalars is done once, and launches nothing.
     on_host = all(each.device != device and not each.shape for each in (*values, *results))
-    strays = [each for each in values if each.shape] + results
+    # Attention also returns its seed, as a scalar on the host.
+    strays = [each for each in (*values, *results) if each.shape] + results[:1]
     if not on_host and any(each.device != device for each in strays):
         raise Uncapturable(f"{op} uses another device than {device}")
-    if torch.Tag.nondeterministic_seeded in op.tags:
+    if torch.Tag.nondeterministic_seeded in op.tags and not may_draw:
         given = arguments(node)
         if given.get("train", True) and given.get("dropout_p", given.get("p", 1)):
             raise Uncapturable(f"{op} draws random numbers")
 
 
 class _Tracer(TorchDispatchMode):
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, may_draw: bool) -> None:
         super().__init__()
-        self.device = device
+        self.device, self.may_draw = device, may_draw
         self.graph = fx.Graph()
         self.nodes = WeakTensorKeyDictionary()
 
@@ -139,7 +142,7 @@ class _Tracer(TorchDispatchMode):
             if (args and result is args[0] and not op._schema.is_mutable) or op is _CAN_SET_DATA:
                 return result
             node = self.graph.create_node("call_function", op, *named, name="op")
-            _check(node, result, self.device)
+            _check(node, result, self.device, self.may_draw)
             describe(node, result, inputs)
             if isinstance(result, Tensor):
                 self.nodes[result] = node
@@ -150,28 +153,44 @@ class _Tracer(TorchDispatchMode):
         return result
 
 
-def trace(function: Callable[[], object], device: torch.device) -> fx.Graph:
-    """Runs the function once. Inference mode keeps composite operators, like attention, whole."""
-    was_caching = torch.is_autocast_cache_enabled()
-    # A cast from autocast's cache would pass for a fixed tensor, and miss updates of its source.
-    torch.set_autocast_cache_enabled(False)
-    try:
-        with torch.inference_mode(), _Tracer(device) as tracer:
-            function()
-    finally:
-        torch.set_autocast_cache_enabled(was_caching)
-    return tracer.graph
-
-
 class _Watcher(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return op(*args, **(kwargs or {}))
 
 
-def run_as_traced(function: Callable[[], object]) -> None:
+def _run_under(mode: TorchDispatchMode, function: Callable[[], object], trains: bool) -> None:
+    was_caching = torch.is_autocast_cache_enabled()
+    # A cast from autocast's cache would pass for a fixed tensor, and miss updates of its source.
+    torch.set_autocast_cache_enabled(False)
+    # Inference mode keeps composite operators, such as attention, whole.
+    kind = torch.autograd.set_multithreading_enabled(False) if trains else torch.inference_mode()
+    try:
+        with kind, mode:
+            function()
+    finally:
+        torch.set_autocast_cache_enabled(was_caching)
+
+
+def trace(function: Callable[[], object], device: torch.device, trains: bool = False) -> fx.Graph:
+    """Runs the function once. One that trains may use autograd and draw random numbers."""
+    tracer = _Tracer(device, trains)
+    _run_under(tracer, function, trains)
+    return tracer.graph
+
+
+def run_as_traced(function: Callable[[], object], trains: bool = False) -> None:
     """Code may take a shortcut that rounds otherwise when no dispatch mode watches."""
-    with torch.inference_mode(), _Watcher():
-        function()
+    _run_under(_Watcher(), function, trains)
+
+
+def fixed_tensors(graph: fx.Graph) -> list[Tensor]:
+    return [node.meta["tensor"] for node in graph.nodes if node.op == "placeholder"]
+
+
+def release(graph: fx.Graph) -> None:
+    """The nodes form cycles, which would hold the weights until the next collection."""
+    for node in graph.nodes:
+        node.meta.clear()
 
 
 def call(node: fx.Node, values: dict[fx.Node, Any]) -> Any:

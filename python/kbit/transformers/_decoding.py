@@ -109,7 +109,7 @@ def _record(model: Any, step: Step, options: dict[str, Any], compiles: bool) -> 
         graph = step.traced(model, options)
         if Fingerprint(model).items != before.items:
             raise Uncapturable("its forward changes its attributes")
-    step.record(graph, before.addresses, compiles)
+    step.record(graph, before, compiles)
 
 
 def _take_step(model: Any, input_ids: Tensor, config: Any, inputs: dict[str, Any]) -> _Recorded:

@@ -14,6 +14,7 @@ import _kbit_startup
 FEATURES = {
     "decoding": "transformers.generation.utils",
     "fused_lora": _kbit_startup.PEFT_LAYERS,
+    "training": "transformers.modeling_layers",
     "fused_norms": "peft.tuners.tuners_utils",
     "expert_checkpoints": "transformers.modeling_utils",
     "experts": "transformers.modeling_utils",

@@ -24,31 +24,37 @@ _IGNORED = {"generation_config", "_previous_max_cache_length"}
 _OF_EVERY_MODULE = vars(nn.Module()).keys() - {"training", "_parameters", "_buffers"}
 _SKIPPED = _IGNORED | _OF_EVERY_MODULE
 _DEPTH = 8
-
-
-def _has_hooks(*tables: dict[int, Any]) -> bool:
-    """Those with which transformers collects hidden states stay installed, and idle."""
-    modules = (getattr(hook, "__module__", "") for table in tables for hook in table.values())
-    return any(module != "transformers.utils.output_capturing" for module in modules)
+_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+# Those with which transformers collects hidden states stay installed, and idle in a decode step.
+_IDLE_HOOKS = "transformers.utils.output_capturing"
 
 
 class Fingerprint:
     """It holds no tensor and no module."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, trains: bool = False) -> None:
+        self.trains = trains
         self.items: list[Any] = []
         self.addresses: set[int] = set()
         self._seen: set[int] = set()
-        if _has_hooks(registry._global_forward_hooks, registry._global_forward_pre_hooks):
-            raise Uncapturable("a replay would skip the global forward hooks")
+        self._refuse_hooks(vars(registry), "_global")
         with torch._C.DisableTorchFunctionSubclass():
             self._add_module(model)
 
+    def not_held(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Those that a graph must keep alive itself. kbit's copy of a codebook ends with it."""
+        held = self.addresses
+        return [it for it in tensors if it.data_ptr() not in held or it.numel() <= CODEBOOK_SIZE]
+
+    def _refuse_hooks(self, attributes: dict[str, Any], prefix: str = "") -> None:
+        for name in _HOOKS if self.trains else _HOOKS[:2]:
+            for hook in attributes[prefix + name].values():
+                if self.trains or getattr(hook, "__module__", "") != _IDLE_HOOKS:
+                    raise Uncapturable(f"a replay would skip the hook {hook!r}")
+
     def _add_module(self, module: nn.Module) -> None:
         attributes = vars(module)
-        hooks = attributes["_forward_hooks"], attributes["_forward_pre_hooks"]
-        if any(hooks) and _has_hooks(*hooks):
-            raise Uncapturable(f"a replay would skip the forward hook of a {type(module).__name__}")
+        self._refuse_hooks(attributes)
         self.items += type(module), type(module).forward
         for name, value in attributes.items():
             if name not in _SKIPPED:
@@ -67,7 +73,7 @@ class Fingerprint:
             if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ or value.is_sparse:
                 raise Uncapturable(f"it holds a {kind.__name__} without plain storage")
             self.addresses.add(address := value.data_ptr())
-            items += address, value.shape, value.stride(), value.dtype
+            items += address, value.shape, value.stride(), value.dtype, value.requires_grad
             if kind is Tensor and value.numel() <= CODEBOOK_SIZE and not value.is_inference():
                 items.append(value._version)
             self._add(getattr(value, "quant_state", None), depth - 1)

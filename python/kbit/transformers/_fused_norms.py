@@ -4,6 +4,7 @@ transformers' own takes seven, on f32 copies, and twice as many for its gradient
 """
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -55,7 +56,7 @@ def _mark(model: torch.nn.Module, llama: Callable[..., Tensor]) -> None:
 
 def apply() -> None:
     require(torch, "rms_norm")
-    original, llama = BaseTuner.inject_adapter, LlamaRMSNorm.forward
+    original, llama = BaseTuner.inject_adapter, inspect.unwrap(LlamaRMSNorm.forward)
     uses_only(llama, _KNOWN_IN_FORWARD)
 
     @functools.wraps(original)

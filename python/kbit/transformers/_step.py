@@ -12,7 +12,7 @@ from transformers.cache_utils import Cache, CacheLayerMixin
 from kbit._graph import capture, trace
 from kbit._graph.fuse import fuse
 from kbit._graph.rewrite import rewrite
-from kbit.transformers._fingerprint import CODEBOOK_SIZE
+from kbit.transformers._fingerprint import Fingerprint
 
 _log = logging.getLogger("kbit")
 # A replay runs the same kernels. Only those that sum with atomics can differ.
@@ -79,7 +79,6 @@ class Step:
         self.logits: Any = None
         self.replay: Callable[[], None]
         self.kept: list[Tensor] = []
-        """What the graph reads and the model does not hold, and codebooks, for kbit's copies."""
 
     def _forward(self, model: Any, options: dict[str, Any]) -> None:
         inputs = model.prepare_inputs_for_generation(
@@ -123,8 +122,7 @@ class Step:
             raise trace.Uncapturable("its PyTorch operators alone do not give its logits")
         return graph
 
-    def record(self, graph: fx.Graph, owned: set[int], compiles: bool) -> None:
-        """`owned` has the addresses of the tensors that the model keeps alive."""
+    def record(self, graph: fx.Graph, fingerprint: Fingerprint, compiles: bool) -> None:
         rewrite(graph)
         self._try(lambda: trace.describe_all(graph), 2)
         if compiles:
@@ -134,13 +132,8 @@ class Step:
                 _log.warning("kbit: decoding without compiled kernels: %s", failure)
             self._try(lambda: trace.describe_all(graph), 2)
         self.replay = self._try(lambda: capture.capture(graph, self.device), 2)
-        fixed = (node.meta["tensor"] for node in graph.nodes if node.op == "placeholder")
-        self.kept = [
-            it for it in fixed if it.data_ptr() not in owned or it.numel() <= CODEBOOK_SIZE
-        ]
-        # The nodes form cycles, which would hold the weights until the next collection.
-        for node in graph.nodes:
-            node.meta.clear()
+        self.kept = fingerprint.not_held(trace.fixed_tensors(graph))
+        trace.release(graph)
 
     def empty_cache(self) -> Cache:
         """For a prompt. A NaN from an earlier call would come through the mask."""
