@@ -19,7 +19,6 @@ checkpoint_sources = files(
   'convert/transpose.c',
   'destination/output.c',
   'destination/replaceable.c',
-  'foreign.c',
   'json/json_text.c',
   'json/text_buffer.c',
   'lora/adapter.c',
@@ -56,7 +55,8 @@ checkpoint_sources = files(
   'schemes/modules.c',
   'schemes/packed.c',
   'schemes/scheme.c',
-  'support.c',
+  'support/foreign.c',
+  'support/support.c',
 )
 
 libkbit_checkpoint = shared_library(

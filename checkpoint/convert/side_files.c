@@ -1,8 +1,8 @@
 #include "checkpoint/convert/side_files.h"
 
-#include "checkpoint/foreign.h"
 #include "checkpoint/model/stages.h"
 #include "checkpoint/schemes/packed.h"
+#include "checkpoint/support/foreign.h"
 
 #define TOKENIZER_CONFIG_NAME "tokenizer_config.json"
 

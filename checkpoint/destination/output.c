@@ -3,7 +3,7 @@
 #include <ctype.h>
 
 #include "checkpoint/destination/replaceable.h"
-#include "checkpoint/foreign.h"
+#include "checkpoint/support/foreign.h"
 
 /* Keeps the hidden folder's name within the 255 bytes that file systems allow. */
 enum { STAGING_STEM_BYTES = 200 };

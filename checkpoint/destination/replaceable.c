@@ -1,8 +1,8 @@
 #include "checkpoint/destination/replaceable.h"
 
-#include "checkpoint/foreign.h"
 #include "checkpoint/json/text_buffer.h"
 #include "checkpoint/model/stages.h"
+#include "checkpoint/support/foreign.h"
 
 #define NOT_REPLACED(path, format, ...)                                                            \
     FAIL(KBIT_ERROR_ARGUMENT,                                                                      \

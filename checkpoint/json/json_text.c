@@ -2,8 +2,8 @@
 
 #include <errno.h>
 
-#include "checkpoint/foreign.h"
 #include "checkpoint/os/files.h"
+#include "checkpoint/support/foreign.h"
 
 #define UTF8_MARK "\xEF\xBB\xBF"
 

@@ -6,7 +6,7 @@
 
 #include <jansson.h>
 
-#include "checkpoint/support.h"
+#include "checkpoint/support/support.h"
 
 typedef struct {
     const char *start, *end;

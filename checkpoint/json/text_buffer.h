@@ -5,7 +5,7 @@
 
 #include <jansson.h>
 
-#include "checkpoint/support.h"
+#include "checkpoint/support/support.h"
 
 typedef struct {
     char *bytes; /* not terminated */

@@ -6,7 +6,7 @@
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
 
-#include "checkpoint/support.h"
+#include "checkpoint/support/support.h"
 
 typedef struct {
     const char *key, *label; /* borrowed */

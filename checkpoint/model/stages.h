@@ -2,7 +2,7 @@
 #ifndef KBIT_CHECKPOINT_STAGES_H
 #define KBIT_CHECKPOINT_STAGES_H
 
-#include "checkpoint/support.h"
+#include "checkpoint/support/support.h"
 
 /* Whether the sub-folder `name` of a model's folder is one, as 2_Dense is and 4_bit is not. */
 kbit_status is_model_stage(const char *folder, const char *name, bool *is_stage);

@@ -2,7 +2,7 @@
 #ifndef KBIT_CHECKPOINT_FILES_H
 #define KBIT_CHECKPOINT_FILES_H
 
-#include "checkpoint/support.h"
+#include "checkpoint/support/support.h"
 
 typedef enum { PATH_MISSING, PATH_FILE, PATH_FOLDER, PATH_OTHER } path_kind;
 

@@ -1,6 +1,6 @@
 #include "checkpoint/safetensors/safetensors.h"
 
-#include "checkpoint/foreign.h"
+#include "checkpoint/support/foreign.h"
 
 enum { MAX_TYPE_BYTES = 32 };
 

@@ -15,7 +15,7 @@ endif
 checkpoint_fixture = static_library(
   'checkpoint-fixture',
   'fixture.c',
-  objects: libkbit_checkpoint.extract_objects('os/files_posix.c', 'os/paths.c', 'support.c'),
+  objects: libkbit_checkpoint.extract_objects('os/files_posix.c', 'os/paths.c', 'support/support.c'),
   include_directories: includes,
   dependencies: cmocka,
   build_by_default: false,

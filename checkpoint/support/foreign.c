@@ -1,4 +1,4 @@
-#include "checkpoint/foreign.h"
+#include "checkpoint/support/foreign.h"
 
 typedef struct {
     const char *start;

@@ -1,4 +1,4 @@
-#include "checkpoint/support.h"
+#include "checkpoint/support/support.h"
 
 #include <stdarg.h>
 #include <stdio.h>

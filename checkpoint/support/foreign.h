@@ -2,7 +2,7 @@
 #ifndef KBIT_CHECKPOINT_FOREIGN_H
 #define KBIT_CHECKPOINT_FOREIGN_H
 
-#include "checkpoint/support.h"
+#include "checkpoint/support/support.h"
 
 /* Enough of a file's start to recognise it. */
 enum { SIGNATURE_BYTES = 32 };
