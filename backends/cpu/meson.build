@@ -39,6 +39,7 @@ endforeach
 cpu_plugin = shared_module(
   'kbit-cpu',
   'ops/blockwise.c',
+  'product/choice.c',
   'product/dots.c',
   'ops/int8_codec.c',
   'ops/int8_matmul.c',
