@@ -17,42 +17,26 @@ typedef struct {
     char failure[REASON_SIZE]; /* why the last GPU that was passed over cannot be used */
 } xpu_instance;
 
-static xpu_module_id module_of(kbit_op op) {
-    switch (op) {
-    case KBIT_OP_QUANTIZE4:
-    case KBIT_OP_DEQUANTIZE4:
-    case KBIT_OP_QUANTIZE8:
-    case KBIT_OP_DEQUANTIZE8:
-        return XPU_MODULE_CODEC;
-    case KBIT_OP_MATMUL:
-    case KBIT_OP_MATMUL4:
-    case KBIT_OP_MATMUL4_BACKWARD:
-    case KBIT_OP_MATMUL4_GROUPED:
-    case KBIT_OP_MATMUL4_GROUPED_BACKWARD:
-        return XPU_MODULE_MATMUL;
-    case KBIT_OP_INT8_QUANTIZE:
-    case KBIT_OP_INT8_OUTLIERS:
-    case KBIT_OP_INT8_DEQUANTIZE:
-    case KBIT_OP_INT8_MATMUL:
-    case KBIT_OP_INT8_RESCALE:
-    case KBIT_OP_INT8_LINEAR:
-        return XPU_MODULE_INT8;
-    case KBIT_OP_OPTIMIZER_STEP:
-    case KBIT_OP_COUNT: /* no default, so that a new op is a compiler warning */
-        break;
-    }
-    return XPU_MODULE_OPTIMIZER;
-}
+/* The ops that have a kernel, each with its module. The core composes or stages any other. */
+/* clang-format off */
+#define XPU_OPS(X)                                                                                 \
+    X(quantize4, CODEC) X(dequantize4, CODEC) X(quantize8, CODEC) X(dequantize8, CODEC)            \
+    X(matmul, MATMUL) X(matmul4, MATMUL) X(matmul4_backward, MATMUL)                               \
+    X(matmul4_grouped, MATMUL) X(matmul4_grouped_backward, MATMUL)                                 \
+    X(int8_quantize, INT8) X(int8_outliers, INT8) X(int8_dequantize, INT8)                         \
+    X(int8_matmul, INT8) X(int8_rescale, INT8) X(int8_linear, INT8)                                \
+    X(optimizer_step, OPTIMIZER)
+/* clang-format on */
 
 /* A query builds the module too, since whether it builds decides the route. */
-#define DEFINE_OP(constant, name)                                                                  \
+#define DEFINE_OP(name, module)                                                                    \
     static kbit_status run_##name(void *device, const kbit_##name##_args *args, kbit_call *call) { \
-        const kbit_status status = xpu_need_module(device, module_of(KBIT_OP_##constant));         \
+        const kbit_status status = xpu_need_module(device, XPU_MODULE_##module);                   \
         return status == KBIT_OK ? gpu_##name(device, args, call) : status;                        \
     }
-KBIT_OPS(DEFINE_OP)
-#define OP_SLOT(constant, name) .name = run_##name,
-static const kbit_op_table ops = {.struct_size = sizeof ops, KBIT_OPS(OP_SLOT)};
+XPU_OPS(DEFINE_OP)
+#define OP_SLOT(name, module) .name = run_##name,
+static const kbit_op_table ops = {.struct_size = sizeof ops, XPU_OPS(OP_SLOT)};
 
 static kbit_status launch_portable(gpu_device *device, gpu_kernel kernel, uint32_t groups,
                                    const void *params, size_t params_size, kbit_stream stream) {
