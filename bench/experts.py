@@ -100,9 +100,12 @@ def speed(scale: int, rounds: int) -> None:
         report(f"decode, against {peer}", race(works, 5, rounds, 1e-3))
     bf16.set_experts_implementation("grouped_mm")
     nf4, bf16 = with_lora(nf4), with_lora(bf16)
-    for tokens in (1024 // scale, 4096 // scale):
-        works = {"nf4_ms": trainer(nf4, tokens), "bf16_ms": trainer(bf16, tokens)}
-        report(f"lora, {tokens} tokens", race(works, 2, rounds, 1e-3))
+    for kind in ("lora", "lora with checkpointing"):
+        for tokens in (1024 // scale, 4096 // scale):
+            works = {"nf4_ms": trainer(nf4, tokens), "bf16_ms": trainer(bf16, tokens)}
+            report(f"{kind}, {tokens} tokens", race(works, 2, rounds, 1e-3))
+        for model in (nf4, bf16):
+            model.gradient_checkpointing_enable({"use_reentrant": False})
 
 
 def resident_bytes() -> int:

@@ -70,6 +70,18 @@ def test_steps(models, captured, monkeypatch, device, dropout, autocast):
     assert len(captured) == 4
 
 
+@pytest.mark.parametrize("attention", [[], ["q_proj"]])
+def test_steps_with_adapted_experts(moe, stored, captured, monkeypatch, device, attention):
+    def program():
+        model = moe.in_4bit(stored("qwen3_moe"), device)
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model = moe.with_lora(model, target_modules=attention).train()
+        return [step(model, n, size) for n, size in enumerate((6, 6, 6, 5, 6))]
+
+    check(program, monkeypatch)
+    assert len(captured) == 4
+
+
 @pytest.mark.parametrize("change", ["scaling", "hook", "backward hook", "moved", "frozen"])
 def test_a_changed_block_is_not_replayed(models, captured, monkeypatch, device, change):
     def program():

@@ -20,6 +20,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from kbit._graph import capture, trace
 from kbit.bnb.guards import find, require, uses_only, wrap
+from kbit.torch._expert_weight import ExpertWeight4
 from kbit.torch._ops import needs_dispatcher
 from kbit.transformers._block import Block, Buffers, Call, drawing_from, generator_of
 from kbit.transformers._fingerprint import Fingerprint
@@ -114,14 +115,14 @@ def _is_wanted(module: Any, x: Any) -> bool:
 
 
 def _call_of(module: nn.Module, leaves: list[Any], spec: Any) -> Call | None:
-    """None unless the block has LoRA on a 4-bit layer, and trains parameters of one type."""
+    """None unless the block has 4-bit experts or LoRA on a 4-bit layer, and trains one type."""
     adapted = sys.modules[_kbit_startup.PEFT_LAYERS].Linear4bit
     parts = list(module.modules())
     held = (each for part in parts for each in part._parameters.values() if each is not None)
     with torch._C.DisableTorchFunctionSubclass():
         parameters = list(dict.fromkeys(each for each in held if each.requires_grad))
     if not (
-        adapted in set(map(type, parts))
+        any(type(part) is adapted or isinstance(part, ExpertWeight4) for part in parts)
         and len({each.dtype for each in parameters}) == 1
         and all(type(each) is nn.Parameter and not each._backward_hooks for each in parameters)
     ):
