@@ -136,7 +136,7 @@ static void cancelling_at_any_point_leaves_nothing(void **state) {
 
 static void progress_counts_the_stored_bytes(void **state) {
     const fixture *test = *state;
-    const scratch_path path = in_scratch(test, "dense");
+    const scratch_path path = in_scratch(test, "counted");
     kbit_checkpoint *source = open_checkpoint(CHECKPOINTS "fp4");
     kbit_checkpoint_info info = {.struct_size = sizeof info};
     assert_ok(kbit_checkpoint_get_info(source, &info));
