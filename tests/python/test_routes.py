@@ -9,7 +9,7 @@ import pytest
 import torch
 from helpers import ERRORS, decoded, error, exact, linear4, linear8
 from kbit._frameworks.pytorch import place_of
-from kbit.torch import _product4, _profile, _routes, _tune
+from kbit.torch import _product4, _product8, _profile, _routes, _tune
 from kbit.torch._ops import product4
 
 
@@ -20,7 +20,9 @@ def played(device, monkeypatch, tmp_path):
     if device == "cpu":
         place = place_of(torch.device("cpu"))
         monkeypatch.setattr(place, "device", dataclasses.replace(place.device, backend="gpu"))
-    for cached in (caches := (_routes._most_rows, _profile.load)):
+        # Old releases of PyTorch saturate on AVX2.
+        monkeypatch.setattr(torch, "_int_mm", lambda a, b: a.int() @ b.int())
+    for cached in (caches := (_routes._most_rows, _profile.load, _product8._has_integer_product)):
         cached.cache_clear()
     yield place_of(torch.empty(0, device=device).device).device
     for cached in caches:
@@ -109,6 +111,13 @@ def test_int8(device, ops, monkeypatch, dtype, k, n):
     monkeypatch.setattr(kbit, "int8_matmul", None)
     assert error(layer(x), expected) <= 2 * ERRORS[dtype]
     assert torch.equal(torch.ops.bitsandbytes.int8_linear_matmul(codes, layer.state.CB), integers)
+
+
+def test_a_vendor_product_that_saturates_is_passed_over(device, ops, monkeypatch):
+    exact_product = torch._int_mm
+    monkeypatch.setattr(torch, "_int_mm", lambda a, b: exact_product(a, b).clamp(max=2**15))
+    codes = torch.full((40, 96), 127, dtype=torch.int8, device=device)
+    assert torch.ops.bitsandbytes.int8_linear_matmul(codes, codes).unique() == 127 * 127 * 96
 
 
 @pytest.mark.parametrize("kernel", ["mma_tile128", "matmul_tile", "matrix_tall", "xmx4", "new"])

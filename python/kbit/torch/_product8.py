@@ -23,9 +23,10 @@ _APART = 1 << 44
 @functools.cache
 def _has_integer_product(place: Place) -> bool:
     """That depends on the GPU, on the vendor's library and on the build of PyTorch."""
-    ones = torch.ones((32, 32), dtype=torch.int8, device=place.where)
+    # The largest codes show a library whose partial sums saturate.
+    codes = torch.full((32, 32), 127, dtype=torch.int8, device=place.where)
     try:
-        return bool((torch._int_mm(ones, ones.t()) == len(ones)).all())
+        return bool((torch._int_mm(codes, codes.t()) == 127 * 127 * len(codes)).all())
     except torch.cuda.OutOfMemoryError:
         raise
     except (AttributeError, RuntimeError):
