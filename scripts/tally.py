@@ -83,7 +83,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("builds", nargs="*", type=Path, metavar="BUILD_DIR")
     parser.add_argument("--failed", action="append", default=[], help="a failed step to count")
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
 
     merged = {step: Case(step, Outcome.FAILED) for step in arguments.failed}
     for build in arguments.builds:
