@@ -141,7 +141,13 @@ def test_a_layers_experts_are_skipped_together(kbit, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "options"), [("dbrx", []), ("ernie4_5_vl_moe", []), ("diffusion_gemma", []), ("qwen3_moe", ["--block-size", 1024])]
+    ("model_type", "options"),
+    [
+        ("dbrx", []),
+        ("ernie4_5_vl_moe", []),
+        ("diffusion_gemma", []),
+        ("qwen3_moe", ["--block-size", 1024]),
+    ],
 )
 def test_experts_that_could_not_be_loaded_stay_dense(kbit, tmp_path, model_type, options):
     matrices = separate("model.layers.0.mlp.experts")
