@@ -115,6 +115,17 @@ static void many_group_cases(check_suite *suite, kbit_op op) {
     }
 }
 
+/* The experts of a model that decodes: enough long rows to fill a GPU, and few rows of x. */
+static void expert_cases(check_suite *suite, kbit_op op, kbit_dtype dtype) {
+    static const int64_t sizes[][4] = {{150, 136, 1344, 70}, {600, 20, 1280, 520}};
+    for (int i = 0; i < COUNT_OF(sizes); i++) {
+        check_case *c = case_begin(suite, op, dtype, i ? PLACE_PADDED : PLACE_ALIGNED);
+        c->audience = FOR_TUNED_GPU_TIERS;
+        product_case(c, (shape){sizes[i][0], sizes[i][1], sizes[i][2], true, (int)dtype,
+                                .kind = i ? WEIGHT_PLAIN : WEIGHT_JOINED, .groups = sizes[i][3]});
+    }
+}
+
 void cases_product(check_suite *suite, kbit_op op) {
     static const int64_t awkward[][3] = {
         {5, 37, 101}, {0, 0, 0},    {0, 8, 64},   {3, 0, 64},    {3, 5, 0},    {17, 64, 0},
@@ -158,6 +169,10 @@ void cases_product(check_suite *suite, kbit_op op) {
             variant_cases(suite, op, kind, false);
     if (op == KBIT_OP_MATMUL4_GROUPED || op == KBIT_OP_MATMUL4_GROUPED_BACKWARD)
         many_group_cases(suite, op);
+    if (op == KBIT_OP_MATMUL4_GROUPED) {
+        expert_cases(suite, op, KBIT_F16);
+        expert_cases(suite, op, KBIT_BF16);
+    }
 }
 
 static void large_weights(check_suite *suite, kbit_op op, int64_t m, int64_t groups) {

@@ -83,10 +83,6 @@ kbit_status cuda_self_test(cuda_device *device);
 kbit_status cuda_matmul4(gpu_device *gpu, const matmul_params *product, kbit_call *call);
 kbit_status cuda_int8_product(gpu_device *gpu, const int8_product_params *product, kbit_call *call);
 
-bool cuda_counts_in_ints(const matmul_params *product);
-/* A scale may change every 32 values of a stored row, rather than every 64. */
-bool cuda_has_fine_scales(const matmul_params *product);
-
 /* The tuned families. Each loads its kernels in `prepare`, and takes a call or declines it. */
 kbit_status direct_prepare(cuda_device *device);
 kbit_status direct_gemv(cuda_device *device, const matmul_params *product, kbit_call *call);

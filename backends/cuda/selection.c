@@ -3,29 +3,11 @@
 #include "backends/gpu/self_test.h"
 
 enum {
-    /* The kernels count in ints. */
-    MOST_EXTENT = 1 << 26,
-    MOST_STORED_ROWS = 1 << 30,
-    STEP_SHIFT = 6,
     /* With more rows in the average group, a tile beats decoding the weights for every eight. */
     GEMV_GROUP_ROWS = 10,
     GEMV_GROUP_ROWS_BESIDE_WGMMA = 5,
     TURING_GEMV_ROWS = 8,
 };
-static const double MOST_WEIGHTS = 0x1p36;
-
-bool cuda_counts_in_ints(const matmul_params *product) {
-    const int64_t stored_rows =
-        product->groups * (product->transposed ? product->k : product->width);
-    return product->m <= MOST_EXTENT && product->width <= MOST_EXTENT &&
-           product->k <= MOST_EXTENT && product->ld_x <= INT32_MAX &&
-           stored_rows <= MOST_STORED_ROWS &&
-           (double)stored_rows * (double)product->ld_w <= MOST_WEIGHTS;
-}
-
-bool cuda_has_fine_scales(const matmul_params *product) {
-    return product->weight.block_shift < STEP_SHIFT || product->ld_w % (1 << STEP_SHIFT) != 0;
-}
 
 kbit_status cuda_load_tuned_kernels(cuda_device *device) {
     kbit_status status = direct_prepare(device);
@@ -49,10 +31,10 @@ static kbit_status matmul4_in_tier(gpu_device *gpu, const matmul_params *product
     cuda_device *device = (cuda_device *)gpu;
     const int tier = call->tier;
     kbit_status status = KBIT_ERROR_UNSUPPORTED;
-    if (suits_direct_gemv(product, tier))
-        status = direct_gemv(device, product, call);
-    if (status == KBIT_ERROR_UNSUPPORTED && tier == CUDA_TIER_WGMMA)
+    if (tier == CUDA_TIER_WGMMA)
         status = slab_matmul4(device, product, call);
+    if (status == KBIT_ERROR_UNSUPPORTED && suits_direct_gemv(product, tier))
+        status = direct_gemv(device, product, call);
     if (status == KBIT_ERROR_UNSUPPORTED && tier >= CUDA_TIER_MMA &&
         product->m <= gemv_best_rows(product, call))
         status = gemv_matmul4(device, product, call);

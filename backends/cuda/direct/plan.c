@@ -2,6 +2,7 @@
 #include "backends/cuda/groups/plan.h"
 #include "backends/cuda/device.h"
 #include "backends/cuda/direct/params.h"
+#include "backends/cuda/extents.h"
 #include "backends/gpu/plan.h"
 
 enum {

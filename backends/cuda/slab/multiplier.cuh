@@ -27,7 +27,7 @@ template <int DTYPE, int BATCHES, int UNITS> struct multiplier {
     KB_MEMBER multiplier(const slab_params &p, const slab &s, int warp) : lookup(s.table) {
         constexpr int PER_STEP = SLAB_STEP_K / WARP_K;
         /* Rows past the last of x read other bytes of the slot, for sums that are dropped. */
-        const int x_row = warp / PER_STEP * (int)p.product.m + x_row_of(quad_id());
+        const int x_row = warp / PER_STEP * s.x_box_rows + x_row_of(quad_id());
         const int x_byte = warp % PER_STEP * 2 * WARP_K + lane_in_quad() * 16;
         x_offset = kept_in_register(UNITS * UNIT_BYTES +
                                     swizzled<SLAB_BOX_BYTES>(x_row * SLAB_BOX_BYTES + x_byte));
@@ -136,13 +136,13 @@ template <int DTYPE, int BATCHES, int UNITS> struct multiplier {
             const int row = product / BATCHES * SLAB_UNIT + half * QUADS + quad_id();
             if (row >= s.rows)
                 continue;
-            const int column = s.first_row + row;
-            const float bias = out.bias ? load_value(DTYPE, out.bias, column) : 0.0F;
+            const int column = s.first_column + row;
+            const float bias = out.bias ? load_value(DTYPE, out.bias, s.first_row + row) : 0.0F;
             KB_UNROLL
             for (int i = 0; i < 2; i++) {
                 const int x_row = product % BATCHES * SLAB_BATCH + x_row_of(2 * lane_in_quad() + i);
-                if (x_row < out.m)
-                    store_value(DTYPE, out.y, x_row * out.ld_y + column,
+                if (x_row < s.x_rows)
+                    store_value(DTYPE, out.y, (s.first_x_row + x_row) * out.ld_y + column,
                                 values[2 * half + i] + bias);
             }
         }

@@ -4,6 +4,7 @@
 
 #include <cuda.h>
 
+#include "backends/cuda/groups/params.h"
 #include "backends/gpu/params.h"
 
 enum {
@@ -20,7 +21,9 @@ enum {
     /* The parts of shared memory: the table, the ring, the controls, and the inbox of a split. */
     SLAB_TABLE_BYTES = 33 << 10,
     SLAB_CONTROL_BYTES = 8720,
+    SLAB_DIRECTORY_BYTES = 2 * RANGE_MOST_GROUPS + 16, /* in place of the inbox, with groups */
     SLAB_TRAITS = 0, /* its decoders have no registers for more, and the GEMV takes the rest */
+    SLAB_GROUPED_TRAITS = TRAIT_NESTED_OFFSETS,
 };
 
 typedef struct {
@@ -34,6 +37,9 @@ typedef struct {
     uint32_t slot_bytes, copy_bytes;
     uint32_t controls_at;
     uint32_t constant_weights;
+    /* With groups, each row tile has this many slabs, and the rows above count within its group. */
+    uint32_t slabs;
+    group_range range;
 } slab_params;
 
 typedef struct {
@@ -41,6 +47,7 @@ typedef struct {
     const char *name, *split_name;
     int dtype;
     int batches, units;
+    int is_grouped; /* it takes offsets, and no other product */
 } slab_kernel;
 
 #ifdef __cplusplus

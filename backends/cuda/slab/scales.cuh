@@ -15,14 +15,14 @@ struct scale_window {
     uint4 entries[QUADS][WARP + 1]; /* the odd length keeps quads in different banks */
 };
 
-template <int DTYPE, int UNITS> struct slab_scales {
+template <int DTYPE, int UNITS, uint32_t TRAITS = SLAB_TRAITS> struct slab_scales {
     static constexpr int STEP_SHIFT = 6;
     static constexpr int PARTS = (UNITS + 3) / 4; /* entries of a quad in one step */
     static constexpr int STEPS = WARP / PARTS;
     static constexpr int STAGES = STEPS / STAGE_STEPS;
     static constexpr int ROWS = UNITS < 4 ? 2 * UNITS : 8; /* of an entry */
 
-    const scale_decoder<SLAB_TRAITS> decoder;
+    const scale_decoder<TRAITS> decoder;
     uint32_t row_steps, first_row, last_row;
 
     KB_MEMBER slab_scales(const matmul_params &p, const pair_table &table, int first, int rows)
@@ -39,7 +39,7 @@ template <int DTYPE, int UNITS> struct slab_scales {
             return (min(row, last_row) * row_steps + step) >>
                    (decoder.weight.block_shift - STEP_SHIFT);
         };
-        decoder.gather<COUNT * ROWS>(block, [&](auto scale) {
+        decoder.template gather<COUNT * ROWS>(block, [&](auto scale) {
             KB_UNROLL
             for (int entry = 0; entry < COUNT; entry++) {
                 uint32_t words[4] = {};

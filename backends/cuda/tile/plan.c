@@ -1,5 +1,6 @@
 /* Launches of the tile kernels. */
 #include "backends/gpu/plan.h"
+#include "backends/cuda/extents.h"
 #include "backends/cuda/groups/plan.h"
 #include "backends/cuda/tile/choice.h"
 

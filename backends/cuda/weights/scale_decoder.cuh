@@ -34,8 +34,11 @@ template <uint32_t TRAITS = CUDA_TRAITS> struct scale_decoder {
             return;
         }
         ask(weight.scale_codes + first, count);
-        for (int at = 0; at < count && !has(weight, TRAIT_BYTE_SCALES); at += SECTOR_BLOCKS)
+        for (int at = 0; at < count && !has(weight, TRAIT_BYTE_SCALES); at += SECTOR_BLOCKS) {
             prefetch_line(weight.nested_absmax + ((first + at) >> NESTED_BLOCK_SHIFT));
+            if (has(weight, TRAIT_NESTED_OFFSETS))
+                prefetch_line(weight.nested_offsets + ((first + at) >> NESTED_BLOCK_SHIFT));
+        }
     }
 
     /* A kernel that has other work to do while the loads are on their way starts from blank scales,

@@ -87,16 +87,27 @@ static void add_gemv(coverage *c, const cuda_grid *grid, const gemv_kernel *kern
 
 static void add_slab(coverage *c, const cuda_grid *grid, const slab_kernel *kernel,
                      const slab_params *p) {
-    assert_in_range(p->product.m, 1, kernel->batches * SLAB_BATCH);
+    const int height = kernel->batches * SLAB_BATCH;
+    int64_t count = 1;
+    row_tiles[0] = (span){0, p->product.m};
+    assert_int_equal(kernel->is_grouped, p->product.offsets != NULL);
+    if (kernel->is_grouped)
+        count = list_row_tiles(&p->range, height, height, row_tiles);
     assert_in_range(p->slots, 2, SLAB_MOST_SLOTS);
     assert_true(SLAB_TABLE_BYTES + p->slots * p->slot_bytes <= p->controls_at);
-    assert_true(p->controls_at + SLAB_CONTROL_BYTES <= grid->shared_bytes);
+    const uint32_t directory_bytes = kernel->is_grouped ? SLAB_DIRECTORY_BYTES : 0;
+    assert_true(p->controls_at + SLAB_CONTROL_BYTES + directory_bytes <= grid->shared_bytes);
     for (uint32_t block = 0; block < grid->blocks; block++) {
-        const int64_t slab = block / p->splits;
+        const int64_t slab = block / p->splits % p->slabs, tile = block / p->splits / p->slabs;
+        if (tile >= count) {
+            assert_true(kernel->is_grouped);
+            break;
+        }
+        assert_in_range(row_tiles[tile].end - row_tiles[tile].first, 1, height);
         const int64_t first = slab * p->least_rows + gpu_min(slab, p->longer_slabs);
         const int64_t rows = p->least_rows + (slab < p->longer_slabs);
         assert_in_range(rows, 1, kernel->units * SLAB_UNIT);
-        c->sum += box(c, (span){0, p->product.m}, (span){first, first + rows},
+        c->sum += box(c, row_tiles[tile], (span){first, first + rows},
                       part_of_k(p->stages, SLAB_STAGE_K, block % p->splits, p->splits));
     }
 }
