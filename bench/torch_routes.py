@@ -54,6 +54,8 @@ def measure(calls: Sequence[Call]) -> tuple[float, int]:
     held = torch.cuda.memory_allocated()
     time = run(1)
     peak = torch.cuda.max_memory_allocated() - held
+    # One stall of the host must not pass for a long call.
+    time = min(time, run(1))
     return time if time > LONG_CALL_MICROSECONDS else run(CALLS), peak
 
 
