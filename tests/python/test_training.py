@@ -72,14 +72,18 @@ def test_steps(models, captured, monkeypatch, device, dropout, autocast):
 
 @pytest.mark.parametrize("attention", [[], ["q_proj"]])
 def test_steps_with_adapted_experts(moe, stored, captured, monkeypatch, device, attention):
+    from kbit.transformers._block import Block
+
     def program():
         model = moe.in_4bit(stored("qwen3_moe"), device)
         model.gradient_checkpointing_enable({"use_reentrant": False})
         model = moe.with_lora(model, target_modules=attention).train()
         return [step(model, n, size) for n, size in enumerate((6, 6, 6, 5, 6))]
 
+    replays, forward = [], Block.forward
+    monkeypatch.setattr(Block, "forward", lambda *call: replays.append(1) or forward(*call))
     check(program, monkeypatch)
-    assert len(captured) == 4
+    assert (len(captured), len(replays)) == (4, 6)
 
 
 @pytest.mark.parametrize("change", ["scaling", "hook", "backward hook", "moved", "frozen"])

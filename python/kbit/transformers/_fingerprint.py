@@ -22,7 +22,8 @@ _SCALARS = {type(None), bool, int, float, str, torch.dtype, torch.device, torch.
 # What generate keeps on a model, and the forward never reads.
 _IGNORED = {"generation_config", "_previous_max_cache_length"}
 _OF_EVERY_MODULE = vars(nn.Module()).keys() - {"training", "_parameters", "_buffers"}
-_SKIPPED = _IGNORED | _OF_EVERY_MODULE
+# Experts remember their last eager call, which a graph does not depend on.
+_SKIPPED = _IGNORED | _OF_EVERY_MODULE | {"_kernel"}
 _DEPTH = 8
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 # Those with which transformers collects hidden states stay installed, and idle in a decode step.
