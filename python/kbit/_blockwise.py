@@ -10,6 +10,7 @@ from kbit._frameworks import Call, begin
 from kbit._types import FLOATS, ITEM_SIZES, ArrayLike, Shape, blocks_of, choose, float_name
 
 TYPES4 = {"nf4": 1, "fp4": 2}
+_READ_TYPES4 = {**TYPES4, "mxfp4": 3}
 BLOCK_SIZES4 = {size: size for size in (32, 64, 128, 256, 512, 1024, 2048, 4096)}
 NESTED_BLOCK = 256
 CODEBOOK4_SIZE = 16
@@ -21,6 +22,7 @@ class Weight4:
     """A 4-bit tensor as bitsandbytes stores it.
 
     It has `absmax` for plain scales, or else `scale_codes`, `nested_absmax` and `nested_offset`.
+    The type "mxfp4" has blocks of 32, the first value in the low nibble, and only `scale_codes`.
     """
 
     codes: ArrayLike
@@ -62,7 +64,7 @@ def pack_weight(call: Call, weight: Weight4) -> bytes:
         "nested_offset", None if is_number else offset, "float32", nested_blocks if is_each else 1
     )
     return _native.pack_weight4(
-        type=choose("type", weight.type, TYPES4),
+        type=choose("type", weight.type, _READ_TYPES4),
         block_size=block_size,
         codes=codes.address,
         absmax=call.optional("absmax", weight.absmax, "float32", blocks),

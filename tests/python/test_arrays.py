@@ -52,6 +52,20 @@ class Foreign:
         return self._array.__dlpack__()
 
 
+def test_mxfp4():
+    codes, scales = np.arange(32, dtype=np.uint8) * 8 + 1, np.array([127, 129], np.uint8)
+    weight = kbit.Weight4(
+        type="mxfp4", block_size=32, shape=(2, 32), codes=codes, scale_codes=scales
+    )
+    sizes = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
+    values = np.concatenate([sizes, -sizes])[np.stack([codes & 15, codes >> 4], 1)]
+    dense, x = values.reshape(2, 32) * np.array([[1], [4]], np.float32), random(3, 32)
+    assert np.array_equal(kbit.dequantize4(weight), dense)
+    assert_near(kbit.matmul4(x, weight), x @ dense.T)
+    with pytest.raises(kbit.ArgumentError, match="mxfp4"):
+        kbit.quantize4(dense, "mxfp4")
+
+
 def test_known_bytes():
     assert kbit.quantize4(np.float32([1, -1, 1])).codes.tobytes() == b"\xf0\xf7"
     zeros = kbit.quantize4(np.zeros(64, np.float16))
