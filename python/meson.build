@@ -33,6 +33,7 @@ install_subdir(
     'torch/__pycache__',
     'transformers/__pycache__',
     'transformers/_moe/__pycache__',
+    'transformers/_packed/__pycache__',
   ],
 )
 python.install_sources('_kbit_startup.py', 'kbit.pth')

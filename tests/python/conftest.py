@@ -65,6 +65,12 @@ def moe(models):
 
 
 @pytest.fixture(scope="session")
+def packed(moe):
+    """tests/python/packed_models.py."""
+    return importlib.import_module("packed_models")
+
+
+@pytest.fixture(scope="session")
 def stored(moe, tmp_path_factory):
     """The folder of a dense mixture-of-experts model of some family."""
 

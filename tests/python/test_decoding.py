@@ -100,6 +100,19 @@ def test_loaded_checkpoints(models, captured, device, bits):
     assert len(captured) == 1
 
 
+@pytest.mark.parametrize("name", ["gptq-act-order", "ct-nvfp4", "ct-int4-moe", "gpt-oss-mxfp4"])
+def test_packed_checkpoints(packed, captured, device, name):
+    model = packed.load(name, device)
+    check(model)
+    check(model, **prompt(model, length=9))
+    assert len(captured) == 1
+
+
+def test_packed_experts_that_wait_for_the_device_get_no_graph(packed, captured, device, tmp_path):
+    check(packed.load(packed.with_experts("ct-fp8", "qwen3_moe", tmp_path)[0], device))
+    assert not captured
+
+
 def test_a_step_has_few_launches(models, captured, device):
     generate(models.decoder("llama", device, torch.bfloat16))
     names = [getattr(target, "__name__", target) for target in captured[0]]

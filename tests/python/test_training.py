@@ -34,7 +34,7 @@ def trainable(models, device, dtype=torch.float32, **options):
 def step(model, seed, length=6, between=None, autocast=False):
     """The loss, the gradients and the next random number. Then the adapters move."""
     torch.manual_seed(seed)
-    batch = torch.randint(99, (2, length)).to(model.device)
+    batch = torch.randint(model.config.vocab_size, (2, length)).to(model.device)
     mask = torch.ones_like(batch)
     mask[0, -1 - seed % 2 :] = 0
     with torch.autocast(model.device.type, torch.bfloat16, autocast):
@@ -84,6 +84,19 @@ def test_steps_with_adapted_experts(moe, stored, captured, monkeypatch, device, 
     monkeypatch.setattr(Block, "forward", lambda *call: replays.append(1) or forward(*call))
     check(program, monkeypatch)
     assert (len(captured), len(replays)) == (4, 6)
+
+
+@pytest.mark.parametrize("name", ["awq", "fp8-block"])
+def test_steps_on_packed_weights(packed, models, captured, monkeypatch, device, name):
+    def program():
+        torch.manual_seed(0)
+        model = packed.load(name, device)
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model = models.adapted(model).train()
+        return [step(model, n) for n in range(3)]
+
+    check(program, monkeypatch)
+    assert len(captured) == 2
 
 
 @pytest.mark.parametrize("change", ["scaling", "hook", "backward hook", "moved", "frozen"])

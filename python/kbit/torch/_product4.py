@@ -29,6 +29,7 @@ _FULL_ALIGNMENT = 64
 # For a result that a query does not touch.
 _ANYWHERE = 1 << 44
 _DTYPE_NUMBERS = {DTYPES[name]: number for name, number in FLOATS.items()}
+_INT4_VALUES = tuple(range(-8, 8))
 _run = _native.run
 
 
@@ -54,9 +55,17 @@ def stored_weight(
     nested_offset: Tensor | None = None,
     codebook: Tensor | None = None,
 ) -> kbit.Weight4:
-    """A weight from bitsandbytes' parts. With `scale_codes`, `absmax` is the nested one."""
+    """A weight from bitsandbytes' parts. With `scale_codes`, `absmax` is the nested one.
+
+    The type may also be "int4", or "mxfp4", whose scale bytes come as `absmax`.
+    """
     weight = kbit.Weight4(codes=codes, shape=tuple(shape), type=type, block_size=block_size)
+    if type == "mxfp4":
+        weight.scale_codes = absmax
+        return weight
     weight.codebook = _f32(codebook)
+    if type == "int4":
+        weight.type, weight.codebook = "nf4", _INT4_VALUES
     blocks = blocks_of(prod(shape), max(block_size, 1))
     if scale_codes is None:
         weight.absmax = _f32(_leading(absmax, blocks))

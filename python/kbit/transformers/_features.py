@@ -19,6 +19,8 @@ FEATURES = {
     "expert_checkpoints": "transformers.modeling_utils",
     "experts": "transformers.modeling_utils",
     "expert_lora": "peft.tuners.lora.layer",
+    "packed_checkpoints": "transformers.modeling_utils",
+    "packed_merging": "peft.tuners.tuners_utils",
 }
 
 _OFF = "neither kbit.transformers.enable() nor KBIT_TRANSFORMERS=1 has switched it on"

@@ -22,8 +22,8 @@ _SCALARS = {type(None), bool, int, float, str, torch.dtype, torch.device, torch.
 # What generate keeps on a model, and the forward never reads.
 _IGNORED = {"generation_config", "_previous_max_cache_length"}
 _OF_EVERY_MODULE = vars(nn.Module()).keys() - {"training", "_parameters", "_buffers"}
-# Experts remember their last eager call, which a graph does not depend on.
-_SKIPPED = _IGNORED | _OF_EVERY_MODULE | {"_kernel"}
+# kbit's weights remember their last eager call and their files, which a graph does not depend on.
+_SKIPPED = _IGNORED | _OF_EVERY_MODULE | {"_kernel", "_origin"}
 _DEPTH = 8
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 # Those with which transformers collects hidden states stay installed, and idle in a decode step.
@@ -56,6 +56,8 @@ class Fingerprint:
     def _add_module(self, module: nn.Module) -> None:
         attributes = vars(module)
         self._refuse_hooks(attributes)
+        if attributes.get("waits_for_device"):
+            raise Uncapturable("its packed experts are decoded one by one")
         self.items += type(module), type(module).forward
         for name, value in attributes.items():
             if name not in _SKIPPED:

@@ -116,11 +116,12 @@ def wrap_save(original: Callable[..., None]) -> Callable[..., None]:
     signature = inspect.signature(original)
 
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> None:
-        if not quantized_experts(self) or self._hf_peft_config_loaded:
+        quantizer = getattr(self, "hf_quantizer", None)
+        is_served = self._hf_peft_config_loaded or hasattr(quantizer, "packed_layout")
+        if is_served or not quantized_experts(self):
             return original(self, *args, **kwargs)
         if any(hasattr(module, "base_layer") for module in self.modules()):
             raise kbit.ArgumentError("the model holds adapters; merge or unload them first")
-        quantizer = getattr(self, "hf_quantizer", None)
         if quantizer is None:
             config = _config_for_experts_alone(self)
         elif isinstance(quantizer, Bnb4BitHfQuantizer):

@@ -55,6 +55,12 @@ class Checkpoint:
         name = rename(key, self._renamings, [], self._prefix, self.expected)[0]
         return key if name not in self.expected and key in self.expected else name
 
+    def is_wanted(self, key: str) -> bool:
+        """Whether transformers would put it into the model, alone or with others."""
+        rules = self._renamings, self._converters, self._prefix, self.expected
+        name = core_model_loading.rename_source_key(key, *rules)[0]
+        return name in self.expected or key in self.expected
+
     def converter_of(self, key: str) -> Any:
         key = core_model_loading.rename_source_key(key, self._renamings, [])[0]
         return next((rule for rule in self._converters if rule.rename_source_key(key)[1]), None)

@@ -1,0 +1,1 @@
+"""Checkpoints in the low-bit formats of other libraries."""

@@ -1,0 +1,139 @@
+"""Which layout a quantization_config describes. A variant that none covers is named."""
+
+from collections.abc import Callable
+from typing import Any
+
+from kbit.transformers._packed import layouts
+
+Config = dict[str, Any]
+_MOST_GROUP = 1 << 24
+# Those of compressed-tensors, with the types of weights that each may hold.
+_FORMATS = {
+    "pack-quantized": ("int",),
+    "int-quantized": ("int",),
+    "float-quantized": ("float",),
+    "naive-quantized": ("int", "float"),
+    "mxfp4-pack-quantized": ("float",),
+    "nvfp4-pack-quantized": ("float",),
+}
+
+
+class NotCovered(Exception):
+    pass
+
+
+def _one_of(config: Config, key: str, *values: object, default: object = None) -> Any:
+    value = default if config.get(key) is None else config[key]
+    value = value.lower() if isinstance(value, str) else value
+    if value not in values:
+        raise NotCovered(f"its {key} is {value!r}")
+    return value
+
+
+def _without(config: Config, *keys: str) -> None:
+    for key in keys:
+        if config.get(key):
+            raise NotCovered(f"it has {key}")
+
+
+def _size(key: str, value: object, multiple: int = 1) -> int:
+    if type(value) is not int or not 0 < value <= _MOST_GROUP or value % multiple:
+        raise NotCovered(f"its {key} is {value!r}")
+    return value
+
+
+def _block(config: Config, key: str) -> tuple[int, int]:
+    block = config.get(key)
+    if not isinstance(block, list | tuple) or len(block) != 2:
+        raise NotCovered(f"its {key} is {block!r}")
+    return _size(key, block[0]), _size(key, block[1])
+
+
+def _groups(config: Config) -> list[Config]:
+    groups = config.get("config_groups")
+    found = list(groups.values()) if isinstance(groups, dict) else []
+    return [group for group in found if isinstance(group, dict)]
+
+
+def _compressed_tensors(config: Config) -> layouts.Layout:
+    _without(config, "transform_config", "kv_cache_scheme")
+    if isinstance(sparsity := config.get("sparsity_config"), dict):
+        _one_of(sparsity, "format", "dense", None)
+    _one_of(config, "quantization_status", "compressed", "frozen", None)
+    groups = _groups(config)
+    if len(groups) != 1 or not isinstance(weights := groups[0].get("weights"), dict):
+        raise NotCovered("it does not have one group of weights in config_groups")
+    _one_of(weights, "actorder", None, False, "weight", "static")
+    format = _one_of(groups[0], "format", *_FORMATS, default=config.get("format"))
+    is_integer = _one_of(weights, "type", *_FORMATS[format]) == "int"
+    if format == "pack-quantized":
+        bits = _one_of(weights, "num_bits", 4, 8)
+        is_symmetric = _one_of(weights, "symmetric", True, bits == 8, default=True)
+        by_group = _one_of(weights, "strategy", "group", "channel") == "group"
+        group = _size("group_size", weights.get("group_size")) if by_group else None
+        return layouts.PackedIntegers(int(bits), group, is_symmetric)
+    _one_of(weights, "symmetric", True, None)
+    _one_of(weights, "num_bits", 4 if "fp4" in format else 8)
+    if format == "mxfp4-pack-quantized":
+        _one_of(weights, "group_size", 32)
+        return layouts.Mxfp4()
+    if format == "nvfp4-pack-quantized":
+        _one_of(weights, "group_size", 16)
+        return layouts.Nvfp4(".weight_packed", ".weight_global_scale", divides=True)
+    by_block = _one_of(weights, "strategy", "tensor", "channel", "block") == "block"
+    block = _block(weights, "block_structure") if by_block else None
+    return layouts.Bytes("int8" if is_integer else "fp8", block)
+
+
+def _fp8(config: Config) -> layouts.Layout:
+    _without(config, "kv_cache_scheme")
+    _one_of(config, "fmt", "e4m3", None)
+    _one_of(config, "scale_fmt", "float", None)
+    _one_of(config, "expert_dtype", "fp8", None)
+    by_block = config.get("weight_block_size") is not None
+    return layouts.Bytes("fp8", _block(config, "weight_block_size") if by_block else None)
+
+
+def _modelopt(config: Config) -> layouts.Layout:
+    _without(config, "kv_cache_scheme", "kv_cache_quant_algo", "pre_quant_scale")
+    _one_of(config, "quant_algo", "nvfp4")
+    _one_of(config, "group_size", 16, None)
+    return layouts.Nvfp4(".weight", ".weight_scale_2", divides=False)
+
+
+def _gptq(config: Config) -> layouts.Layout:
+    _without(config, "dynamic", "is_marlin_format", "rotation", "adapter")
+    _one_of(config, "bits", 4)
+    for key in ("checkpoint_format", "format"):
+        _one_of(config, key, "gptq", None)
+    return layouts.Gptq(_size("group_size", config.get("group_size")))
+
+
+def _awq(config: Config) -> layouts.Layout:
+    _without(config, "dynamic")
+    _one_of(config, "bits", 4)
+    _one_of(config, "zero_point", True, None)
+    for key in ("version", "checkpoint_format", "format"):
+        _one_of(config, key, "gemm", None)
+    return layouts.Awq(_size("group_size", config.get("group_size"), multiple=2))
+
+
+METHODS: dict[str, Callable[[Config], layouts.Layout]] = {
+    "compressed-tensors": _compressed_tensors,
+    "fp8": _fp8,
+    "mxfp4": lambda _: layouts.Mxfp4Stack(),
+    "modelopt": _modelopt,
+    "gptq": _gptq,
+    "awq": _awq,
+}
+
+
+def layout_of(config: Config) -> layouts.Layout:
+    """Raises NotCovered."""
+    _without(config, "dequantize")
+    return METHODS[config["quant_method"]](config)
+
+
+def quantizes_activations(config: Config) -> bool:
+    in_groups = any(group.get("input_activations") for group in _groups(config))
+    return in_groups or bool(config.get("activation_scheme"))

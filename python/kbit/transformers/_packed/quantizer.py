@@ -1,0 +1,78 @@
+"""What transformers asks of a quantization method."""
+
+import contextlib
+import copy
+from typing import Any
+
+from safetensors import safe_open
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.quantizers import HfQuantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+import kbit
+from kbit.torch._experts import dequantize_experts, quantized_experts
+from kbit.torch._packed_layers import PackedLinear, unpack_linear
+from kbit.transformers._moe.sources import Checkpoint
+from kbit.transformers._packed import layouts, loading, saving
+
+
+class PackedConfig(QuantizationConfigMixin):
+    """The checkpoint's own settings, which are saved as they were read."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self.settings, self.quant_method = settings, settings["quant_method"]
+
+    def to_dict(self) -> dict[str, Any]:
+        return copy.deepcopy(self.settings)
+
+
+class PackedQuantizer(HfQuantizer):
+    is_trainable = True
+    is_compileable = False
+
+    def __init__(self, config: PackedConfig, layout: layouts.Layout) -> None:
+        super().__init__(config, pre_quantized=True)
+        self.packed_layout = layout
+        self.planned: set[str] = set()
+
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        """Finds the packed weights for a device map. Loading reports what is wrong with them."""
+        keys: set[str] = set()
+        for path in kwargs.get("checkpoint_files") or ():
+            if str(path).endswith(".safetensors"):
+                with safe_open(path, "pt") as file:
+                    keys.update(file.keys())
+        names = loading.packed_modules(self.packed_layout, keys)
+        checkpoint = Checkpoint(model, {}, get_model_conversion_mapping(model))
+        with contextlib.suppress(kbit.Error):
+            self.planned = set(loading.targets_of(model, checkpoint, names))
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        """With room for the scales of groups of 32."""
+        if param_name not in self.planned:
+            return param.element_size()
+        has_bytes = isinstance(self.packed_layout, layouts.Bytes)
+        return (8 if has_bytes else getattr(self.packed_layout, "bits", 4)) / 8 + 5 / 32
+
+    def is_serializable(self) -> bool:
+        return True
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
+        return None if model._hf_peft_config_loaded else saving.stored_state(model), {}
+
+    def dequantize(self, model: Any, dtype: Any = None) -> Any:
+        dtype = dtype or model.dtype
+        for path, weight in saving.packed_weights(model).items():
+            if weight.codes.is_meta:
+                raise kbit.ArgumentError(f"{path} is offloaded, so it cannot be made dense")
+        for experts in quantized_experts(model).values():
+            dequantize_experts(experts, dtype)
+        for module in list(model.modules()):
+            if isinstance(module, PackedLinear):
+                unpack_linear(module, dtype)
+        self.remove_quantization_config(model)
+        vars(model.config.get_text_config(decoder=True)).pop("quantization_config", None)
+        # The rules that would have joined dense experts were never used, and saving needs them.
+        model._weight_conversions = None
+        return model

@@ -1,0 +1,181 @@
+"""Packed checkpoints that are unusual, not covered, or damaged."""
+
+import random
+
+import kbit
+import pytest
+import torch
+from helpers import error
+
+DOWN = "model.layers.0.mlp.down_proj"
+EXPERT = "model.layers.0.mlp.experts.1"
+
+
+def changed(packed, tmp_path, name, settings=(), weights=(), tensors=()):
+    """A tensor that is None is left out, and a function is applied to the stored one."""
+    config, stored = packed.files(name)
+    config["quantization_config"].update(settings)
+    for group in config["quantization_config"].get("config_groups", {}).values():
+        group["weights"].update(weights)
+    for key, change in dict(tensors).items():
+        stored[key] = change(stored[key]) if callable(change) else change
+    return packed.write(tmp_path, config, {k: t for k, t in stored.items() if t is not None})
+
+
+@pytest.mark.parametrize(
+    "name, settings, weights, reason",
+    [
+        ("gptq", {"bits": 8}, {}, "bits is 8"),
+        ("gptq", {"checkpoint_format": "gptq_v2"}, {}, "gptq_v2"),
+        ("gptq", {"group_size": -1}, {}, "group_size is -1"),
+        ("awq", {"version": "GEMV"}, {}, "gemv"),
+        ("fp8-block", {"scale_fmt": "ue8m0"}, {}, "ue8m0"),
+        ("modelopt-nvfp4", {"quant_algo": "NVFP4_AWQ"}, {}, "nvfp4_awq"),
+        ("ct-int4", {"kv_cache_scheme": {"num_bits": 8}}, {}, "kv_cache_scheme"),
+        ("ct-int4", {"sparsity_config": {"format": "sparse-24-bitmask"}}, {}, "sparse-24"),
+        ("ct-int4", {}, {"actorder": "group"}, "actorder"),
+        ("ct-int8", {}, {"symmetric": False}, "symmetric"),
+    ],
+)
+def test_transformers_keeps_other_variants(
+    packed, monkeypatch, caplog, tmp_path, name, settings, weights, reason
+):
+    from transformers.quantizers import AutoHfQuantizer
+
+    def reached(_):
+        raise LookupError("transformers")
+
+    monkeypatch.setattr(AutoHfQuantizer, "supports_quant_method", reached)
+    with pytest.raises(LookupError, match="transformers"):
+        packed.load(changed(packed, tmp_path, name, settings, weights))
+    assert reason in caplog.text
+
+
+def test_a_quantization_config_gets_transformers_own_loader(packed):
+    own = packed.transformers.Mxfp4Config(dequantize=True)
+    model = packed.load("gpt-oss-mxfp4", quantization_config=own)
+    assert type(model.model.layers[0].mlp.experts.down_proj) is torch.nn.Parameter
+
+
+def with_first(value):
+    def change(tensor):
+        (tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor).view(-1)[0] = value
+        return tensor
+
+    return change
+
+
+@pytest.mark.parametrize(
+    "name, tensors, message",
+    [
+        ("ct-int4", {DOWN + ".weight_scale": None}, "no .*down_proj.weight_scale"),
+        ("ct-int4", {DOWN + ".weight_scale": lambda t: t[:, :2]}, r"shape \[128, 2\]"),
+        ("ct-int4", {DOWN + ".weight_scale": with_first(torch.inf)}, "weight_scale holds"),
+        ("ct-int4", {DOWN + ".weight_g_idx": torch.zeros(384)}, "weight_g_idx"),
+        ("ct-int4", {DOWN + ".weight_zero_point": torch.ones(16, 3).int()}, "weight_zero_point"),
+        ("ct-int4", {DOWN + ".bias": torch.ones(128)}, "down_proj.bias"),
+        ("ct-int4", {"model.embed_tokens.weight_packed": torch.ones(1)}, "embed_tokens is packed"),
+        ("ct-fp8", {DOWN + ".weight_scale": None}, "down_proj.weight"),
+        ("ct-fp8", {DOWN + ".weight": with_first(255)}, "weight holds a NaN"),
+        ("ct-mxfp4", {DOWN + ".weight_scale": with_first(255)}, "weight_scale holds a NaN"),
+        ("ct-nvfp4", {DOWN + ".weight_global_scale": torch.zeros(1)}, "global_scale is zero"),
+        ("modelopt-nvfp4", {DOWN + ".pre_quant_scale": torch.ones(384)}, "pre_quant_scale"),
+        ("gptq", {DOWN + ".g_idx": with_first(1)}, "g_idx does not give each group 128"),
+        ("awq", {DOWN + ".qweight": lambda t: t.float()}, "qweight is torch.float32"),
+        ("gpt-oss-mxfp4", {"model.layers.0.mlp.experts.down_proj_bias": None}, "down_proj_bias"),
+        ("ct-int4-moe", {EXPERT + ".up_proj.weight_packed": None}, "experts.1.up_proj"),
+        (
+            "ct-int4-moe",
+            {f"{EXPERT}.up_proj.weight_{end}": None for end in ("packed", "scale", "shape")},
+            "up_proj for expert 1",
+        ),
+    ],
+)
+def test_what_is_wrong_is_named(packed, tmp_path, name, tensors, message):
+    with pytest.raises(kbit.Error, match=message):
+        packed.load(changed(packed, tmp_path, name, tensors=tensors))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_damaged_tensor_is_refused(packed, tmp_path, seed):
+    generator = random.Random(seed)
+    name = generator.choice(sorted(path.name for path in packed.DATA.iterdir() if path.is_dir()))
+    telling = [key for key in packed.files(name)[1] if "down_proj" in key]
+    key = generator.choice([key for key in telling if not key.endswith(("input_scale", "bias"))])
+    damages = [lambda t: t.flatten()[1:], lambda t: torch.stack([t, t]), lambda t: t.float().bool()]
+    with pytest.raises(kbit.Error, match="down_proj"):
+        packed.load(changed(packed, tmp_path, name, tensors={key: generator.choice(damages)}))
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_groups_and_blocks_of_any_size(packed, monkeypatch, device, seed):
+    from kbit.torch._packed_layers import PackedWeight
+    from kbit.transformers._packed import layouts
+
+    monkeypatch.setattr("kbit.torch._packed_ops._CPU_PANEL_BYTES", 200)
+    generator = random.Random(seed)
+    torch.manual_seed(seed)
+    n, k = generator.randint(1, 40), 8 * generator.choice([1, 3, 12, 20, 72])
+    rows, columns = generator.randint(1, 9), generator.choice([8, 16, 24, 32, 96, 128])
+    if seed % 3:
+        type, dtype = [("fp8", torch.float8_e4m3fn), ("int8", torch.int8)][seed % 3 - 1]
+        values = torch.randint(-128, 128, (n, k)).float().to(dtype)
+        layout, tensors = layouts.Bytes(type, (rows, columns)), {".weight": values}
+    else:
+        rows, values = 1, torch.randint(-8, 8, (n, k))
+        words = ((values + 8).view(n, -1, 8) << torch.arange(0, 32, 4)).sum(-1).int()
+        tensors = {".weight_packed": words, ".weight_shape": torch.tensor([n, k])}
+        layout = layouts.PackedIntegers(4, columns, True)
+    scales = tensors[".weight_scale"] = torch.rand(-(-n // rows), -(-k // columns))
+    dense = values.float() * torch.kron(scales, torch.ones(rows, columns))[:n, :k]
+    weight = PackedWeight(layout.read(layouts.Stored("m", tensors))).to(device)
+    assert torch.equal(weight.dequantize().cpu(), dense)
+    codes = layout.stored_codes(weight.codes.cpu(), None)
+    assert packed.same_bytes({"": codes}, {"": tensors[layout.codes]})
+    x, dy = torch.randn(3, k, requires_grad=True), torch.randn(3, n)
+    y = weight(x.to(device)).cpu()
+    assert error(y, x @ dense.T) < 1e-5
+    assert error(torch.autograd.grad(y, x, dy)[0], dy @ dense) < 1e-5
+
+
+def test_stored_names_that_are_not_the_models(packed, tmp_path):
+    """As a Llava checkpoint has them, and with the biases of zeros that AutoGPTQ wrote."""
+    (config, stored), transformers = packed.files("gptq"), packed.transformers
+    settings = config.pop("quantization_config")
+    vision = {"model_type": "clip_vision_model", "hidden_size": 8, "intermediate_size": 8}
+    vision.update(num_hidden_layers=1, num_attention_heads=1, image_size=8, patch_size=4)
+    whole = transformers.LlavaConfig(text_config=config, vision_config=vision, image_token_id=10**6)
+    transformers.LlavaForConditionalGeneration(whole).save_pretrained(tmp_path / "dense")
+    config, tensors = packed.files(tmp_path / "dense")
+    tensors = {key: t for key, t in tensors.items() if not key.startswith("language_model.")}
+    tensors.update({"language_model." + key: tensor.clone() for key, tensor in stored.items()})
+    biased = {**tensors, f"language_model.{DOWN}.bias": torch.zeros(128)}
+    folder = packed.write(tmp_path / "packed", {**config, "quantization_config": settings}, biased)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    batch, logits = packed.expected("gptq")
+    assert error(model(batch).logits, logits) < 1e-4
+    model.save_pretrained(tmp_path / "saved")
+    assert packed.files(tmp_path / "saved")[1].keys() == tensors.keys()
+
+
+@pytest.mark.parametrize("name", ["ct-fp8", "ct-int4-moe"])
+def test_a_layer_that_the_model_lacks_is_passed_over(packed, tmp_path, name):
+    """DeepSeek's and GLM's checkpoints end with one that predicts further tokens."""
+    further = {k.replace("layers.0", "layers.1"): t for k, t in packed.files(name)[1].items()}
+    model = packed.load(changed(packed, tmp_path, name, tensors=further))
+    batch, logits = packed.expected(name)
+    assert error(model(batch).logits, logits) < 1e-4
+
+
+def test_experts_never_come_up_random(packed, tmp_path):
+    absent = dict.fromkeys(key for key in packed.files("ct-int4-moe")[1] if ".experts." in key)
+    with pytest.raises(kbit.ArgumentError, match=r"no model\.layers\.0\.mlp\.experts"):
+        packed.load(changed(packed, tmp_path, "ct-int4-moe", tensors=absent))
+
+
+def test_scales_that_have_changed_are_not_saved_as_they_were(packed, tmp_path):
+    model = packed.load("ct-int4")
+    model.model.layers[0].mlp.up_proj.packed.absmax_bits += 1
+    with pytest.raises(kbit.UnsupportedError, match=r"up_proj\.packed have changed"):
+        model.save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())
