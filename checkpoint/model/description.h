@@ -20,8 +20,8 @@ typedef struct architecture {
     const char *last;    /* the layer that owns the last parameter, which transformers spares */
     const char *dense;   /* tied layers, and those that are cut or joined as they load */
     const char *dense_in_int8; /* layers whose int8 scales would not be renamed with them */
-    const char *experts; /* "separate", "stacked", "transposed", "linear" or "dense" */
-    bool is_explicit;    /* "explicit": the loader's own choice depends on the config */
+    const char *experts;       /* "separate", "stacked", "transposed", "linear" or "dense" */
+    bool is_explicit;          /* "explicit": the loader's own choice depends on the config */
 
     const char *usual_heads;
     bool is_for_class; /* config.json names a class, and it is described */

@@ -5,11 +5,14 @@
 #include "backends/cpu/threads/run.h"
 
 /* The ops that have a kernel. */
-#define CPU_OPS(X)                                                                                 \
-    X(quantize4)                                                                                   \
-    X(dequantize4) X(quantize8) X(dequantize8) X(matmul) X(matmul4) X(matmul4_backward)            \
-        X(matmul4_grouped) X(matmul4_grouped_backward) X(int8_quantize) X(int8_outliers)           \
-            X(int8_dequantize) X(int8_matmul) X(int8_rescale) X(int8_linear) X(optimizer_step)
+/* clang-format off */
+#define CPU_OPS(X) \
+    X(quantize4) X(dequantize4) X(quantize8) X(dequantize8) \
+    X(matmul) X(matmul4) X(matmul4_backward) X(matmul4_grouped) X(matmul4_grouped_backward) \
+    X(int8_quantize) X(int8_outliers) X(int8_dequantize) \
+    X(int8_matmul) X(int8_rescale) X(int8_linear) \
+    X(optimizer_step)
+/* clang-format on */
 
 #define CPU_DECLARE_OP(name)                                                                       \
     kbit_status cpu_##name(void *device, const kbit_##name##_args *args, kbit_call *call);
