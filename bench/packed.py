@@ -40,7 +40,7 @@ def main() -> None:
                 "ms": functools.partial(layer, x),
                 "nf4_ms": functools.partial(nf4, x),
             }
-            report(f"{name}, M = {m}", race(works, 1, 5, 1e-3))
+            report(f"{name}, M = {m}", race(works, 1, 25, 1e-3))
 
 
 if __name__ == "__main__":
