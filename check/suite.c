@@ -32,6 +32,8 @@ static builder builder_of(kbit_op op, bool large) {
         return large ? large_int8_elementwise : cases_int8_elementwise;
     case KBIT_OP_OPTIMIZER_STEP:
         return large ? large_optimizer : cases_optimizer;
+    case KBIT_OP_MATMUL4_MULTI:
+    case KBIT_OP_GATHER_COLUMNS:
     case KBIT_OP_COUNT: /* no default, so that an op without cases is a compiler warning */
         break;
     }
@@ -128,7 +130,7 @@ static void run_ops(check_suite *suite, const bool *chosen) {
     if (!large && chosen[KBIT_OP_OPTIMIZER_STEP])
         open_cpu(suite);
     for (kbit_op op = 0; op < KBIT_OP_COUNT; op++) {
-        if (!chosen[op])
+        if (!chosen[op] || !builder_of(op, large))
             continue;
         suite->case_number = 0;
         suite->seen_count = 0;

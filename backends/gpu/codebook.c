@@ -86,13 +86,33 @@ codebook_params gpu_codebook_params(const void *codebook_state) {
     return *(const codebook_params *)codebook_state;
 }
 
-weight_params gpu_weight_params(const kbit_weight4 *weight) {
+static void describe_rows(weight_params *params, int64_t row_length, int64_t block_size) {
+    if (row_length < 1 || row_length > INT32_MAX)
+        return;
+    params->row_length = (uint32_t)row_length;
+    params->block_size = (uint32_t)block_size;
+    params->row_blocks = (uint32_t)gpu_divide_up(row_length, block_size);
+    const bool divides_rows = params->traits & TRAIT_ROW_BLOCKS || row_length % block_size == 0;
+    const bool is_exact = block_size % 16 == 0 && row_length / 8 * (block_size / 8) <= UINT32_MAX;
+    params->exact_reciprocal = divides_rows && (params->row_blocks == 1 || is_exact);
+    if (params->exact_reciprocal && params->row_blocks > 1)
+        params->block_reciprocal = (uint32_t)gpu_divide_up((int64_t)1 << 32, block_size / 8);
+}
+
+weight_params gpu_weight_params(const kbit_weight4 *weight, int64_t row_length) {
+    const bool has_f32_scales = weight->scale_dtype == KBIT_F32;
     weight_params params = {
         .codes = weight->codes,
-        .absmax = weight->absmax,
+        .absmax = has_f32_scales ? weight->scales : weight->absmax,
+        .half_scales = has_f32_scales ? NULL : weight->scales,
+        .zero_points = weight->zero_points,
+        .factors = weight->factors,
         .block_shift = gpu_log2(weight->block_size),
         .traits = weight_traits(weight),
+        .scale_dtype = weight->scale_dtype,
+        .factor_per_row = weight->factor_per_row,
     };
+    describe_rows(&params, row_length, weight->block_size);
     if (!weight->absmax && weight->scale_codes) {
         params.scale_codes = weight->scale_codes;
         params.nested_absmax = weight->nested_absmax;

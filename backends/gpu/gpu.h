@@ -26,6 +26,11 @@ typedef struct {
     kbit_status (*matmul4)(gpu_device *device, const matmul_params *params, kbit_call *call);
     kbit_status (*int8_product)(gpu_device *device, const int8_product_params *params,
                                 kbit_call *call);
+    /* These two have no portable kernel: if they decline, the core runs the parts one by one. */
+    kbit_status (*matmul4_low_rank)(gpu_device *device, const matmul_params *params,
+                                    kbit_call *call);
+    kbit_status (*matmul4_multi)(gpu_device *device, const matmul_params *products, int count,
+                                 kbit_call *call);
     uint32_t matmul4_traits; /* matmul4 is asked only about weights within these */
     /* For the codebooks' tables. */
     const kbit_runtime_table *runtime;

@@ -27,16 +27,27 @@
 /* A kbit_weight4. kernels/weight4.h decodes it. */
 typedef struct {
     KB_GLOBAL const uint8_t *codes;
-    KB_GLOBAL const float *absmax; /* NULL if the scales are bytes */
+    KB_GLOBAL const float *absmax; /* NULL unless the scales are f32 */
     KB_GLOBAL const uint8_t *scale_codes;
     KB_GLOBAL const float *nested_absmax; /* NULL with TRAIT_BYTE_SCALES */
     KB_GLOBAL const float *nested_values; /* what each byte of scale_codes stands for */
     KB_GLOBAL const float *device_offset;
-    KB_GLOBAL const float *nested_offsets; /* only with TRAIT_NESTED_OFFSETS */
+    /* Each of these four is NULL without its trait. */
+    KB_GLOBAL const float *nested_offsets;
+    KB_GLOBAL const uint16_t *half_scales;
+    KB_GLOBAL const uint8_t *zero_points;
+    KB_GLOBAL const float *factors;
     float offset;
-    uint32_t block_shift;
+    uint32_t block_shift; /* not with TRAIT_ROW_BLOCKS */
     uint32_t traits;
-    uint32_t reserved;
+    int32_t scale_dtype;     /* of half_scales */
+    uint32_t factor_per_row; /* 0 or 1 */
+    /* In a product or with TRAIT_ROW_BLOCKS, the values of a row. With that trait, or wherever
+     * blocks divide the rows, column c of row r is in block r * row_blocks + c / block_size. */
+    uint32_t row_length, block_size, row_blocks;
+    /* c / block_size is the high word of c / 8 times this, if exact_reciprocal is set. That needs a
+     * row of one block, or blocks of a multiple of 16 in a row that is not very long. */
+    uint32_t block_reciprocal, exact_reciprocal;
     float values[CODES4];
 } weight_params;
 
@@ -119,7 +130,13 @@ typedef struct {
     int32_t dtype;
     uint32_t transposed; /* the weights are [k, width] rather than [width, k] */
     uint32_t is_dense;
-    uint32_t span_shift; /* for kernels/gemv4.h */
+    uint32_t span_shift;  /* for kernels/gemv4.h */
+    uint32_t accumulates; /* a dense product adds to y */
+    /* The low-rank term: low[m, rank] times `adapter`, which is laid out as the weights are. */
+    uint32_t rank;
+    KB_GLOBAL const void *low;
+    KB_GLOBAL const void *adapter;
+    int64_t ld_low, ld_adapter;
 } matmul_params;
 
 /* How many tiles of that height the rows can need; see kernels/groups.h. */

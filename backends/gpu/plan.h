@@ -11,7 +11,7 @@
     X(matmul) X(matmul4) X(matmul4_backward) X(matmul4_grouped) X(matmul4_grouped_backward) \
     X(int8_quantize) X(int8_outliers) X(int8_dequantize) \
     X(int8_matmul) X(int8_rescale) X(int8_linear) \
-    X(optimizer_step)
+    X(optimizer_step) X(matmul4_multi)
 /* clang-format on */
 
 #define GPU_DECLARE_OP(name)                                                                       \
@@ -55,6 +55,6 @@ kbit_status gpu_multiply_int8(gpu_device *device, const int8_product_params *par
                               kbit_call *call);
 
 codebook_params gpu_codebook_params(const void *codebook_state);
-weight_params gpu_weight_params(const kbit_weight4 *weight);
+weight_params gpu_weight_params(const kbit_weight4 *weight, int64_t row_length);
 
 #endif

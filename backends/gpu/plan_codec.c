@@ -111,7 +111,7 @@ kbit_status gpu_quantize4(void *device, const kbit_quantize4_args *args, kbit_ca
 
 kbit_status gpu_dequantize4(void *device, const kbit_dequantize4_args *args, kbit_call *call) {
     const dequantize4_params params = {
-        .weight = gpu_weight_params(args->weight),
+        .weight = gpu_weight_params(args->weight, args->weight->row_length),
         .output = args->output,
         .first = args->first,
         .count = args->count,

@@ -92,7 +92,26 @@ kbit_status gpu_multiply(gpu_device *device, const matmul_params *params, kbit_c
 #define BACKWARD_FIELDS(args)                                                                      \
     .x = (args)->dy, .ld_x = (args)->ld_dy, .y = (args)->dx, .ld_y = (args)->ld_dx,                \
     .m = (args)->m, .width = (args)->k, .k = (args)->n, .dtype = (args)->dtype, .transposed = 1
-#define WEIGHT_FIELDS(args) .weight = gpu_weight_params((args)->weight), .ld_w = (args)->k
+#define WEIGHT_FIELDS(args)                                                                        \
+    .weight = gpu_weight_params((args)->weight, (args)->k), .ld_w = (args)->k
+
+#define LOW_RANK_FIELDS(args, name)                                                                \
+    .rank = (uint32_t)gpu_min((args)->rank, INT32_MAX), .low = (args)->low,                        \
+    .ld_low = (args)->ld_low, .adapter = (args)->name, .ld_adapter = (args)->ld_##name
+
+static kbit_status leave_to_core(const gpu_device *device, const char *what) {
+    return device->host->fail(KBIT_ERROR_UNSUPPORTED, "no kernel fuses %s in this call", what);
+}
+
+static kbit_status multiply_with_term(gpu_device *device, const matmul_params *params,
+                                      kbit_call *call) {
+    if (!params->rank)
+        return gpu_multiply(device, params, call);
+    const kbit_status status = call->tier > 0 && device->backend->matmul4_low_rank
+                                   ? device->backend->matmul4_low_rank(device, params, call)
+                                   : KBIT_ERROR_UNSUPPORTED;
+    return status == KBIT_ERROR_UNSUPPORTED ? leave_to_core(device, "the low-rank term") : status;
+}
 
 kbit_status gpu_matmul(void *device, const kbit_matmul_args *args, kbit_call *call) {
     const matmul_params params = {FORWARD_FIELDS(args),
@@ -105,15 +124,33 @@ kbit_status gpu_matmul(void *device, const kbit_matmul_args *args, kbit_call *ca
     return gpu_multiply(device, &params, call);
 }
 
+static matmul_params forward_params(const kbit_matmul4_args *args) {
+    return (matmul_params){FORWARD_FIELDS(args), WEIGHT_FIELDS(args), LOW_RANK_FIELDS(args, up),
+                           .groups = 1};
+}
+
 kbit_status gpu_matmul4(void *device, const kbit_matmul4_args *args, kbit_call *call) {
-    const matmul_params params = {FORWARD_FIELDS(args), WEIGHT_FIELDS(args), .groups = 1};
-    return gpu_multiply(device, &params, call);
+    const matmul_params params = forward_params(args);
+    return multiply_with_term(device, &params, call);
+}
+
+kbit_status gpu_matmul4_multi(void *device, const kbit_matmul4_multi_args *args, kbit_call *call) {
+    gpu_device *gpu = device;
+    matmul_params products[KBIT_MOST_PRODUCTS];
+    for (int i = 0; i < args->count; i++)
+        products[i] = forward_params(args->products[i]);
+    const kbit_status status =
+        call->tier > 0 && gpu->backend->matmul4_multi
+            ? gpu->backend->matmul4_multi(gpu, products, (int)args->count, call)
+            : KBIT_ERROR_UNSUPPORTED;
+    return status == KBIT_ERROR_UNSUPPORTED ? leave_to_core(gpu, "the products") : status;
 }
 
 kbit_status gpu_matmul4_backward(void *device, const kbit_matmul4_backward_args *args,
                                  kbit_call *call) {
-    const matmul_params params = {BACKWARD_FIELDS(args), WEIGHT_FIELDS(args), .groups = 1};
-    return gpu_multiply(device, &params, call);
+    const matmul_params params = {BACKWARD_FIELDS(args), WEIGHT_FIELDS(args),
+                                  LOW_RANK_FIELDS(args, down), .groups = 1};
+    return multiply_with_term(device, &params, call);
 }
 
 kbit_status gpu_matmul4_grouped(void *device, const kbit_matmul4_grouped_args *args,

@@ -150,6 +150,25 @@ static const float e8m0_values[256] = {
     NAN,
 };
 
+/* That many values, rising from x in equal steps. */
+#define STEPS_4(x, step) (x), (x) + (step), (x) + 2 * (step), (x) + 3 * (step)
+#define STEPS_8(x, step) STEPS_4(x, step), STEPS_4((x) + 4 * (step), step)
+#define INTEGERS_16(x) STEPS_8(x, 1), STEPS_8((x) + 8, 1)
+#define INTEGERS_64(x)                                                                             \
+    INTEGERS_16(x), INTEGERS_16((x) + 16), INTEGERS_16((x) + 32), INTEGERS_16((x) + 48)
+#define BINADE(x) STEPS_8(x, (x) / 8)
+#define BINADES_7(x)                                                                               \
+    BINADE(x), BINADE((x)*2), BINADE((x)*4), BINADE((x)*8), BINADE((x)*16), BINADE((x)*32),        \
+        BINADE((x)*64)
+#define E4M3_HALF(one)                                                                             \
+    STEPS_8((one)*0.0F, (one)*0x1p-9F), BINADES_7((one)*0x1p-6F), BINADES_7((one)*2),              \
+        STEPS_4((one)*256, (one)*32), (one)*384, (one)*416, (one)*448, NAN
+
+static const float e4m3_values[256] = {E4M3_HALF(1.0F), E4M3_HALF(-1.0F)};
+static const float int4_values[16] = {INTEGERS_16(-8.0F)};
+static const float int8_values[256] = {INTEGERS_64(-128.0F), INTEGERS_64(-64.0F), INTEGERS_64(0.0F),
+                                       INTEGERS_64(64.0F)};
+
 const standard_codebook standard_codebooks[STANDARD_CODEBOOKS + 1] = {
     [KBIT_CODEBOOK_NF4] = {nf4_values, CODEBOOK4_SIZE, 0},
     [KBIT_CODEBOOK_FP4] = {fp4_values, CODEBOOK4_SIZE, 0},
@@ -157,4 +176,7 @@ const standard_codebook standard_codebooks[STANDARD_CODEBOOKS + 1] = {
     [KBIT_CODEBOOK_DYNAMIC_UNSIGNED] = {dynamic_unsigned_values, CODEBOOK8_SIZE, 0},
     [KBIT_CODEBOOK_E2M1] = {e2m1_values, CODEBOOK4_SIZE, 1},
     [KBIT_CODEBOOK_E8M0] = {e8m0_values, CODEBOOK8_SIZE, 1},
+    [KBIT_CODEBOOK_E4M3] = {e4m3_values, CODEBOOK8_SIZE, 2},
+    [KBIT_CODEBOOK_INT4] = {int4_values, CODEBOOK4_SIZE, 2},
+    [KBIT_CODEBOOK_INT8] = {int8_values, CODEBOOK8_SIZE, 2},
 };

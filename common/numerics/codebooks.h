@@ -5,7 +5,7 @@
 #include "kbit/blockwise.h"
 
 enum {
-    STANDARD_CODEBOOKS = KBIT_CODEBOOK_E8M0, /* the last id */
+    STANDARD_CODEBOOKS = KBIT_CODEBOOK_INT8, /* the last id */
     CODEBOOK4_SIZE = 16,
     CODEBOOK8_SIZE = 256,
 };

@@ -40,6 +40,29 @@ const weight_format weight_formats[] = {
      .scale_codebook = KBIT_CODEBOOK_E8M0,
      .smallest_block = 32,
      .largest_block = 32},
+    {.type = KBIT_INT4,
+     .name = "INT4",
+     .abi_minor = 2,
+     .traits = TRAIT_LOW_NIBBLE_FIRST | TRAIT_ROW_BLOCKS | TRAIT_HALF_SCALES | TRAIT_ZERO_POINTS,
+     .codebook = KBIT_CODEBOOK_INT4},
+    {.type = KBIT_NVFP4,
+     .name = "NVFP4",
+     .abi_minor = 2,
+     .traits = TRAIT_LOW_NIBBLE_FIRST | TRAIT_ROW_BLOCKS | TRAIT_BYTE_SCALES | TRAIT_FACTORS,
+     .codebook = KBIT_CODEBOOK_E2M1,
+     .scale_codebook = KBIT_CODEBOOK_E4M3,
+     .smallest_block = 16,
+     .largest_block = 16},
+    {.type = KBIT_FP8,
+     .name = "FP8",
+     .abi_minor = 2,
+     .traits = TRAIT_FP8_CODES | TRAIT_ROW_BLOCKS | TRAIT_HALF_SCALES,
+     .codebook = KBIT_CODEBOOK_E4M3},
+    {.type = KBIT_INT8,
+     .name = "INT8",
+     .abi_minor = 2,
+     .traits = TRAIT_INT8_CODES | TRAIT_ROW_BLOCKS | TRAIT_HALF_SCALES,
+     .codebook = KBIT_CODEBOOK_INT8},
     {0},
 };
 
@@ -50,6 +73,17 @@ const weight_format *format_of(kbit_type4 type) {
     return NULL;
 }
 
+static bool has_flat_blocks(const kbit_weight4 *weight) {
+    const int64_t size = weight->block_size;
+    return size >= KBIT_BLOCK4_MIN && size <= KBIT_BLOCK4_MAX && !(size & (size - 1)) &&
+           !(weight->row_length & (size - 1));
+}
+
 uint32_t weight_traits(const kbit_weight4 *weight) {
-    return format_of(weight->type)->traits | (weight->nested_offsets ? TRAIT_NESTED_OFFSETS : 0);
+    const uint32_t absent = (has_flat_blocks(weight) ? TRAIT_ROW_BLOCKS : 0) |
+                            (weight->scale_dtype == KBIT_F32 ? TRAIT_HALF_SCALES : 0) |
+                            (weight->zero_points ? 0 : TRAIT_ZERO_POINTS) |
+                            (weight->factors ? 0 : TRAIT_FACTORS);
+    return (format_of(weight->type)->traits & ~absent) |
+           (weight->nested_offsets ? TRAIT_NESTED_OFFSETS : 0);
 }

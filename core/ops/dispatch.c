@@ -52,7 +52,8 @@ __attribute__((noinline)) static kbit_status fall_back(request *call, kbit_plan 
     kbit_device *device = call->device;
     char reason[MESSAGE_CAPACITY / 4];
     snprintf(reason, sizeof reason, "%s", kbit_last_error());
-    const kbit_status status = serve_composed(call, plan);
+    const kbit_status status =
+        has_low_rank(call) ? serve_low_rank(call, plan) : serve_composed(call, plan);
     if (status == KBIT_OK && !call->query &&
         !atomic_exchange(&device->told_of_composition[call->op], true))
         context_log(device->context, KBIT_LOG_INFO, "%s on %s is composed as %s: %s",
@@ -65,6 +66,26 @@ __attribute__((noinline)) static kbit_status fall_back(request *call, kbit_plan 
     return serve_staged(call, reason, plan);
 }
 
+kbit_status serve_request(request *call, kbit_plan *plan) {
+    const kbit_status status = serve_natively(call, plan);
+    return status == KBIT_ERROR_UNSUPPORTED ? fall_back(call, plan) : status;
+}
+
+kbit_status serve_step(const request *whole, kbit_op op, const void *args, bool query,
+                       kbit_plan *plan) {
+    request part;
+    request_start(&part, whole->device, op, query, &whole->exec);
+    part.exec.flags |= KBIT_EXEC_TRUST_POINTERS;
+    TRY(request_read(&part, args));
+    kbit_plan own = {0};
+    const kbit_status status = serve_request(&part, &own);
+    if (own.workspace_bytes > plan->workspace_bytes)
+        plan->workspace_bytes = own.workspace_bytes;
+    if (own.route > plan->route)
+        plan->route = own.route;
+    return status;
+}
+
 static kbit_status serve(request *call, const void *args, const kbit_exec *exec, kbit_plan *plan) {
     TRY(read_exec(&call->exec, exec));
     TRY(device_prepare_for(call->device, call->exec.stream));
@@ -74,8 +95,7 @@ static kbit_status serve(request *call, const void *args, const kbit_exec *exec,
     if (call->device->context->options.activations == KBIT_ACTIVATIONS_INT8)
         call->exec.flags |= KBIT_EXEC_INT8_ACTIVATIONS;
     TRY(request_read(call, args));
-    const kbit_status status = serve_natively(call, plan);
-    return status == KBIT_ERROR_UNSUPPORTED ? fall_back(call, plan) : status;
+    return call->op == KBIT_OP_MATMUL4_MULTI ? serve_multi(call, plan) : serve_request(call, plan);
 }
 
 static kbit_status dispatch(kbit_device *device, kbit_op op, const void *args,

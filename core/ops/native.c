@@ -17,6 +17,7 @@ kbit_status request_read(request *call, const void *args) {
     call->status = KBIT_OK;
     call->writes = false;
     call->needed_minor = 0;
+    call->needed_for = NULL;
     call->operand_count = call->codebook_count = 0;
     call->checks_reach =
         call->device->runtime.can_reach && !(call->exec.flags & KBIT_EXEC_TRUST_POINTERS);

@@ -92,6 +92,20 @@ static bool overlap(const operand *first, const operand *second) {
     return distance < first->row_bytes || -distance < second->row_bytes;
 }
 
+static void check_overlap(request *call, const operand *added, const request *owner) {
+    for (const operand *other = owner->operands; other < owner->operands + owner->operand_count;
+         other++)
+        if (overlap(added, other) && (added->access | other->access) & OPERAND_OUT)
+            request_refuse(call, "%s is %p, which overlaps %s%s; give each output its own memory",
+                           added->name, (void *)added->data, other->name,
+                           owner == call ? "" : " of another product");
+}
+
+void check_apart(request *call, const request *other) {
+    for (int i = 0; i < call->operand_count; i++)
+        check_overlap(call, &call->operands[i], other);
+}
+
 static void add_operand(request *call, operand added, size_t value_size) {
     memcpy(&added.data, added.field, sizeof added.data);
     if (!added.data) {
@@ -102,11 +116,7 @@ static void add_operand(request *call, operand added, size_t value_size) {
     if ((uintptr_t)added.data & (value_size - 1))
         request_refuse(call, "%s is %p, which is misaligned; align it to its %zu-byte values",
                        added.name, (void *)added.data, value_size);
-    for (const operand *other = call->operands; other < call->operands + call->operand_count;
-         other++)
-        if (overlap(&added, other) && (added.access | other->access) & OPERAND_OUT)
-            request_refuse(call, "%s is %p, which overlaps %s; give each output its own memory",
-                           added.name, (void *)added.data, other->name);
+    check_overlap(call, &added, call);
     if (call->checks_reach && call->status == KBIT_OK)
         call->status = device_check_reach(call->device, added.name, added.data);
     call->writes = call->writes || added.access & OPERAND_OUT;

@@ -8,12 +8,13 @@
 
 #include <inttypes.h>
 
+#include "common/numerics/formats.h"
 #include "core/runtime/device.h"
 
 /* No size, and no operand's span in bytes, is larger, so that index arithmetic has room. */
 #define LARGEST_EXTENT ((int64_t)1 << (sizeof(size_t) == 8 ? 56 : 31))
 
-enum { MOST_OPERANDS = 10, MOST_CODEBOOKS = 2 };
+enum { MOST_OPERANDS = 12, MOST_CODEBOOKS = 2 };
 
 enum {
     OPERAND_IN = 1 << 0,
@@ -66,6 +67,17 @@ void describe_optimizer_tensor(request *call, kbit_optimizer_tensor *tensor);
 
 /* A tensor of `count` values, copied into the request. */
 void describe_weight(request *call, const kbit_weight4 **field, int64_t count);
+
+/* The same for the weights of a product, whose rows have k values. */
+void describe_matrices(request *call, const kbit_weight4 **field, int64_t count, int64_t k);
+
+/* NULL if the type is refused. `owner` goes before the names of the fields. */
+const weight_format *check_format(request *call, const char *owner, kbit_type4 type,
+                                  int64_t block_size);
+void check_some_scales(request *call, const char *owner, int64_t count, const uint8_t *scale_codes);
+
+/* Refuses if an output of either request overlaps an operand of the other. */
+void check_apart(request *call, const request *other);
 
 void request_refuse(request *call, const char *format, ...) KBIT_PRINTF(2) __attribute__((cold));
 

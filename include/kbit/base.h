@@ -12,7 +12,7 @@
 
 /* A new minor version only appends. A program or plugin needs the same major version. */
 #define KBIT_ABI_MAJOR 1
-#define KBIT_ABI_MINOR 1
+#define KBIT_ABI_MINOR 2
 
 #if defined(_WIN32)
 #define KBIT_EXPORT __declspec(dllexport)

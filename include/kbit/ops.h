@@ -34,7 +34,9 @@ KBIT_BEGIN_DECLS
     X(INT8_MATMUL, int8_matmul)                                                                    \
     X(INT8_RESCALE, int8_rescale)                                                                  \
     X(INT8_LINEAR, int8_linear)                                                                    \
-    X(OPTIMIZER_STEP, optimizer_step)
+    X(OPTIMIZER_STEP, optimizer_step)                                                              \
+    X(MATMUL4_MULTI, matmul4_multi)                                                                \
+    X(GATHER_COLUMNS, gather_columns)
 
 #define KBIT_OP_CONSTANT_(constant, name) KBIT_OP_##constant,
 typedef enum kbit_op { KBIT_OPS(KBIT_OP_CONSTANT_) KBIT_OP_COUNT } kbit_op;

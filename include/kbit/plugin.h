@@ -58,8 +58,9 @@ enum {
 };
 
 /* The core has checked the arguments and filled in their defaults: leading dimensions, codebooks
- * and gnorm_scale are never zero. A call that has nothing to write does not reach the plugin. To
- * decline a call, return KBIT_ERROR_UNSUPPORTED before writing anything, and the core falls back.
+ * and gnorm_scale are never zero, and a row block is no longer than its row. A call that has
+ * nothing to write does not reach the plugin, nor does such a product of matmul4_multi. To decline
+ * a call, return KBIT_ERROR_UNSUPPORTED before writing anything, and the core falls back.
  */
 #define KBIT_OP_SLOT_(constant, name)                                                              \
     kbit_status (*(name))(void *device, const kbit_##name##_args *args, kbit_call *call);

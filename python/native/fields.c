@@ -48,6 +48,8 @@ OP(optimizer_step, F(rule), F(dtype), F(state_bits), F(flags), F(tensors), F(ten
    F(tensor_stride), F(step), F(lr), F(device_step), F(device_lr), F(beta1), F(beta2), F(beta3),
    F(alpha), F(eps), F(weight_decay), F(gnorm_scale), F(max_unorm), F(seed), F(codebook1),
    F(codebook2))
+OP(matmul4_multi, F(count), F(products))
+OP(gather_columns, F(dtype), F(m), F(columns), F(x), F(ld_x), F(order), F(y), F(groups), F(offsets))
 LAYOUT(weight4, kbit_weight4, F(type), F(nested_offset), F(block_size), F(codes), F(absmax),
        F(scale_codes), F(nested_absmax), F(device_nested_offset), F(codebook), F(nested_codebook),
        F(nested_offsets))
