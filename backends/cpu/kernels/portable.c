@@ -93,24 +93,33 @@ CPU_INLINE void look_up4(char *dst, const char *table, size_t size, const cpu_we
         memcpy(dst, table + size * (codes[end / 2] >> even_shift & 0xfU), size);
 }
 
+static void decode_nibbles(void *dst, kbit_dtype dtype, const cpu_weight4 *weight, int64_t first,
+                           int64_t count, float zero, float scale) {
+    float scaled[CODES4];
+    for (int code = 0; code < CODES4; code++)
+        scaled[code] = (weight->values[code] - zero) * scale;
+    if (dtype == KBIT_F32) {
+        look_up4(dst, (const char *)scaled, sizeof *scaled, weight, first, first + count);
+    } else {
+        uint16_t rounded[CODES4];
+        portable_narrow(rounded, dtype, scaled, CODES4);
+        look_up4(dst, (const char *)rounded, sizeof *rounded, weight, first, first + count);
+    }
+}
+
 void portable_decode4_run(void *dst, kbit_dtype dtype, const cpu_weight4 *weight, int64_t first,
                           int64_t count) {
-    for (int64_t at = first; at < first + count;) {
-        const int64_t block = at >> weight->block_shift;
-        const int64_t end = min64((block + 1) << weight->block_shift, first + count);
+    for (int64_t at = 0; at < count;) {
+        const weight4_block block = weight4_block_of(weight, first + at);
+        const int64_t run = min64(block.left, count - at);
         const float scale = weight4_scale(weight, block);
-        float scaled[CODES4];
-        for (int code = 0; code < CODES4; code++)
-            scaled[code] = weight->values[code] * scale;
-        char *out = output_at(dst, dtype, at - first);
-        if (dtype == KBIT_F32) {
-            look_up4(out, (const char *)scaled, sizeof *scaled, weight, at, end);
-        } else {
-            uint16_t rounded[CODES4];
-            portable_narrow(rounded, dtype, scaled, CODES4);
-            look_up4(out, (const char *)rounded, sizeof *rounded, weight, at, end);
-        }
-        at = end;
+        void *out = output_at(dst, dtype, at);
+        if (weight->traits & TRAITS_OF_BYTE_CODES)
+            portable_decode8(out, dtype, weight->codes + first + at, run, weight->values, scale);
+        else
+            decode_nibbles(out, dtype, weight, first + at, run, weight4_zero(weight, block.number),
+                           scale);
+        at += run;
     }
 }
 
@@ -192,7 +201,7 @@ static cpu_tile_kernel tile_kernel(cpu_word word, void (*multiply)(const cpu_til
 
 static void nested_scales(float *scales, const cpu_weight4 *weight, int64_t first, int64_t count) {
     for (int64_t i = 0; i < count; i++)
-        scales[i] = weight4_scale(weight, first + i);
+        scales[i] = weight4_flat_scale(weight, first + i);
 }
 
 void cpu_fill_portable(cpu_kernels *kernels) {

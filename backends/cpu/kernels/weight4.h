@@ -20,24 +20,59 @@ CPU_INLINE float nested_term(nested_terms terms, int64_t block) {
     return terms.values[(uint64_t)block / KBIT_NESTED_BLOCK & terms.mask];
 }
 
-/* A kbit_weight4 with its options resolved. A scale is an f32, or else a byte's entry in a table,
- * times a factor, plus an offset. */
+/* A kbit_weight4 with its options resolved. A scale is a float, or else a byte's entry in a table.
+ * That is multiplied by the factor of its row, or by that of its nested block before an offset is
+ * added. */
 typedef struct {
     const uint8_t *codes;
-    const float *absmax; /* NULL if the scales are bytes */
-    const uint8_t *scale_codes;
+    const float *values; /* the codebook */
+    const void *scales;  /* NULL if they are bytes */
+    kbit_dtype scale_dtype;
+    const uint8_t *scale_codes, *zero_points;
     const float *scale_values;
     nested_terms factors, offsets;
     uint32_t traits;
-    int block_shift;
-    float values[CODES4];
+    int block_shift; /* without TRAIT_ROW_BLOCKS */
+    int64_t block_size;
+    int64_t row_length, row_blocks; /* with it */
 } cpu_weight4;
 
-CPU_INLINE float weight4_scale(const cpu_weight4 *weight, int64_t block) {
-    if (weight->absmax)
-        return weight->absmax[block];
+/* The traits that 1.1 had. */
+#define FLAT_TRAITS (TRAIT_LOW_NIBBLE_FIRST | TRAIT_BYTE_SCALES | TRAIT_NESTED_OFFSETS)
+
+/* The block of a value, its row, and how many values the block has from that one on. */
+typedef struct {
+    int64_t number, row, left;
+} weight4_block;
+
+CPU_INLINE weight4_block weight4_block_of(const cpu_weight4 *weight, int64_t value) {
+    const int64_t size = weight->block_size;
+    if (!(weight->traits & TRAIT_ROW_BLOCKS))
+        return (weight4_block){value >> weight->block_shift, 0, size - (value & (size - 1))};
+    const int64_t row = value / weight->row_length;
+    const int64_t column = value % weight->row_length;
+    return (weight4_block){row * weight->row_blocks + column / size, row,
+                           min64(size - column % size, weight->row_length - column)};
+}
+
+CPU_INLINE float weight4_flat_scale(const cpu_weight4 *weight, int64_t block) {
+    if (weight->scales)
+        return ((const float *)weight->scales)[block];
     return nested_scale(weight->scale_values[weight->scale_codes[block]],
                         nested_term(weight->factors, block), nested_term(weight->offsets, block));
+}
+
+CPU_INLINE float weight4_scale(const cpu_weight4 *weight, weight4_block block) {
+    if (weight->scales)
+        return load_value(weight->scales, weight->scale_dtype, block.number);
+    if (weight->traits & TRAIT_ROW_BLOCKS)
+        return weight->scale_values[weight->scale_codes[block.number]] *
+               weight->factors.values[(uint64_t)block.row & weight->factors.mask];
+    return weight4_flat_scale(weight, block.number);
+}
+
+CPU_INLINE float weight4_zero(const cpu_weight4 *weight, int64_t block) {
+    return weight->zero_points ? (float)(weight->zero_points[block] - INT4_ZERO) : 0.0F;
 }
 
 /* Whether a kernel that takes those traits takes the weight. */
@@ -52,8 +87,8 @@ CPU_INLINE int weight4_scale_shift(const cpu_weight4 *weight, int64_t row_values
 
 CPU_INLINE void weight4_prefetch_scale(const cpu_weight4 *weight, int64_t value) {
     const int64_t block = value >> weight->block_shift;
-    if (weight->absmax)
-        prefetch_at(weight->absmax, block * (int64_t)sizeof *weight->absmax);
+    if (weight->scales)
+        prefetch_at(weight->scales, block * dtype_bytes(weight->scale_dtype));
     else
         prefetch_at(weight->scale_codes, block);
 }

@@ -11,15 +11,22 @@ cpu_weight4 cpu_weight4_from(const kbit_weight4 *weight) {
         weight->device_nested_offset ? weight->device_nested_offset : &weight->nested_offset;
     cpu_weight4 resolved = {
         .codes = weight->codes,
-        .absmax = weight->absmax,
+        .values = weight->codebook->values,
+        .scales = weight->scales ? weight->scales : weight->absmax,
+        .scale_dtype = weight->scales ? weight->scale_dtype : KBIT_F32,
+        .zero_points = weight->zero_points,
         .scale_codes = weight->scale_codes,
         .scale_values = weight->nested_codebook ? weight->nested_codebook->values : NULL,
         .factors = terms_of(weight->nested_absmax, &one),
         .offsets = terms_of(weight->nested_offsets, offset),
         .traits = weight_traits(weight),
         .block_shift = __builtin_ctzll((unsigned long long)weight->block_size),
+        .block_size = weight->block_size,
+        .row_length = weight->row_length,
+        .row_blocks = ceil_div(weight->row_length, weight->block_size),
     };
-    memcpy(resolved.values, weight->codebook->values, sizeof resolved.values);
+    if (weight->factors)
+        resolved.factors = (nested_terms){weight->factors, weight->factor_per_row ? UINT64_MAX : 0};
     return resolved;
 }
 

@@ -28,7 +28,7 @@ kbit_status cpu_int8_matmul(void *device, const kbit_int8_matmul_args *args, kbi
         .finish = store_product,
         .context = args,
     };
-    return cpu_product_op(&run, &product);
+    return cpu_products_op(&run, (cpu_products){&product, 1});
 }
 
 typedef struct {
@@ -55,7 +55,8 @@ static void rescale_rows(const void *context, int64_t first, int64_t end, int th
 
 kbit_status cpu_int8_rescale(void *device, const kbit_int8_rescale_args *args, kbit_call *call) {
     const cpu_run run = cpu_run_begin(device, call);
-    const rescale_job job = {args, {run.kernels, args->dtype, args->bias, args->y, args->ld_y}};
+    const rescale_job job = {args,
+                             {run.kernels, args->dtype, args->bias, args->y, args->ld_y, false}};
     if (!call->query)
         cpu_parallel(&run, args->m, grain_for(args->n), rescale_rows, &job);
     return KBIT_OK;
@@ -116,7 +117,7 @@ static void finish_linear(const void *context, const cpu_sums *sums) {
 kbit_status cpu_int8_linear(void *device, const kbit_int8_linear_args *args, kbit_call *call) {
     cpu_run run = cpu_run_begin(device, call);
     linear_job job = {.args = args,
-                      .result = {run.kernels, args->dtype, args->bias, args->y, args->ld_y}};
+                      .result = {run.kernels, args->dtype, args->bias, args->y, args->ld_y, false}};
     cpu_product product = {
         .m = args->m,
         .n = args->n,

@@ -22,6 +22,7 @@ static void aim_at_group(group_product *group, int64_t index, int64_t row, int64
     group->result.bias = args->bias ? input_at(args->bias, args->dtype, index * args->n) : NULL;
     group->result.values = args->y ? output_at(args->y, args->dtype, row * args->ld_y) : NULL;
     group->result.stride = args->ld_y;
+    group->result.accumulate = args->flags & KBIT_MATMUL_ACCUMULATE;
     cpu_product *product = &group->product;
     *product = (cpu_product){
         .m = rows,
@@ -68,19 +69,26 @@ static kbit_status multiply_groups(cpu_run *run, group_product *group) {
 }
 
 /* `weight` is NULL for dense weights. */
+static void describe(group_product *group, const cpu_run *run, const kbit_matmul_args *args,
+                     const kbit_weight4 *weight) {
+    *group =
+        (group_product){.args = *args, .has_codes = weight != NULL, .result.kernels = run->kernels};
+    if (weight) {
+        group->weight = cpu_weight4_from(weight);
+        group->may_round = run->call->flags & KBIT_EXEC_INT8_ACTIVATIONS &&
+                           args->layout == KBIT_LAYOUT_NK &&
+                           weight4_fits(&group->weight, ROUNDED_TRAITS);
+    }
+    aim_at_group(group, 0, 0, args->m);
+}
+
 static kbit_status multiply(void *device, const kbit_matmul_args *args, const kbit_weight4 *weight,
                             kbit_call *call) {
     cpu_run run = cpu_run_begin(device, call);
-    group_product group = {
-        .args = *args, .has_codes = weight != NULL, .result.kernels = run.kernels};
-    if (weight) {
-        group.weight = cpu_weight4_from(weight);
-        group.may_round = call->flags & KBIT_EXEC_INT8_ACTIVATIONS &&
-                          args->layout == KBIT_LAYOUT_NK &&
-                          weight4_fits(&group.weight, ROUNDED_TRAITS);
-    }
-    aim_at_group(&group, 0, 0, args->m);
-    return args->groups ? multiply_groups(&run, &group) : cpu_product_op(&run, &group.product);
+    group_product group;
+    describe(&group, &run, args, weight);
+    return args->groups ? multiply_groups(&run, &group)
+                        : cpu_products_op(&run, (cpu_products){&group.product, 1});
 }
 
 kbit_status cpu_matmul(void *device, const kbit_matmul_args *args, kbit_call *call) {
@@ -98,13 +106,36 @@ kbit_status cpu_matmul(void *device, const kbit_matmul_args *args, kbit_call *ca
     .ld_y = (args)->ld_dx
 #define GROUPS(args) .groups = (args)->groups, .offsets = (args)->offsets
 
+kbit_status cpu_matmul4_multi(void *device, const kbit_matmul4_multi_args *args, kbit_call *call) {
+    cpu_run run = cpu_run_begin(device, call);
+    group_product groups[KBIT_MOST_PRODUCTS];
+    cpu_product products[KBIT_MOST_PRODUCTS];
+    for (int64_t i = 0; i < args->count; i++) {
+        const kbit_matmul4_args *one = args->products[i];
+        describe(&groups[i], &run, &(kbit_matmul_args){FORWARD(one)}, one->weight);
+        products[i] = groups[i].product;
+        products[i].rank = one->rank;
+        products[i].low = dense_operand(one->low, one->dtype, one->ld_low);
+        products[i].up = dense_operand(one->up, one->dtype, one->ld_up);
+    }
+    return cpu_products_op(&run, (cpu_products){products, args->count});
+}
+
 kbit_status cpu_matmul4(void *device, const kbit_matmul4_args *args, kbit_call *call) {
-    return multiply(device, &(kbit_matmul_args){FORWARD(args)}, args->weight, call);
+    return cpu_matmul4_multi(device, &(kbit_matmul4_multi_args){.count = 1, .products = &args},
+                             call);
 }
 
 kbit_status cpu_matmul4_backward(void *device, const kbit_matmul4_backward_args *args,
                                  kbit_call *call) {
-    return multiply(device, &(kbit_matmul_args){BACKWARD(args)}, args->weight, call);
+    cpu_run run = cpu_run_begin(device, call);
+    group_product group;
+    describe(&group, &run, &(kbit_matmul_args){BACKWARD(args)}, args->weight);
+    group.product.rank = args->rank;
+    group.product.low = dense_operand(args->low, args->dtype, args->ld_low);
+    group.product.up = dense_operand(args->down, args->dtype, args->ld_down);
+    group.product.up.transposed = true;
+    return cpu_products_op(&run, (cpu_products){&group.product, 1});
 }
 
 kbit_status cpu_matmul4_grouped(void *device, const kbit_matmul4_grouped_args *args,

@@ -1,28 +1,62 @@
-/* Whether a product runs as dot products or in tiles. */
+/* Whether a product runs as dot products or in tiles, and which products run together. */
 #include "backends/cpu/product/product.h"
 
+static bool is_empty(const cpu_product *product) {
+    return product->m == 0 || product->n == 0;
+}
+
+static cpu_product_plan plan_together(const cpu_run *run, cpu_products products) {
+    if (is_empty(products.each))
+        return (cpu_product_plan){.kernel = run->kernels->tier};
+    const cpu_product_plan dots = cpu_dots_plan(run, products);
+    return dots.kernel ? dots : cpu_tiles_plan(run, products);
+}
+
+static void run_together(const cpu_run *run, cpu_products products, char *scratch) {
+    if (is_empty(products.each))
+        return;
+    if (cpu_dots_plan(run, products).kernel)
+        cpu_dots_run(run, products, scratch);
+    else
+        cpu_tiles_run(run, products, scratch);
+}
+
 cpu_product_plan cpu_product_plan_for(const cpu_run *run, const cpu_product *product) {
-    if (product->m == 0 || product->n == 0)
-        return (cpu_product_plan){run->kernels->tier, 0};
-    const cpu_product_plan dots = cpu_dots_plan(run, product);
-    return dots.kernel ? dots : cpu_tiles_plan(run, product);
+    return plan_together(run, (cpu_products){product, 1});
 }
 
 void cpu_product_run(const cpu_run *run, const cpu_product *product, char *scratch) {
-    if (product->m == 0 || product->n == 0)
-        return;
-    if (cpu_dots_plan(run, product).kernel)
-        cpu_dots_run(run, product, scratch);
-    else
-        cpu_tiles_run(run, product, scratch);
+    run_together(run, (cpu_products){product, 1}, scratch);
 }
 
-kbit_status cpu_product_op(cpu_run *run, const cpu_product *product) {
-    const cpu_product_plan plan = cpu_product_plan_for(run, product);
-    run->call->kernel = plan.kernel;
-    const kbit_status status = cpu_run_reserve(run, plan.scratch_bytes);
-    if (status == KBIT_OK && !run->call->query)
-        cpu_product_run(run, product, run->scratch);
+/* Cuts the list wherever the input form changes, and returns the number of parts. */
+static int64_t split_by_form(const cpu_run *run, cpu_products products, cpu_products *parts) {
+    int64_t count = 0;
+    cpu_input_form last = {0};
+    for (int64_t i = 0; i < products.count; i++) {
+        const cpu_input_form form =
+            products.count > 1 ? cpu_product_plan_for(run, products.each + i).form : last;
+        if (i == 0 || form.kernel != last.kernel || form.swaps_pairs != last.swaps_pairs)
+            parts[count++] = (cpu_products){products.each + i, 0};
+        parts[count - 1].count++;
+        last = form;
+    }
+    return count;
+}
+
+kbit_status cpu_products_op(cpu_run *run, cpu_products products) {
+    cpu_products parts[KBIT_MOST_PRODUCTS];
+    const int64_t count = split_by_form(run, products, parts);
+    int64_t bytes = 0;
+    for (int64_t i = 0; i < count; i++) {
+        const cpu_product_plan plan = plan_together(run, parts[i]);
+        if (i == 0)
+            run->call->kernel = plan.kernel;
+        bytes = max64(bytes, plan.scratch_bytes);
+    }
+    const kbit_status status = cpu_run_reserve(run, bytes);
+    for (int64_t i = 0; status == KBIT_OK && !run->call->query && i < count; i++)
+        run_together(run, parts[i], run->scratch);
     cpu_run_end(run);
     return status;
 }

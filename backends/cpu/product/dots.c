@@ -17,8 +17,9 @@ typedef struct {
     const cpu_kernels *kernels;
     const cpu_dot4_kernel *kernel;
     const cpu_matrix_dot4_kernel *matrix; /* if the kernel is of that kind */
-    const cpu_product *product;
-    int scale_shift;
+    cpu_products products;
+    const cpu_product *product; /* the first, for what they share */
+    bool swaps_pairs;
     int64_t row_bytes, shared_bytes, thread_bytes;
     char *scratch;
 } dots_job;
@@ -39,29 +40,39 @@ static void choose_kernel(dots_job *job) {
     }
 }
 
-static dots_job plan_codes4(const cpu_run *run, const cpu_product *product) {
+static dots_job plan_codes4(const cpu_run *run, cpu_products products) {
+    const cpu_product *product = products.each;
+    const cpu_weight4 *weight = product->weights.data;
     dots_job job = {.kernels = run->kernels,
+                    .products = products,
                     .product = product,
-                    .scale_shift = weight4_scale_shift(product->weights.data, product->k)};
+                    .swaps_pairs = weight->traits & TRAIT_LOW_NIBBLE_FIRST};
     choose_kernel(&job);
     const cpu_dot4_kernel *kernel = job.kernel;
-    if (product->m > kernel->max_rows || product->k % CODE_GROUP || product->k > MAX_USUAL_K)
+    if (product->m > kernel->max_rows || product->k % CODE_GROUP || product->k > MAX_USUAL_K ||
+        !weight4_fits(weight, FLAT_TRAITS))
         return (dots_job){0};
     job.row_bytes = round_up(product->k, kernel->step) * dtype_bytes(kernel->dtype);
     job.shared_bytes = product->m * job.row_bytes;
-    const int64_t scales = BAND_ROWS * (product->k >> job.scale_shift) + MAX_LANES;
-    scratch_part(&job.thread_bytes, scales * (int64_t)sizeof(float));
+    int64_t row_scales = 0;
+    for (int64_t i = 0; i < products.count; i++)
+        row_scales =
+            max64(row_scales,
+                  product->k >> weight4_scale_shift(products.each[i].weights.data, product->k));
+    scratch_part(&job.thread_bytes, (BAND_ROWS * row_scales + MAX_LANES) * (int64_t)sizeof(float));
     return job;
 }
 
-cpu_product_plan cpu_dots_plan(const cpu_run *run, const cpu_product *product) {
-    cpu_product_plan plan = {NULL, 0};
+cpu_product_plan cpu_dots_plan(const cpu_run *run, cpu_products products) {
+    const cpu_product *product = products.each;
+    cpu_product_plan plan = {0};
     if (product->weights.transposed || product->k == 0)
         return plan;
     if (product->weights.kind == OPERAND_CODES4) {
-        const dots_job job = plan_codes4(run, product);
+        const dots_job job = plan_codes4(run, products);
         plan.kernel = job.kernel ? job.kernel->name : NULL;
         plan.scratch_bytes = job.shared_bytes + run->threads * job.thread_bytes;
+        plan.form = (cpu_input_form){job.kernel, job.swaps_pairs};
     } else if (product->weights.kind == OPERAND_INT8) {
         if (product->m <= DOT_ROWS)
             plan.kernel = run->kernels->product.dot_int8.name;
@@ -77,8 +88,7 @@ static void arrange_step(const dots_job *job, void *arranged, int64_t row, int64
                                x->dtype, count);
     memset(values + count, 0, (size_t)(job->kernel->step - count) * sizeof *values);
     /* The kernels take the high nibble first, so the other order swaps its factors instead. */
-    const cpu_weight4 *weight = job->product->weights.data;
-    for (int64_t i = 0; weight->traits & TRAIT_LOW_NIBBLE_FIRST && i < count; i += 2) {
+    for (int64_t i = 0; job->swaps_pairs && i < count; i += 2) {
         const float even = values[i];
         values[i] = values[i + 1];
         values[i + 1] = even;
@@ -117,24 +127,25 @@ static void arrange_for_matrix(const void *context, int64_t first, int64_t end, 
 }
 
 static void prefetch_scales(const cpu_weight4 *weight, int64_t first, int64_t values) {
-    const int64_t per_line = weight->absmax ? CACHE_LINE / (int64_t)sizeof(float) : CACHE_LINE;
+    const int64_t per_line = weight->scales ? CACHE_LINE / (int64_t)sizeof(float) : CACHE_LINE;
     for (int64_t at = 0; at < values; at += per_line << weight->block_shift)
         weight4_prefetch_scale(weight, first + at);
 }
 
-static void multiply_codes4_band(const dots_job *job, const cpu_sums *sums, float *scales) {
-    const cpu_product *product = job->product;
+static void multiply_codes4_band(const dots_job *job, const cpu_product *product,
+                                 const cpu_sums *sums, float *scales) {
     const cpu_dot4_kernel *kernel = job->kernel;
     const cpu_weight4 *weight = product->weights.data;
     const int64_t k = product->k;
+    const int scale_shift = weight4_scale_shift(weight, k);
     const int64_t first = product->weights.first + sums->column * k;
     const int64_t band_values = sums->columns * k;
-    const bool stay_nested = job->matrix && !weight->absmax && !weight->traits &&
+    const bool stay_nested = job->matrix && !weight->scales && !weight->traits &&
                              weight->block_shift == job->matrix->nested_block_shift &&
                              sums->columns == MAX_LANES && k % kernel->step == 0;
     if (!stay_nested) {
-        const int64_t count = band_values >> job->scale_shift;
-        cpu_decode_scales(job->kernels, scales, weight, first, job->scale_shift, count);
+        const int64_t count = band_values >> scale_shift;
+        cpu_decode_scales(job->kernels, scales, weight, first, scale_shift, count);
         memset(scales + count, 0, MAX_LANES * sizeof *scales);
     }
     prefetch_scales(weight, first + band_values, band_values);
@@ -142,8 +153,8 @@ static void multiply_codes4_band(const dots_job *job, const cpu_sums *sums, floa
     const uint8_t *upcoming = weight->codes + (first + (is_last ? 0 : band_values)) / 2;
     cpu_dot4 dot = {.values = weight->values,
                     .code_stride = k / 2,
-                    .scale_stride = k >> job->scale_shift,
-                    .scale_shift = job->scale_shift,
+                    .scale_stride = k >> scale_shift,
+                    .scale_shift = scale_shift,
                     .rows = sums->columns,
                     .sums_stride = sums->stride,
                     .nested = stay_nested ? weight : NULL,
@@ -158,7 +169,7 @@ static void multiply_codes4_band(const dots_job *job, const cpu_sums *sums, floa
                                                 (dot.x_rows > 2 ? DOT_ROWS : dot.x_rows);
         for (int64_t at = 0; at < k; at += slice) {
             dot.codes = weight->codes + (first + at) / 2;
-            dot.scales = scales + (at >> job->scale_shift);
+            dot.scales = scales + (at >> scale_shift);
             dot.k = min64(slice, k - at);
             dot.x = input_at(job->scratch + set * job->row_bytes, kernel->dtype, at * dot.x_rows);
             dot.upcoming = upcoming + at * dot.rows / 2;
@@ -179,41 +190,44 @@ static void multiply_int8_band(const dots_job *job, const cpu_sums *sums) {
 
 static void multiply_bands(const void *context, int64_t first, int64_t end, int thread) {
     const dots_job *job = context;
-    const cpu_product *product = job->product;
     union {
         float real[MAX_LANES * BAND_ROWS];
         int32_t whole[MAX_LANES * BAND_ROWS];
     } values;
     if (job->matrix)
-        job->matrix->begin((int)product->m);
+        job->matrix->begin((int)job->product->m);
     for (int64_t band = first; band < end; band++) {
+        int64_t column;
+        const cpu_product *product = cpu_find_block(job->products, BAND_ROWS, band, &column);
         const cpu_sums sums = {.values = &values,
                                .stride = BAND_ROWS,
                                .rows = product->m,
-                               .column = band * BAND_ROWS,
-                               .columns = min64(BAND_ROWS, product->n - band * BAND_ROWS)};
+                               .column = column,
+                               .columns = min64(BAND_ROWS, product->n - column)};
         memset(&values, 0, (size_t)product->m * BAND_ROWS * sizeof(float));
         if (job->kernel)
             multiply_codes4_band(
-                job, &sums,
+                job, product, &sums,
                 (float *)(job->scratch + job->shared_bytes + thread * job->thread_bytes));
         else
             multiply_int8_band(job, &sums);
+        cpu_add_low_rank(job->kernels, product, &sums);
         product->finish(product->context, &sums);
     }
     if (job->matrix)
         job->matrix->end();
 }
 
-void cpu_dots_run(const cpu_run *run, const cpu_product *product, char *scratch) {
-    dots_job job = {.kernels = run->kernels, .product = product};
+void cpu_dots_run(const cpu_run *run, cpu_products products, char *scratch) {
+    const cpu_product *product = products.each;
+    dots_job job = {.kernels = run->kernels, .products = products, .product = product};
     if (product->weights.kind == OPERAND_CODES4)
-        job = plan_codes4(run, product);
+        job = plan_codes4(run, products);
     job.scratch = scratch;
     if (job.kernel)
         cpu_parallel(run, ceil_div(product->k, job.kernel->step),
                      grain_for(product->m * job.kernel->step),
                      job.matrix ? arrange_for_matrix : arrange_for_vectors, &job);
-    cpu_parallel(run, ceil_div(product->n, BAND_ROWS),
+    cpu_parallel(run, cpu_column_blocks(products, BAND_ROWS),
                  ceil_div(MIN_TASK_WEIGHTS, BAND_ROWS * product->k), multiply_bands, &job);
 }

@@ -12,9 +12,30 @@ void cpu_store_sums(const void *context, const cpu_sums *sums) {
         if (bias)
             kernels->product.add(values, bias, sums->columns);
         const int64_t at = (sums->row + row) * result->stride + sums->column;
+        if (result->accumulate) {
+            float before[MAX_SUMS_COLUMNS];
+            kernels->product.add(
+                values, as_f32(kernels, before, result->values, result->dtype, at, sums->columns),
+                sums->columns);
+        }
         kernels->values.narrow(output_at(result->values, result->dtype, at), result->dtype, values,
                                sums->columns);
     }
+}
+
+int64_t cpu_column_blocks(cpu_products products, int64_t block_columns) {
+    int64_t blocks = 0;
+    for (int64_t i = 0; i < products.count; i++)
+        blocks += ceil_div(products.each[i].n, block_columns);
+    return blocks;
+}
+
+const cpu_product *cpu_find_block(cpu_products products, int64_t block_columns, int64_t block,
+                                  int64_t *column) {
+    const cpu_product *product = products.each;
+    for (*column = block * block_columns; *column >= product->n; product++)
+        *column -= round_up(product->n, block_columns);
+    return product;
 }
 
 bool cpu_product_rounds(const cpu_kernels *kernels, const cpu_product *product) {
@@ -30,9 +51,9 @@ void cpu_decode_scales(const cpu_kernels *kernels, float *scales, const cpu_weig
     const int64_t block = first >> weight->block_shift;
     if (shift != weight->block_shift) {
         for (int64_t i = 0; i < count; i++)
-            scales[i] = weight4_scale(weight, (first + (i << shift)) >> weight->block_shift);
-    } else if (weight->absmax) {
-        memcpy(scales, weight->absmax + block, (size_t)count * sizeof *scales);
+            scales[i] = weight4_flat_scale(weight, (first + (i << shift)) >> weight->block_shift);
+    } else if (weight->scales) {
+        memcpy(scales, (const float *)weight->scales + block, (size_t)count * sizeof *scales);
     } else {
         kernels->codec.nested_scales(scales, weight, block, count);
     }

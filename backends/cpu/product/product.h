@@ -34,6 +34,9 @@ typedef struct {
 typedef struct {
     int64_t m, n, k;
     cpu_operand activations, weights;
+    /* low[m, rank] · up[n, rank]ᵀ is added, for floating-point products. */
+    int64_t rank;
+    cpu_operand low, up;
     bool may_round; /* both operands to int8; only for 4-bit weights that are not transposed */
     void (*finish)(const void *context, const cpu_sums *sums);
     const void *context;
@@ -46,22 +49,46 @@ typedef struct {
     const void *bias; /* optional */
     void *values;
     int64_t stride;
+    bool accumulate;
 } cpu_result;
 
 /* A `finish` for f32 sums, whose context is a cpu_result. */
 void cpu_store_sums(const void *context, const cpu_sums *sums);
 
+/* Adds a product's low-rank term to sums that are still in the cache. */
+void cpu_add_low_rank(const cpu_kernels *kernels, const cpu_product *product, const cpu_sums *sums);
+
+/* Products with the same activations, m and k. */
+typedef struct {
+    const cpu_product *each;
+    int64_t count;
+} cpu_products;
+
+/* The columns of each product are cut into blocks, which are numbered through all the products. */
+int64_t cpu_column_blocks(cpu_products products, int64_t block_columns);
+/* Returns the product of a block, and sets its first column. */
+const cpu_product *cpu_find_block(cpu_products products, int64_t block_columns, int64_t block,
+                                  int64_t *column);
+
+/* What the activations are prepared for. Products that agree in it run as one. */
+typedef struct {
+    const void *kernel;
+    bool swaps_pairs;
+} cpu_input_form;
+
 typedef struct {
     const char *kernel;
     int64_t scratch_bytes;
+    cpu_input_form form;
 } cpu_product_plan;
 
 /* Planning reads no operand's values, and depends on none of the weights' pointers. */
 cpu_product_plan cpu_product_plan_for(const cpu_run *run, const cpu_product *product);
 void cpu_product_run(const cpu_run *run, const cpu_product *product, char *scratch);
 
-/* An op that is one product: plans it, and unless the call is a query, runs it. */
-kbit_status cpu_product_op(cpu_run *run, const cpu_product *product);
+/* An op that is up to KBIT_MOST_PRODUCTS products: plans them, and unless the call is a query, runs
+ * them. */
+kbit_status cpu_products_op(cpu_run *run, cpu_products products);
 
 /* Whether the product uses cpu_kernels.rounded. */
 bool cpu_product_rounds(const cpu_kernels *kernels, const cpu_product *product);
@@ -70,11 +97,12 @@ bool cpu_product_rounds(const cpu_kernels *kernels, const cpu_product *product);
 void cpu_decode_scales(const cpu_kernels *kernels, float *scales, const cpu_weight4 *weight,
                        int64_t first, int shift, int64_t count);
 
-cpu_product_plan cpu_tiles_plan(const cpu_run *run, const cpu_product *product);
-void cpu_tiles_run(const cpu_run *run, const cpu_product *product, char *scratch);
+/* These take products that are not empty, and have one input form. */
+cpu_product_plan cpu_tiles_plan(const cpu_run *run, cpu_products products);
+void cpu_tiles_run(const cpu_run *run, cpu_products products, char *scratch);
 
 /* The plan's kernel is NULL if dot products do not suit. */
-cpu_product_plan cpu_dots_plan(const cpu_run *run, const cpu_product *product);
-void cpu_dots_run(const cpu_run *run, const cpu_product *product, char *scratch);
+cpu_product_plan cpu_dots_plan(const cpu_run *run, cpu_products products);
+void cpu_dots_run(const cpu_run *run, cpu_products products, char *scratch);
 
 #endif

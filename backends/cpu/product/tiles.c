@@ -6,7 +6,8 @@
  * come out transposed too, and are turned back as they are stored.
  *
  * Each sum takes K in slices of PANEL_WORDS, in order, on one thread. So the sizes of the
- * blocks, which depend on the threads and the cache, change no bit of the result. */
+ * blocks, which depend on the threads and the cache, change no bit of the result. A low-rank term
+ * is a few more slices. */
 #include "backends/cpu/product/panel.h"
 
 enum {
@@ -18,7 +19,8 @@ enum {
 typedef struct {
     const cpu_kernels *kernels;
     const cpu_tile_kernel *kernel;
-    const cpu_product *product;
+    cpu_products products;
+    const cpu_product *product; /* the first, for what they share */
     int64_t slice_k, slices;
     int64_t panel_rows;
     int64_t block_rows, block_columns; /* of the result, for one task */
@@ -49,6 +51,7 @@ static int64_t even_part(int64_t total, int64_t limit, int64_t unit, int64_t par
 
 static void choose_blocks(tiles_job *job, const cpu_run *run) {
     const cpu_product *product = job->product;
+    const int64_t n = cpu_column_blocks(job->products, 1);
     const int64_t word_bytes = sizeof(uint32_t);
     const int64_t lanes = job->kernel->lanes;
     const int64_t row_bytes = max64(job->slices, 1) * PANEL_WORDS * word_bytes;
@@ -58,7 +61,7 @@ static void choose_blocks(tiles_job *job, const cpu_run *run) {
     job->too_deep = row_bytes * lanes > SHARED_SCRATCH;
     job->pass_rows = even_part(product->m, SHARED_SCRATCH / row_bytes, lanes, 1);
     /* With few columns, only shorter blocks give every thread some. */
-    const int64_t stacked = ceil_div(run->threads, ceil_div(product->n, job->panel_rows));
+    const int64_t stacked = ceil_div(run->threads, ceil_div(n, job->panel_rows));
     /* Rounding a panel costs more than decoding it, and multiplying it less. */
     const int64_t most_rows =
         min64(MAX_BLOCK_ROWS << job->rounds, budget / (job->panel_rows * word_bytes));
@@ -71,11 +74,12 @@ static void choose_blocks(tiles_job *job, const cpu_run *run) {
     int64_t widest = min64(NARROW_COLUMNS, budget / (job->block_rows * word_bytes));
     if (job->wide)
         widest = min64(MAX_SUMS_COLUMNS, min64(cache / 3, budget) / (job->block_rows * word_bytes));
-    job->block_columns = even_part(product->n, widest, job->panel_rows, run->threads);
+    job->block_columns = even_part(n, widest, job->panel_rows, run->threads);
 }
 
-static tiles_job plan_job(const cpu_run *run, const cpu_product *product) {
-    tiles_job job = {.kernels = run->kernels, .product = product};
+static tiles_job plan_job(const cpu_run *run, cpu_products products) {
+    const cpu_product *product = products.each;
+    tiles_job job = {.kernels = run->kernels, .products = products, .product = product};
     job.rounds = cpu_product_rounds(run->kernels, product);
     job.kernel = job.rounds ? &run->kernels->product.rounded.tile
                             : kernel_for(run->kernels, &product->activations);
@@ -95,8 +99,11 @@ static tiles_job plan_job(const cpu_run *run, const cpu_product *product) {
         &job.shared_bytes, job.rounds ? job.slices * job.pass_rows * NOTE_WORDS * word_bytes : 0);
     job.panel_at = scratch_part(&job.thread_bytes, panel_words * word_bytes);
     job.sums_at = scratch_part(&job.thread_bytes, job.block_rows * job.block_columns * word_bytes);
+    bool packs = job.too_deep;
+    for (int64_t i = 0; i < products.count; i++)
+        packs |= products.each[i].rank > 0;
     job.packed_at =
-        scratch_part(&job.thread_bytes, job.too_deep ? job.block_rows * slice_bytes : 0);
+        scratch_part(&job.thread_bytes, packs ? 2 * job.kernel->lanes * slice_bytes : 0);
     return job;
 }
 
@@ -105,10 +112,11 @@ static int threads_for(const cpu_run *run, const tiles_job *job) {
     return (int)min64(run->threads, ALL_THREADS_SCRATCH / job->thread_bytes);
 }
 
-cpu_product_plan cpu_tiles_plan(const cpu_run *run, const cpu_product *product) {
-    const tiles_job job = plan_job(run, product);
+cpu_product_plan cpu_tiles_plan(const cpu_run *run, cpu_products products) {
+    const tiles_job job = plan_job(run, products);
     return (cpu_product_plan){job.kernel->name,
-                              job.shared_bytes + threads_for(run, &job) * job.thread_bytes};
+                              job.shared_bytes + threads_for(run, &job) * job.thread_bytes,
+                              {job.kernel, false}};
 }
 
 static uint32_t *thread_buffer(const tiles_job *job, int thread, int64_t offset) {
@@ -125,28 +133,39 @@ static uint32_t *vector_notes(const tiles_job *job, int64_t slice, int64_t vecto
            (slice * job->vectors + vector) * NOTE_WORDS * job->kernel->lanes;
 }
 
-static cpu_panel_part slice_part(const tiles_job *job, int64_t slice) {
+/* A product's own operands, or those of its low-rank term. */
+typedef struct {
+    const cpu_operand *activations, *weights;
+    int64_t k;
+    bool is_first;
+} product_term;
+
+static product_term main_term(const cpu_product *product) {
+    return (product_term){&product->activations, &product->weights, product->k, true};
+}
+
+static cpu_panel_part slice_part(const tiles_job *job, product_term term, int64_t slice) {
     cpu_panel_part part = {.k_first = slice * job->slice_k};
-    part.k = min64(job->slice_k, job->product->k - part.k_first);
+    part.k = min64(job->slice_k, term.k - part.k_first);
     part.padded_words =
         round_up(ceil_div(part.k, values_per_word(job->kernel->word)), job->kernel->word_step);
     return part;
 }
 
-static void pack_vector(const tiles_job *job, uint32_t *packed, int64_t slice, int64_t vector,
-                        uint32_t *panel) {
+static void pack_vector(const tiles_job *job, product_term term, uint32_t *packed, int64_t slice,
+                        int64_t vector, uint32_t *panel) {
     const int64_t lanes = job->kernel->lanes;
     const cpu_word word = job->kernel->word == WORD_OFFSET_I8 ? WORD_I8 : job->kernel->word;
-    cpu_panel_part part = slice_part(job, slice);
+    cpu_panel_part part = slice_part(job, term, slice);
     part.row = job->row + vector * lanes;
     part.rows = min64(lanes, job->rows - vector * lanes);
     part.padded_rows = lanes;
     if (job->rounds) {
-        cpu_panel_round(job->kernels, panel, &job->product->activations, &part);
+        cpu_panel_round(job->kernels, panel, term.activations, &part);
         job->kernels->values.transpose(vector_notes(job, slice, vector), lanes, panel + PANEL_WORDS,
                                        PANEL_STRIDE, lanes, NOTE_WORDS);
     } else {
-        cpu_panel_fetch(job->kernels, panel, word, &job->product->activations, &part);
+        cpu_panel_fetch(job->kernels, panel, word, term.activations, &part);
     }
     job->kernels->values.transpose(packed, lanes, panel, PANEL_STRIDE, lanes, part.padded_words);
 }
@@ -182,19 +201,20 @@ static void pack_tasks(const void *context, int64_t first, int64_t end, int thre
     for (int64_t task = first; task < end; task++) {
         const int64_t slice = task % job->slices;
         const int64_t vector = task / job->slices;
-        pack_vector(job, shared_vector(job, slice, vector), slice, vector,
+        pack_vector(job, main_term(job->product), shared_vector(job, slice, vector), slice, vector,
                     thread_buffer(job, thread, job->panel_at));
     }
 }
 
 typedef struct {
+    const cpu_product *product;
     int64_t vector, vectors, column, columns;
     uint32_t *sums; /* [vectors][block_columns][lanes] */
     uint32_t *panel;
 } result_block;
 
-static void aim_prefetch(const tiles_job *job, const result_block *block, cpu_panel_part *part) {
-    const int64_t stride = job->product->weights.stride;
+static void aim_prefetch(const tiles_job *job, const result_block *block, int64_t stride,
+                         cpu_panel_part *part) {
     const int64_t above = part->row - block->column;
     part->ahead = part->rows * stride;
     part->ahead_stride = stride;
@@ -208,16 +228,16 @@ static void aim_prefetch(const tiles_job *job, const result_block *block, cpu_pa
     }
 }
 
-static void multiply_slice(const tiles_job *job, const result_block *block, int64_t slice,
-                           const uint32_t *packed) {
+static void multiply_slice(const tiles_job *job, const result_block *block, product_term term,
+                           int64_t slice, const uint32_t *packed) {
     const cpu_tile_kernel *kernel = job->kernel;
-    const cpu_operand *weights = &job->product->weights;
-    cpu_panel_part part = slice_part(job, slice);
+    const cpu_operand *weights = term.weights;
+    cpu_panel_part part = slice_part(job, term, slice);
     cpu_tile tile = {.sums_stride = job->block_columns * kernel->lanes,
                      .words = part.padded_words,
-                     .accumulate = slice > 0};
+                     .accumulate = slice > 0 || !term.is_first};
     const int64_t steps = PANEL_WORDS / kernel->word_step;
-    if (job->wide && !job->too_deep) {
+    if (job->wide && !job->too_deep && term.is_first) {
         /* Between them, this slice's tiles prefetch the next slice of the activations. */
         const int64_t pair_bytes = 2 * kernel->lanes * PANEL_WORDS * (int64_t)sizeof(uint32_t);
         tile.upcoming = shared_vector(job, (slice + 1) % job->slices, block->vector);
@@ -228,7 +248,7 @@ static void multiply_slice(const tiles_job *job, const result_block *block, int6
         part.row = block->column + column;
         part.rows = min64(job->panel_rows, block->columns - column);
         part.padded_rows = round_up(part.rows, kernel->rows);
-        aim_prefetch(job, block, &part);
+        aim_prefetch(job, block, weights->stride, &part);
         if (job->rounds)
             cpu_panel_round(job->kernels, block->panel, weights, &part);
         else
@@ -265,26 +285,49 @@ static void finish_block(const tiles_job *job, const result_block *block) {
                                        sums.columns, lanes);
         if (row_excess(job))
             remove_excess(&sums, row_excess(job) + row);
-        job->product->finish(job->product->context, &sums);
+        if (job->rounds)
+            cpu_add_low_rank(job->kernels, block->product, &sums);
+        block->product->finish(block->product->context, &sums);
+    }
+}
+
+/* For activations that are not in the shared scratch. */
+static void pack_and_multiply(const tiles_job *job, const result_block *block, product_term term,
+                              uint32_t *packed) {
+    const int64_t lanes = job->kernel->lanes;
+    for (int64_t vector = 0; vector < block->vectors; vector += 2) {
+        result_block pair = *block;
+        pair.vector += vector;
+        pair.vectors = min64(2, block->vectors - vector);
+        pair.sums += vector * job->block_columns * lanes;
+        for (int64_t slice = 0; slice * job->slice_k < term.k; slice++) {
+            for (int64_t i = 0; i < pair.vectors; i++)
+                pack_vector(job, term, packed + i * PANEL_WORDS * lanes, slice, pair.vector + i,
+                            pair.panel);
+            multiply_slice(job, &pair, term, slice, packed);
+        }
     }
 }
 
 static void multiply_block(const tiles_job *job, const result_block *block, int thread) {
+    const cpu_product *product = block->product;
+    uint32_t *packed = thread_buffer(job, thread, job->packed_at);
     if (job->slices == 0)
         memset(block->sums, 0, (size_t)(job->block_rows * job->block_columns) * sizeof(uint32_t));
-    for (int64_t slice = 0; slice < job->slices; slice++) {
-        uint32_t *packed = job->too_deep ? thread_buffer(job, thread, job->packed_at)
-                                         : shared_vector(job, slice, block->vector);
-        if (job->too_deep)
-            pack_vector(job, packed, slice, block->vector, block->panel);
-        multiply_slice(job, block, slice, packed);
-    }
+    if (job->too_deep)
+        pack_and_multiply(job, block, main_term(product), packed);
+    for (int64_t slice = 0; !job->too_deep && slice < job->slices; slice++)
+        multiply_slice(job, block, main_term(product), slice,
+                       shared_vector(job, slice, block->vector));
+    if (!job->rounds)
+        pack_and_multiply(
+            job, block, (product_term){&product->low, &product->up, product->rank, false}, packed);
     finish_block(job, block);
 }
 
 static void multiply_tasks(const void *context, int64_t first, int64_t end, int thread) {
     const tiles_job *job = context;
-    const int64_t across = ceil_div(job->product->n, job->block_columns);
+    const int64_t across = cpu_column_blocks(job->products, job->block_columns);
     const int64_t block_vectors = job->block_rows / job->kernel->lanes;
     result_block block = {.sums = thread_buffer(job, thread, job->sums_at),
                           .panel = thread_buffer(job, thread, job->panel_at)};
@@ -293,16 +336,18 @@ static void multiply_tasks(const void *context, int64_t first, int64_t end, int 
     for (int64_t task = first; task < end; task++) {
         block.vector = task / across * block_vectors;
         block.vectors = min64(block_vectors, job->vectors - block.vector);
-        block.column = task % across * job->block_columns;
-        block.columns = min64(job->block_columns, job->product->n - block.column);
+        block.product =
+            cpu_find_block(job->products, job->block_columns, task % across, &block.column);
+        block.columns = min64(job->block_columns, block.product->n - block.column);
         multiply_block(job, &block, thread);
     }
     if (job->kernel->end)
         job->kernel->end();
 }
 
-void cpu_tiles_run(const cpu_run *run, const cpu_product *product, char *scratch) {
-    tiles_job job = plan_job(run, product);
+void cpu_tiles_run(const cpu_run *run, cpu_products products, char *scratch) {
+    const cpu_product *product = products.each;
+    tiles_job job = plan_job(run, products);
     job.scratch = scratch;
     cpu_run team = *run;
     team.threads = threads_for(run, &job);
@@ -317,7 +362,8 @@ void cpu_tiles_run(const cpu_run *run, const cpu_product *product, char *scratch
             cpu_parallel(&team, job.vectors * job.slices,
                          grain_for(PANEL_WORDS * job.kernel->lanes), pack_tasks, &job);
         cpu_parallel(&team,
-                     ceil_div(job.rows, job.block_rows) * ceil_div(product->n, job.block_columns),
+                     ceil_div(job.rows, job.block_rows) *
+                         cpu_column_blocks(products, job.block_columns),
                      ceil_div(MIN_TASK_WORK, task_work), multiply_tasks, &job);
     }
 }

@@ -37,8 +37,8 @@ CPU_INLINE void decode_spans(decode_style style, void *dst, int64_t dst_stride,
     const code4_table table = v_table(stored->values);
     cpu_weight4 weight = *stored;
     if (style.scales == SCALES_BYTES)
-        weight.absmax = NULL;
-    else if (style.scales == SCALES_F32 && !weight.absmax)
+        weight.scales = NULL;
+    else if (style.scales == SCALES_F32 && !weight.scales)
         __builtin_unreachable();
     for (int64_t row = 0; row < region.rows; row++) {
         const int64_t first = region.first + row * region.stride;
@@ -47,7 +47,7 @@ CPU_INLINE void decode_spans(decode_style style, void *dst, int64_t dst_stride,
         void *out = output_at(dst, style.dtype, row * dst_stride);
         weight4_prefetch_scale(&weight, upcoming);
         for (int64_t at = first; at < first + region.columns; at += style.span) {
-            const float scale = weight4_scale(&weight, at >> weight.block_shift);
+            const float scale = weight4_flat_scale(&weight, at >> weight.block_shift);
             prefetch_at(codes, (upcoming - first) >> 1);
             UNROLLED_FOR (int64_t i = 0; i < style.span; i += CODE_GROUP) {
                 decode_in_order(style, out, &table, codes, scale);
@@ -63,7 +63,7 @@ CPU_INLINE void decode_aligned(group_decoder decode, kbit_dtype dtype, int64_t s
     if (weight->traits & TRAIT_LOW_NIBBLE_FIRST)
         decode_spans((decode_style){decode, dtype, CODE_GROUP, SCALES_EITHER, true}, dst,
                      dst_stride, weight, region);
-    else if (weight->absmax)
+    else if (weight->scales)
         decode_spans((decode_style){decode, dtype, span, SCALES_F32, false}, dst, dst_stride,
                      weight, region);
     else
@@ -78,6 +78,12 @@ CPU_INLINE bool is_in_pairs(const cpu_weight4 *weight, const cpu_region *region)
 
 CPU_INLINE void decode_region(group_decoder decode, void *dst, kbit_dtype dtype, int64_t dst_stride,
                               const cpu_weight4 *weight, const cpu_region *region) {
+    if (!weight4_fits(weight, FLAT_TRAITS)) {
+        for (int64_t row = 0; row < region->rows; row++)
+            portable_decode4_run(output_at(dst, dtype, row * dst_stride), dtype, weight,
+                                 region->first + row * region->stride, region->columns);
+        return;
+    }
     if (is_in_pairs(weight, region)) {
         decode_aligned(decode, dtype, GROUP_PAIR, dst, dst_stride, weight, *region);
         return;

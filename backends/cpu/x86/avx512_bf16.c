@@ -59,7 +59,7 @@ static void decode_nested_pairs(uint16_t *dst, int64_t dst_stride, const cpu_wei
 
 static void decode4_for_tiles(void *dst, int64_t dst_stride, const cpu_weight4 *weight,
                               const cpu_region *region) {
-    if (weight4_fits(weight, TRAIT_NESTED_OFFSETS) && !weight->absmax &&
+    if (weight4_fits(weight, TRAIT_NESTED_OFFSETS) && !weight->scales &&
         1 << weight->block_shift == GROUP_PAIR && is_in_pairs(weight, region))
         decode_nested_pairs(dst, dst_stride, weight, *region);
     else
