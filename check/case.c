@@ -6,6 +6,9 @@
 
 enum { BUFFER_ALIGNMENT = 256, VECTOR_BYTES = 16 };
 
+const char *const format_names[FORMAT_COUNT] = {"nf4",   "fp4", "mxfp4", "int4",
+                                                "nvfp4", "fp8", "int8"};
+
 static size_t round_up(size_t bytes, size_t unit) {
     return (bytes + unit - 1) / unit * unit;
 }
@@ -71,6 +74,35 @@ buffer *case_output(check_case *c, const char *name, void *slot, element_type ty
     buffer *b = case_input(c, name, slot, type, rows, columns, ld);
     b->is_output = true;
     return b;
+}
+
+void case_alias(check_case *c, void *slot, const buffer *whole, int64_t column) {
+    assert(c->alias_count < CASE_MAX_ALIASES);
+    c->aliases[c->alias_count].slot = slot;
+    c->aliases[c->alias_count].whole = whole;
+    c->aliases[c->alias_count++].column = column;
+}
+
+kbit_weight4 *case_weight(check_case *c, kbit_type4 type) {
+    assert(c->weight_count < KBIT_MOST_PRODUCTS);
+    if (!c->weight_count && type >= KBIT_INT4)
+        c->variety += VARIETY_INT4 + (int)type - KBIT_INT4;
+    kbit_weight4 *weight = &c->weights[c->weight_count++];
+    *weight = (kbit_weight4){.struct_size = sizeof *weight, .type = type};
+    return weight;
+}
+
+void case_bind(const check_case *c, const buffer *b, const uint8_t *address) {
+    if (!b->bytes && c->null_when_empty)
+        address = NULL;
+    memcpy(b->slot, (const void *)&address, sizeof address);
+    for (int i = 0; i < c->alias_count; i++) {
+        if (c->aliases[i].whole != b)
+            continue;
+        const uint8_t *part =
+            b->bytes ? address + buffer_position(b, 0, c->aliases[i].column) : address;
+        memcpy(c->aliases[i].slot, (const void *)&part, sizeof part);
+    }
 }
 
 void case_use_codebook(check_case *c, const kbit_codebook **slot, book_id id) {

@@ -14,7 +14,8 @@ enum {
     CASE_IMAGE_BYTES = 80 << 20,
     CASE_SCRATCH_BYTES = 400 << 20,
     CASE_MAX_BUFFERS = 1024,
-    CASE_MAX_CODEBOOKS = 2,
+    CASE_MAX_CODEBOOKS = 2 * KBIT_MOST_PRODUCTS,
+    CASE_MAX_ALIASES = 2 * KBIT_MOST_PRODUCTS,
     CASE_MAX_TILED = 8,
     GUARD_BYTES = 256,
     FILL_NAN = 0xff,  /* reads as NaN in each float type */
@@ -70,6 +71,14 @@ typedef enum {
     FOR_TUNED_GPU_TIERS, /* those, and every tier above the portable one */
 } audience;
 
+/* A kernel may have separate code for each of these under one name, so that each is looked for
+ * anew. A row format is VARIETY_INT4 + type - KBIT_INT4, and VARIETY_TERM is added to any. */
+enum { VARIETY_FLAT = 0, VARIETY_INT4, VARIETY_TERM = VARIETY_INT4 + 4 };
+
+/* As `--format` takes them, from type 1 on. */
+enum { FORMAT_COUNT = KBIT_INT8 };
+extern const char *const format_names[FORMAT_COUNT];
+
 typedef struct check_suite check_suite;
 
 #define CASE_ARGS_MEMBER_(constant, name) kbit_##name##_args name;
@@ -86,14 +95,16 @@ typedef struct {
     int threads;           /* 0 is the context's setting */
     bool int8_activations; /* every run has that flag */
     random_stream random;
-    char text[CHECK_LINE_SIZE / 2];
+    char text[CHECK_LINE_SIZE * 3 / 4];
     op_args args;
-    kbit_weight4 weight;
+    kbit_weight4 weights[KBIT_MOST_PRODUCTS];
+    int weight_count;
     tiling tiles;
     audience audience;
 
     int64_t work;     /* values or multiplications, to rank cases by cost */
     int family;       /* cases of one kernel that likely take different paths differ in this */
+    int variety;      /* see VARIETY_FLAT */
     bool inexact;     /* several results are right, so a second run must repeat the first */
     bool matches_cpu; /* every backend and tier must give the portable CPU kernel's bits */
 
@@ -104,6 +115,12 @@ typedef struct {
         book_id id;
     } codebooks[CASE_MAX_CODEBOOKS];
     int codebook_count;
+    struct {
+        void *slot;
+        const buffer *whole;
+        int64_t column;
+    } aliases[CASE_MAX_ALIASES];
+    int alias_count;
     bool nan_guards, null_when_empty;
     uint8_t *image;
     size_t image_bytes;
@@ -143,6 +160,15 @@ buffer *case_output(check_case *c, const char *name, void *slot, element_type ty
     case_input(c, #field, (void *)&(args)->field, type, rows, columns, &(args)->ld_##field)
 #define OUTPUT_MATRIX(c, args, field, type, rows, columns)                                         \
     case_output(c, #field, (void *)&(args)->field, type, rows, columns, &(args)->ld_##field)
+
+/* Has `slot` point at that column of a buffer, in its first row. */
+void case_alias(check_case *c, void *slot, const buffer *whole, int64_t column);
+
+/* The case's next weight, with only its type set. */
+kbit_weight4 *case_weight(check_case *c, kbit_type4 type);
+
+/* Points the arguments that name the buffer at `address`. */
+void case_bind(const check_case *c, const buffer *b, const uint8_t *address);
 
 /* Has `slot` set to each device's handle of that codebook. */
 void case_use_codebook(check_case *c, const kbit_codebook **slot, book_id id);
@@ -195,12 +221,16 @@ bool case_same_outputs(const check_case *c, const uint8_t *got, const uint8_t *w
 void cases_codec4(check_suite *suite, kbit_op op);
 void cases_codec8(check_suite *suite, kbit_op op);
 void cases_product(check_suite *suite, kbit_op op);
+void cases_multi(check_suite *suite, kbit_op op);
+void cases_gather(check_suite *suite, kbit_op op);
 void cases_int8_elementwise(check_suite *suite, kbit_op op);
 void cases_optimizer(check_suite *suite, kbit_op op);
 
 /* The same for CHECK_LARGE. */
 void large_codec(check_suite *suite, kbit_op op);
 void large_product(check_suite *suite, kbit_op op);
+void large_multi(check_suite *suite, kbit_op op);
+void large_gather(check_suite *suite, kbit_op op);
 void large_int8_elementwise(check_suite *suite, kbit_op op);
 void large_optimizer(check_suite *suite, kbit_op op);
 

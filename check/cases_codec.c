@@ -2,7 +2,7 @@
 #include <inttypes.h>
 #include <math.h>
 
-#include "check/operands.h"
+#include "check/row_weights.h"
 
 enum { LONG_COUNT = 100000, NESTED_NONFINITE = 255 };
 
@@ -138,7 +138,7 @@ static void dequantize4_case(check_case *c, int64_t count, int64_t block_size, w
     args->first = firsts[case_pick(c, COUNT_OF(firsts))];
     if (c->tiles.values || (aligned && args->first % block_size))
         args->first = 0;
-    args->weight = &c->weight;
+    args->weight = c->weights;
     c->family = (int)block_size + (int)kind;
     case_describe(c, " count=%" PRId64 " first=%" PRId64, count, args->first);
     weight4 w = weight4_declare(c, args->first + count, block_size, kind, case_pick(c, 2));
@@ -147,15 +147,47 @@ static void dequantize4_case(check_case *c, int64_t count, int64_t block_size, w
         return;
 
     weight4_fill(c, &w);
-    buffer *scales = w.absmax ? w.absmax : w.nested_absmax;
     if (kind == WEIGHT_MXFP4)
         fill_bytes(c, w.scale_codes);
-    for (int64_t i = 0; scales && i < scales->columns; i++)
-        if (case_pick(c, 4) == 0)
-            buffer_set(scales, 0, i,
-                       case_pick(c, 4) ? any_magnitude(c, c->type) : special_value(c, ELEMENT_F32));
+    scatter_extremes(c, w.absmax ? w.absmax : w.nested_absmax);
     expect_floats(output, weight4_decode(c, &w) + args->first);
     case_run(c);
+}
+
+static void row_format_case(check_case *c, const row_format *format, int64_t row_length,
+                            int64_t first, int64_t count) {
+    kbit_dequantize4_args *args = &c->args.dequantize4;
+    args->dtype = (kbit_dtype)c->type;
+    c->work = args->count = count;
+    args->first = first;
+    args->weight = c->weights;
+    c->family = (int)(format - row_formats);
+    case_describe(c, " count=%" PRId64 " first=%" PRId64 " row=%" PRId64, count, first, row_length);
+    weight4 w = row_weight_declare(c, format, first + count, row_length);
+    buffer *output = OUTPUT_VECTOR(c, args, output, c->type, count);
+    if (!case_wanted(c))
+        return;
+
+    row_weight_fill_wildly(c, &w);
+    expect_floats(output, weight4_decode(c, &w) + first);
+    case_run(c);
+}
+
+/* Whole rows, as a panel of a product is, and ranges that start and end anywhere. */
+static void row_format_cases(check_suite *suite) {
+    enum { WHOLE_ROWS = 4 };
+    static const int64_t ranges[][3] = {{768, 0, 9984},      {192, 576, 7680}, {400, 0, 4400},
+                                        {2304, 4608, 94464}, {101, 33, 2209},  {256, 255, 1031},
+                                        {1, 1, 65},          {130, 129, 1},    {64, 0, 0}};
+    for (int f = 0; f < ROW_FORMATS; f++) {
+        for (int turn = f; turn < f + COUNT_OF(ranges); turn++) {
+            const int i = turn % COUNT_OF(ranges);
+            check_case *c = case_begin(suite, KBIT_OP_DEQUANTIZE4, KBIT_F32 + (turn + f) % 3,
+                                       i < WHOLE_ROWS ? PLACE_ALIGNED : (i + f) % PLACE_COUNT);
+            row_format_case(c, &row_formats[f], row_length_for(&row_formats[f], ranges[i][0]),
+                            ranges[i][1], ranges[i][2]);
+        }
+    }
 }
 
 static void codec4_case(check_suite *suite, kbit_op op, kbit_dtype dtype, placement place,
@@ -209,6 +241,8 @@ void cases_codec4(check_suite *suite, kbit_op op) {
             decode_only_cases(suite, kind, dtype);
         }
     }
+    if (op == KBIT_OP_DEQUANTIZE4)
+        row_format_cases(suite);
 }
 
 static void quantize8_case(check_case *c, int64_t count, int64_t block_size, book_id id) {

@@ -29,22 +29,26 @@ static void tuned_cases(check_suite *suite, kbit_op op, kbit_dtype dtype, int *t
     }
 }
 
-static void wide_case(check_case *c, audience who, int64_t m, int64_t width, int64_t length) {
+static shape wide_shape(check_case *c, int64_t m, int64_t width, int64_t length) {
     const bool backward = sums_over_n(c->op);
-    c->audience = who;
-    product_case(c, (shape){m, backward ? length : width, backward ? width : length, true,
-                            case_pick(c, 2), .grows = GROW_NONE});
+    return (shape){m,    backward ? length : width, backward ? width : length,
+                   true, case_pick(c, 2),           .grows = GROW_NONE};
+}
+
+static void tuned_gpu_case(check_suite *suite, kbit_op op, kbit_dtype dtype, const int64_t *size) {
+    check_case *c = case_begin(suite, op, dtype, PLACE_ALIGNED);
+    c->audience = FOR_TUNED_GPU_TIERS;
+    product_case(c, wide_shape(c, size[0], size[1], size[2]));
 }
 
 /* A GPU picks its tallest tiles only when there are enough of them to fill it, and gives a block
- * several tiles only when there are more still. The ladder offers such shapes, cheapest first. */
-static void wide_cases(check_suite *suite, kbit_op op, kbit_dtype dtype) {
+ * several tiles only when there are more still. */
+void ladder_cases(check_suite *suite, kbit_op op, kbit_dtype dtype, shape_change change, int type) {
     enum { FEWEST = 1 << 16, MOST_OUTPUTS = 9 << 20, MOST_WEIGHTS = 9 << 20 };
     static const int64_t row_counts[] = {3,   12,  28,  45,  61,  77,  93,   109,  125, 157,
                                          173, 189, 221, 253, 381, 509, 1021, 1149, 2045};
     static const int64_t widths[] = {256, 512, 1024, 2048, 4096, 8448, 10240, 16896};
     static const int64_t lengths[] = {128, 512, 2048, 4096};
-    static const int64_t crowded[][3] = {{3, 13120, 256}, {13, 34880, 128}, {1100, 4224, 192}};
     for (int64_t budget = FEWEST; budget < 2 * (int64_t)(MOST_OUTPUTS + MOST_WEIGHTS);
          budget *= 2) {
         for (int i = 0; i < COUNT_OF(row_counts) * COUNT_OF(widths) * COUNT_OF(lengths); i++) {
@@ -52,22 +56,30 @@ static void wide_cases(check_suite *suite, kbit_op op, kbit_dtype dtype) {
             const int64_t width = widths[i / COUNT_OF(row_counts) % COUNT_OF(widths)];
             const int64_t length = lengths[i / COUNT_OF(row_counts) / COUNT_OF(widths)];
             const int64_t cost = (m + length) * width + m * length;
-            if (cost > budget / 2 && cost <= budget && m * width <= MOST_OUTPUTS &&
-                length * width <= MOST_WEIGHTS &&
-                cost * (dtype == KBIT_F32 ? 2 : 1) <= MOST_OUTPUTS + MOST_WEIGHTS)
-                wide_case(case_begin(suite, op, dtype, PLACE_ALIGNED), FOR_NEW_GPU_KERNELS, m,
-                          width, length);
+            if (cost <= budget / 2 || cost > budget || m * width > MOST_OUTPUTS ||
+                length * width > MOST_WEIGHTS ||
+                cost * (dtype == KBIT_F32 ? 2 : 1) > MOST_OUTPUTS + MOST_WEIGHTS)
+                continue;
+            check_case *c = case_begin(suite, op, dtype, PLACE_ALIGNED);
+            shape s = wide_shape(c, m, width, length);
+            c->audience = FOR_NEW_GPU_KERNELS;
+            if (change)
+                change(c, &s, type);
+            product_case(c, s);
         }
     }
+}
+
+static void wide_cases(check_suite *suite, kbit_op op, kbit_dtype dtype) {
+    static const int64_t crowded[][3] = {{3, 13120, 256}, {13, 34880, 128}, {1100, 4224, 192}};
+    ladder_cases(suite, op, dtype, NULL, 0);
     for (int i = 0; dtype != KBIT_F32 && i < COUNT_OF(crowded); i++)
         if (i == 0 || (i + (int)op + (int)dtype) % 2)
-            wide_case(case_begin(suite, op, dtype, PLACE_ALIGNED), FOR_TUNED_GPU_TIERS,
-                      crowded[i][0], crowded[i][1], crowded[i][2]);
+            tuned_gpu_case(suite, op, dtype, crowded[i]);
     /* So deep that a block which holds the scales of many rows at once has to renew them. */
     static const int64_t deep[][3] = {{5, 40, 17600}, {2, 8720, 1088}};
     for (int i = 0; op == KBIT_OP_MATMUL4 && dtype != KBIT_F32 && i < COUNT_OF(deep); i++)
-        wide_case(case_begin(suite, op, dtype, PLACE_ALIGNED), FOR_TUNED_GPU_TIERS, deep[i][0],
-                  deep[i][1], deep[i][2]);
+        tuned_gpu_case(suite, op, dtype, deep[i]);
 }
 
 static void int8_activation_cases(check_suite *suite, kbit_op op, kbit_dtype dtype) {
@@ -76,8 +88,7 @@ static void int8_activation_cases(check_suite *suite, kbit_op op, kbit_dtype dty
         {16, 48, 160}, {19, 33, 1312}, {40, 67, 576}, {70, 9, 32},   {9, 65, 130}, {131, 40, 2048}};
     for (int i = 0; i < COUNT_OF(sizes); i++) {
         check_case *c = case_begin(suite, op, dtype, (i + dtype) % PLACE_COUNT);
-        c->int8_activations = true;
-        case_describe(c, " int8-activations");
+        allow_int8_activations(c);
         product_case(c, (shape){sizes[i][0], sizes[i][1], sizes[i][2], case_pick(c, 2),
                                 case_pick(c, 2), .grows = GROW_NONE});
     }
@@ -95,9 +106,8 @@ static void variant_cases(check_suite *suite, kbit_op op, weight_kind kind, bool
             const bool tuned = i < TUNED_SIZES;
             check_case *c =
                 case_begin(suite, op, dtype, tuned ? PLACE_ALIGNED : (i + dtype) % PLACE_COUNT);
-            c->int8_activations = op == KBIT_OP_MATMUL4 && i % 3 == (int)dtype - KBIT_F32;
-            if (c->int8_activations)
-                case_describe(c, " int8-activations");
+            if (op == KBIT_OP_MATMUL4 && i % 3 == (int)dtype - KBIT_F32)
+                allow_int8_activations(c);
             product_case(c, (shape){sizes[i][0], sizes[i][1], sizes[i][2], tuned, i + (int)dtype,
                                     .kind = kind, .in_groups = in_groups});
         }
@@ -153,7 +163,7 @@ void cases_product(check_suite *suite, kbit_op op) {
     FOR_EACH_DTYPE(dtype) {
         wide_cases(suite, op, dtype);
     }
-    if (op == KBIT_OP_MATMUL4 || op == KBIT_OP_MATMUL4_GROUPED) {
+    if (op == KBIT_OP_MATMUL4 || op == KBIT_OP_MATMUL4_BACKWARD || op == KBIT_OP_MATMUL4_GROUPED) {
         FOR_EACH_DTYPE(dtype) {
             int8_activation_cases(suite, op, dtype);
         }
@@ -173,6 +183,10 @@ void cases_product(check_suite *suite, kbit_op op) {
         expert_cases(suite, op, KBIT_F16);
         expert_cases(suite, op, KBIT_BF16);
     }
+    if (op == KBIT_OP_MATMUL)
+        accumulating_cases(suite);
+    else if (op != KBIT_OP_INT8_MATMUL && op != KBIT_OP_INT8_LINEAR)
+        variety_cases(suite, op);
 }
 
 static void large_weights(check_suite *suite, kbit_op op, int64_t m, int64_t groups) {

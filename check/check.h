@@ -24,6 +24,7 @@ typedef struct {
     kbit_context_options context; /* all zero for the defaults; `backend` picks the device */
     const char *ops;              /* names separated by commas; NULL is all */
     const char *tiers;            /* likewise */
+    const char *formats;          /* likewise, such as "int4"; cases without a weight then go */
     check_set set;
     uint64_t seed;
     int64_t large_values; /* for CHECK_LARGE, in place of 2^31; 0 keeps that */
@@ -49,7 +50,7 @@ typedef struct {
 } check_report;
 
 /* Wrong results are counted in the report. An error means that checking could not start:
- * KBIT_ERROR_ARGUMENT for an unknown op or tier. Free the report either way. */
+ * KBIT_ERROR_ARGUMENT for an unknown op, tier or format. Free the report either way. */
 kbit_status check_run(const check_options *options, check_report *report);
 void check_report_free(check_report *report);
 

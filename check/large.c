@@ -64,8 +64,7 @@ static kbit_status allocate(large_run *r) {
         TRY(kbit_alloc(device, KBIT_MEMORY_DEVICE, data_bytes(large) + 2 * (size_t)GUARD_BYTES,
                        &memory));
         large->memory = memory;
-        const uint8_t *data = piece(large, 0, 0);
-        memcpy(large->b->slot, &data, sizeof data);
+        case_bind(r->c, large->b, piece(large, 0, 0));
     }
     target_bind_codebooks(r->t, r->c);
     TRY(kbit_query(device, r->c->op, &r->c->args, &r->exec, &r->plan));

@@ -112,6 +112,24 @@ double element_spacing(element_type type, double value) {
     return power_of_two(exponent_in(formats[type], value) - formats[type].fraction_bits);
 }
 
+static float small_float(int code, int exponent_bits, int fraction_bits) {
+    const int one = 1 << fraction_bits;
+    const int sign = one << exponent_bits;
+    const int field = code % sign / one;
+    const int bias = (1 << (exponent_bits - 1)) - 1;
+    const double magnitude =
+        (code % one + (field ? one : 0)) * power_of_two((field ? field : 1) - bias - fraction_bits);
+    return (float)(code & sign ? -magnitude : magnitude);
+}
+
+float e2m1_value(int code) {
+    return small_float(code, 2, 1);
+}
+
+float e4m3_value(int code) {
+    return (code & INT8_MAX) == INT8_MAX ? NAN : small_float(code, 4, 3);
+}
+
 /* SplitMix64. */
 uint64_t random_bits(random_stream *random) {
     uint64_t bits = random->state += 0x9e3779b97f4a7c15U;

@@ -30,6 +30,10 @@ double element_round(element_type type, double value);
 /* The distance between neighbouring values of a float type around `value`. */
 double element_spacing(element_type type, double value);
 
+/* From the bit fields, so that the library's tables are checked too. */
+float e2m1_value(int code);
+float e4m3_value(int code);
+
 static inline int64_t blocks_of(int64_t count, int64_t block_size) {
     return count / block_size + (count % block_size != 0);
 }

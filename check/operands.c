@@ -4,18 +4,18 @@
 #include <inttypes.h>
 #include <math.h>
 
+#include "check/row_weights.h"
+
 /* Every scale lies within SCALE_SPREAD of this, which keeps weights clear of f16's subnormals. */
 #define SCALE_CENTRE 0.3
 #define SCALE_SPREAD 0.2
 
 static weight4 declare_mxfp4(check_case *c, int64_t count) {
-    weight4 w = {.count = count, .kind = WEIGHT_MXFP4};
-    c->weight.type = KBIT_MXFP4;
-    c->weight.block_size = MX_BLOCK;
+    weight4 w = {.stored = case_weight(c, KBIT_MXFP4), .count = count, .kind = WEIGHT_MXFP4};
+    w.stored->block_size = MX_BLOCK;
     case_describe(c, " mxfp4");
-    w.codes = INPUT_VECTOR(c, &c->weight, codes, ELEMENT_U8, blocks_of(count, 2));
-    w.scale_codes =
-        INPUT_VECTOR(c, &c->weight, scale_codes, ELEMENT_U8, blocks_of(count, MX_BLOCK));
+    w.codes = INPUT_VECTOR(c, w.stored, codes, ELEMENT_U8, blocks_of(count, 2));
+    w.scale_codes = INPUT_VECTOR(c, w.stored, scale_codes, ELEMENT_U8, blocks_of(count, MX_BLOCK));
     return w;
 }
 
@@ -24,10 +24,9 @@ weight4 weight4_declare(check_case *c, int64_t count, int64_t block_size, weight
     static const char *const kind_names[] = {"plain", "nested", "joined"};
     if (kind == WEIGHT_MXFP4)
         return declare_mxfp4(c, count);
-    kbit_weight4 *weight = &c->weight;
+    kbit_weight4 *weight = case_weight(c, case_pick(c, 3) ? KBIT_NF4 : KBIT_FP4);
     const int64_t blocks = blocks_of(count, block_size);
-    weight4 w = {.count = count, .kind = kind, .nested_book = BOOK_SIGNED};
-    weight->type = case_pick(c, 3) ? KBIT_NF4 : KBIT_FP4;
+    weight4 w = {.stored = weight, .count = count, .kind = kind, .nested_book = BOOK_SIGNED};
     weight->block_size = block_size;
     w.book = weight->type == KBIT_NF4 ? BOOK_NF4 : BOOK_FP4;
     case_describe(c, " %s block=%" PRId64 " %s", book_name(w.book), block_size, kind_names[kind]);
@@ -59,6 +58,10 @@ weight4 weight4_declare(check_case *c, int64_t count, int64_t block_size, weight
 }
 
 void weight4_fill(check_case *c, weight4 *w) {
+    if (w->format) {
+        row_weight_fill(c, w);
+        return;
+    }
     fill_bytes(c, w->codes);
     if (w->kind == WEIGHT_MXFP4) {
         fill_between(c, w->scale_codes, MX_BIAS - 6, MX_BIAS - 2);
@@ -77,33 +80,34 @@ void weight4_fill(check_case *c, weight4 *w) {
 }
 
 void weight4_spoil(check_case *c, weight4 *w) {
+    if (w->format) {
+        row_weight_spoil(c, w);
+        return;
+    }
     const bool bytes = w->kind == WEIGHT_MXFP4;
     buffer *scales = bytes ? w->scale_codes : w->absmax ? w->absmax : w->nested_absmax;
     if (scales->columns)
         buffer_set(scales, 0, random_below(&c->random, scales->columns), bytes ? MX_NAN : NAN);
 }
 
-static float offset_of(const check_case *c, const weight4 *w, int64_t block) {
+static float offset_of(const weight4 *w, int64_t block) {
     if (w->offsets)
         return (float)buffer_get(w->offsets, 0, block / KBIT_NESTED_BLOCK);
-    return w->device_offset ? (float)buffer_get(w->device_offset, 0, 0) : c->weight.nested_offset;
+    return w->device_offset ? (float)buffer_get(w->device_offset, 0, 0) : w->stored->nested_offset;
 }
 
-static float scale_of(const check_case *c, const weight4 *w, int64_t block) {
+static float scale_of(const weight4 *w, int64_t block) {
     if (w->absmax)
         return (float)buffer_get(w->absmax, 0, block);
     const float spread = book_get(w->nested_book)->values[w->scale_codes->data[block]] *
                          (float)buffer_get(w->nested_absmax, 0, block / KBIT_NESTED_BLOCK);
-    return spread + offset_of(c, w, block);
+    return spread + offset_of(w, block);
 }
 
-/* From the bit fields, so that the library's tables are checked too. */
 static float mxfp4_value(const weight4 *w, int64_t index) {
     const int code = w->codes->data[index / 2] >> (index % 2 * 4) & 15;
-    const int exponent = code >> 1 & 3, fraction = code & 1;
     const int scale = w->scale_codes->data[index / MX_BLOCK];
-    const double magnitude = exponent ? ldexp(2 + fraction, exponent - 2) : fraction / 2.0;
-    return scale == MX_NAN ? NAN : (float)ldexp(code & 8 ? -magnitude : magnitude, scale - MX_BIAS);
+    return scale == MX_NAN ? NAN : (float)ldexp(e2m1_value(code), scale - MX_BIAS);
 }
 
 static float *decode_mxfp4(check_case *c, const weight4 *w) {
@@ -114,13 +118,15 @@ static float *decode_mxfp4(check_case *c, const weight4 *w) {
 }
 
 float *weight4_decode(check_case *c, const weight4 *w) {
+    if (w->format)
+        return row_weight_decode(c, w);
     if (w->kind == WEIGHT_MXFP4)
         return decode_mxfp4(c, w);
     const float *table = book_get(w->book)->values;
-    const int64_t block_size = c->weight.block_size;
+    const int64_t block_size = w->stored->block_size;
     float *values = case_scratch(c, w->count, sizeof *values);
     for (int64_t first = 0; first < w->count; first += block_size) {
-        const float scale = scale_of(c, w, first / block_size);
+        const float scale = scale_of(w, first / block_size);
         for (int64_t i = first; i < smaller(first + block_size, w->count); i++) {
             const uint8_t pair = w->codes->data[i / 2];
             values[i] = table[i % 2 ? pair % BOOK4_SIZE : pair / BOOK4_SIZE] * scale;
@@ -142,6 +148,13 @@ double special_value(check_case *c, element_type type) {
 double any_magnitude(check_case *c, element_type type) {
     return exp2(
         random_between(&c->random, log2(element_spacing(type, 0.0)), log2(largest_of(type) / 4)));
+}
+
+void scatter_extremes(check_case *c, buffer *b) {
+    for (int64_t i = 0; b && i < b->columns; i++)
+        if (case_pick(c, 4) == 0)
+            buffer_set(b, 0, i,
+                       case_pick(c, 4) ? any_magnitude(c, c->type) : special_value(c, b->type));
 }
 
 void plant_outliers(check_case *c, buffer *x, int64_t count, double threshold) {

@@ -22,12 +22,17 @@ typedef enum {
     WEIGHT_KINDS,
 } weight_kind;
 
-/* A random 4-bit tensor in `c->weight`. */
+typedef struct row_format row_format; /* in row_weights.h */
+
+/* A random tensor in one of the case's weights. */
 typedef struct {
+    kbit_weight4 *stored;
+    const row_format *format; /* NULL for a flat one, which has a kind */
     int64_t count;
     weight_kind kind;
     book_id book, nested_book;
     buffer *codes, *absmax, *scale_codes, *nested_absmax, *device_offset, *offsets;
+    buffer *scales, *zero_points, *factors;
 } weight4;
 
 /* A `usual` weight has the standard codebooks. */
@@ -46,6 +51,9 @@ double special_value(check_case *c, element_type type);
 
 /* A magnitude from the type's subnormals to near its largest value. */
 double any_magnitude(check_case *c, element_type type);
+
+/* Gives some values of the first row any magnitude, or a special value. `b` may be NULL. */
+void scatter_extremes(check_case *c, buffer *b);
 
 /* Puts values at or above the threshold into about `count` columns of x. */
 void plant_outliers(check_case *c, buffer *x, int64_t count, double threshold);

@@ -65,3 +65,26 @@ void expect_product(buffer *y, int64_t first, int64_t end, const float *x, const
         outputs * length >= PRODUCT_ENOUGH_SAMPLES)
         y->norm_tolerance = tolerance;
 }
+
+void expect_added(buffer *y, int64_t row, int64_t column, double value, double error) {
+    const expectation before = y->expected[row * y->columns + column];
+    expect_rounded(y, row, column, before.value + value, before.slack + error);
+}
+
+void expect_term(check_case *c, buffer *y, const float *low, const float *up, int64_t rank,
+                 double tolerance) {
+    expectation *terms = case_scratch(c, PRODUCT_ROW_PERIOD * y->columns, sizeof *terms);
+    for (int64_t row = 0; row < y->rows; row++) {
+        const float *factor = low + row * rank;
+        const bool known =
+            row >= PRODUCT_ROW_PERIOD &&
+            memcmp(factor, factor - PRODUCT_ROW_PERIOD * rank, (size_t)rank * sizeof *low) == 0;
+        expectation *term = terms + row % PRODUCT_ROW_PERIOD * y->columns;
+        for (int64_t column = 0; column < y->columns; column++, term++) {
+            if (!known)
+                term->value =
+                    product_sum(tolerance, factor, up + column * rank, rank, 0.0, &term->slack);
+            expect_added(y, row, column, term->value, term->slack);
+        }
+    }
+}

@@ -36,4 +36,11 @@ bool expect_repeated_row(buffer *y, int64_t first, int64_t row, const void *x, s
 void expect_product(buffer *y, int64_t first, int64_t end, const float *x, const float *w,
                     int64_t length, const float *bias, double tolerance);
 
+/* Moves what is expected of an output by a value that may be off by `error`. */
+void expect_added(buffer *y, int64_t row, int64_t column, double value, double error);
+
+/* Adds low · upᵀ to what is expected of all of y, which may have been rounded before. */
+void expect_term(check_case *c, buffer *y, const float *low, const float *up, int64_t rank,
+                 double tolerance);
+
 #endif

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "check/product.h"
+#include "check/row_weights.h"
 
 enum { SPECIAL_PERIOD = 10, MAX_GROUPS = 130, VARIANT_FAMILIES = 64 };
 
@@ -28,7 +29,12 @@ static float *transposed(check_case *c, const float *values, int64_t rows, int64
     return result;
 }
 
-static bool picks_special(check_case *c) {
+void allow_int8_activations(check_case *c) {
+    c->int8_activations = true;
+    case_describe(c, " int8-activations");
+}
+
+bool picks_special(check_case *c) {
     const bool special = !c->tiles.values && case_pick(c, SPECIAL_PERIOD) == 0;
     if (special)
         case_describe(c, " special");
@@ -50,8 +56,7 @@ static void repeat_rows(buffer *x, const buffer *head) {
                buffer_position(x, 0, x->columns));
 }
 
-/* A special x has one row spoiled, which must spoil no other. */
-static void fill_x(check_case *c, buffer *x, bool special, int64_t outliers) {
+void fill_x(check_case *c, buffer *x, bool special, int64_t outliers) {
     buffer head = distinct_rows(c, x);
     fill_normal(c, &head, 1.0);
     plant_outliers(c, &head, outliers, THRESHOLD);
@@ -62,7 +67,7 @@ static void fill_x(check_case *c, buffer *x, bool special, int64_t outliers) {
     buffer_set(x, row, case_pick(c, 2) ? 0 : x->columns - 1, NAN);
 }
 
-static buffer *declare_bias(check_case *c, const void **slot, int64_t count) {
+buffer *declare_bias(check_case *c, const void **slot, int64_t count) {
     if (case_pick(c, 2))
         return NULL;
     case_describe(c, " bias");
@@ -76,8 +81,7 @@ static float *fill_bias(check_case *c, buffer *bias) {
     return buffer_floats(c, bias);
 }
 
-/* Some groups are empty, and rows may be left out at either end. */
-static void fill_offsets(check_case *c, buffer *offsets, int64_t m) {
+void fill_offsets(check_case *c, buffer *offsets, int64_t m) {
     const int64_t groups = offsets->columns - 1;
     const int64_t end = case_pick(c, 3) ? m : m - random_below(&c->random, m / 4 + 2);
     const int64_t last = end < 0 ? 0 : end;
@@ -95,9 +99,17 @@ static void fill_offsets(check_case *c, buffer *offsets, int64_t m) {
     }
 }
 
-/* Without offsets, one group has all the rows. */
-static int64_t group_start(const buffer *offsets, int64_t group, int64_t m) {
+int64_t group_start(const buffer *offsets, int64_t group, int64_t m) {
     return offsets ? (int64_t)buffer_get(offsets, 0, group) : group * m;
+}
+
+static void fill_and_expect_addends(check_case *c, buffer *y) {
+    fill_normal(c, y, 2.0);
+    for (int64_t row = 0; row < y->rows; row++)
+        for (int64_t column = 0; column < y->columns; column++)
+            if (y->expected[row * y->columns + column].kind != EXPECT_UNCHANGED)
+                expect_added(y, row, column, buffer_get(y, row, column),
+                             2 * F32_ROUNDOFF * fabs(buffer_get(y, row, column)));
 }
 
 static void dense_case(check_case *c, shape s) {
@@ -107,6 +119,11 @@ static void dense_case(check_case *c, shape s) {
     args->dtype = (kbit_dtype)c->type;
     args->layout = kn ? KBIT_LAYOUT_KN : KBIT_LAYOUT_NK;
     case_describe(c, kn ? " layout=kn" : " layout=nk");
+    if (s.accumulates) {
+        args->flags = KBIT_MATMUL_ACCUMULATE;
+        c->variety = VARIETY_TERM;
+        case_describe(c, " accumulate");
+    }
     const int64_t groups = s.in_groups ? 1 + case_pick(c, 5) : 1;
     buffer *x = INPUT_MATRIX(c, args, x, c->type, s.m, s.k);
     buffer *w = INPUT_MATRIX(c, args, w, c->type, groups * (kn ? s.k : s.n), kn ? s.n : s.k);
@@ -134,72 +151,120 @@ static void dense_case(check_case *c, shape s) {
                        kn ? transposed(c, matrix, s.k, s.n) : matrix, s.k,
                        biases ? biases + g * s.n : NULL, tolerance_of(c));
     }
+    if (s.accumulates)
+        fill_and_expect_addends(c, y);
     case_run(c);
 }
 
-/* The operands of any 4-bit product; an ungrouped one has one group and no offsets. */
-typedef struct {
-    int64_t groups;
-    bool backward;
-    buffer *x, *y, *bias, *offsets;
-} product4;
+static void declare_rank(check_case *c, int64_t *slot, int64_t rank) {
+    *slot = rank;
+    c->variety += c->variety < VARIETY_TERM ? VARIETY_TERM : 0;
+    case_describe(c, " rank=%" PRId64, rank);
+}
 
-static void run_product4(check_case *c, shape s, product4 p) {
+void declare_forward_term(check_case *c, product4 *p, kbit_matmul4_args *args) {
+    if (!p->s.rank)
+        return;
+    declare_rank(c, &args->rank, p->s.rank);
+    p->low = INPUT_MATRIX(c, args, low, c->type, p->s.m, p->s.rank);
+    p->factor = INPUT_MATRIX(c, args, up, c->type, p->s.n, p->s.rank);
+}
+
+static void declare_backward_term(check_case *c, product4 *p, kbit_matmul4_backward_args *args) {
+    if (!p->s.rank)
+        return;
+    declare_rank(c, &args->rank, p->s.rank);
+    p->low = INPUT_MATRIX(c, args, low, c->type, p->s.m, p->s.rank);
+    p->factor = INPUT_MATRIX(c, args, down, c->type, p->s.rank, p->s.k);
+}
+
+void product4_declare_weight(check_case *c, product4 *p) {
     static const int64_t usual_blocks[] = {64, 64, 64, 64, 128, 32};
+    const shape s = p->s;
+    const int64_t count = p->groups * s.n * s.k;
+    if (s.format) {
+        p->w = row_weight_declare(c, s.format, count, s.k);
+        return;
+    }
     const int64_t block_size = s.grows   ? USUAL_BLOCK4
                                : s.usual ? usual_blocks[case_pick(c, COUNT_OF(usual_blocks))]
                                          : (int64_t)KBIT_BLOCK4_MIN << case_pick(c, BLOCK4_SIZES);
-    weight4 w = weight4_declare(c, p.groups * s.n * s.k, block_size,
-                                s.kind ? s.kind : (weight_kind)(s.turn % 2), s.usual);
+    p->w =
+        weight4_declare(c, count, block_size, s.kind ? s.kind : (weight_kind)(s.turn % 2), s.usual);
+}
+
+/* The term is about as large as the product, so that an error in either shows. */
+static void fill_and_expect_term(check_case *c, const product4 *p) {
+    const double weight_size = p->s.format && p->s.format->type == KBIT_FP8 ? 6.0 : 0.15;
+    const int64_t rank = p->s.rank;
+    fill_x(c, p->low, false, 0);
+    fill_normal(c, p->factor, weight_size * sqrt((double)(p->x->columns + 1) / (double)rank));
+    const float *factor = buffer_floats(c, p->factor);
+    expect_term(c, p->y, buffer_floats(c, p->low),
+                p->backward ? transposed(c, factor, rank, p->s.k) : factor, rank,
+                product_tolerance(c->type));
+}
+
+void product4_expect(check_case *c, product4 *p, const float *x, bool special) {
+    const shape s = p->s;
+    weight4_fill(c, &p->w);
+    if (special)
+        weight4_spoil(c, &p->w);
+    if (p->offsets)
+        fill_offsets(c, p->offsets, s.m);
+    const float *weights = weight4_decode(c, &p->w);
+    const float *bias = fill_bias(c, p->bias);
+    for (int64_t g = 0; g < p->groups; g++) {
+        const int64_t first = group_start(p->offsets, g, s.m);
+        const int64_t end = group_start(p->offsets, g + 1, s.m);
+        const float *matrix = weights + g * s.n * s.k;
+        if (first < end)
+            expect_product(p->y, first, end, x,
+                           p->backward ? transposed(c, matrix, s.n, s.k) : matrix, p->x->columns,
+                           bias ? bias + g * s.n : NULL, tolerance_of(c));
+    }
+    if (s.rank)
+        fill_and_expect_term(c, p);
+}
+
+static void run_product4(check_case *c, product4 *p) {
+    product4_declare_weight(c, p);
     if (!case_wanted(c))
         return;
 
     const bool special = picks_special(c);
-    fill_x(c, p.x, special, 0);
-    weight4_fill(c, &w);
-    if (special)
-        weight4_spoil(c, &w);
-    if (p.offsets)
-        fill_offsets(c, p.offsets, s.m);
-    const float *x = buffer_floats(c, p.x);
-    const float *weights = weight4_decode(c, &w);
-    const float *bias = fill_bias(c, p.bias);
-    for (int64_t g = 0; g < p.groups; g++) {
-        const int64_t first = group_start(p.offsets, g, s.m);
-        const int64_t end = group_start(p.offsets, g + 1, s.m);
-        const float *matrix = weights + g * s.n * s.k;
-        if (first < end)
-            expect_product(p.y, first, end, x,
-                           p.backward ? transposed(c, matrix, s.n, s.k) : matrix, p.x->columns,
-                           bias ? bias + g * s.n : NULL, tolerance_of(c));
-    }
+    fill_x(c, p->x, special, 0);
+    product4_expect(c, p, buffer_floats(c, p->x), special);
     case_run(c);
 }
 
 #define DECLARE_FORWARD(c, args, s, p)                                                             \
-    (SET_SHAPE(c, args, s), (args)->dtype = (kbit_dtype)(c)->type, (args)->weight = &(c)->weight,  \
+    (SET_SHAPE(c, args, s), (args)->dtype = (kbit_dtype)(c)->type, (args)->weight = (c)->weights,  \
      (p).x = INPUT_MATRIX(c, args, x, (c)->type, (s).m, (s).k),                                    \
      (p).bias = declare_bias(c, &(args)->bias, (p).groups * (s).n),                                \
      (p).y = OUTPUT_MATRIX(c, args, y, (c)->type, (s).m, (s).n))
 
 #define DECLARE_BACKWARD(c, args, s, p)                                                            \
-    (SET_SHAPE(c, args, s), (args)->dtype = (kbit_dtype)(c)->type, (args)->weight = &(c)->weight,  \
+    (SET_SHAPE(c, args, s), (args)->dtype = (kbit_dtype)(c)->type, (args)->weight = (c)->weights,  \
      (p).backward = true, (p).x = INPUT_MATRIX(c, args, dy, (c)->type, (s).m, (s).n),              \
      (p).y = OUTPUT_MATRIX(c, args, dx, (c)->type, (s).m, (s).k))
 
 static void matmul4_case(check_case *c, shape s) {
-    product4 p = {.groups = 1};
-    if (c->op == KBIT_OP_MATMUL4)
+    product4 p = {.s = s, .groups = 1};
+    if (c->op == KBIT_OP_MATMUL4) {
         DECLARE_FORWARD(c, &c->args.matmul4, s, p);
-    else
+        declare_forward_term(c, &p, &c->args.matmul4);
+    } else {
         DECLARE_BACKWARD(c, &c->args.matmul4_backward, s, p);
-    run_product4(c, s, p);
+        declare_backward_term(c, &p, &c->args.matmul4_backward);
+    }
+    run_product4(c, &p);
 }
 
 static void grouped_case(check_case *c, shape s) {
     enum { MOST_WEIGHTS = 1 << 20 };
     static const int64_t counts[] = {1, 2, 3, 3, 5, 8, 8, 33, MAX_GROUPS};
-    product4 p = {.groups = counts[case_pick(c, COUNT_OF(counts))]};
+    product4 p = {.s = s, .groups = counts[case_pick(c, COUNT_OF(counts))]};
     p.groups = smaller(p.groups, 2 + MOST_WEIGHTS / (s.n * s.k + 1));
     if (s.groups)
         p.groups = s.groups;
@@ -219,7 +284,7 @@ static void grouped_case(check_case *c, shape s) {
         args->groups = p.groups;
         p.offsets = INPUT_VECTOR(c, args, offsets, ELEMENT_I64, p.groups + 1);
     }
-    run_product4(c, s, p);
+    run_product4(c, &p);
 }
 
 static void int8_matmul_case(check_case *c, shape s) {
@@ -311,12 +376,16 @@ void product_case(check_case *c, shape s) {
         [KBIT_OP_MATMUL4_GROUPED_BACKWARD] = grouped_case,
         [KBIT_OP_INT8_MATMUL] = int8_matmul_case,
         [KBIT_OP_INT8_LINEAR] = int8_linear_case};
+    if (s.format)
+        s.k = row_length_for(s.format, s.k);
     c->inexact = true;
     c->work = s.m * s.n * s.k;
     c->family = s.turn % 2;
     for (int64_t rows = 1; rows < s.m; rows *= rows < 8 ? 8 : 2)
         c->family += 2;
     c->family += VARIANT_FAMILIES * ((int)s.kind + s.in_groups);
+    if (s.rank || s.format)
+        c->family = (int)(s.rank ? s.rank : s.format - row_formats);
     case_describe(c, " m=%" PRId64 " n=%" PRId64 " k=%" PRId64, s.m, s.n, s.k);
     builders[c->op](c, s);
 }

@@ -32,7 +32,7 @@ static const char *const mode_names[] = {
 };
 
 /* What first_sight remembers apart. */
-typedef enum { SEEN_KERNEL, SEEN_FAMILY, SEEN_ON_STREAM } sight;
+typedef enum { SEEN_KERNEL, SEEN_VARIETY, SEEN_FAMILY, SEEN_ON_STREAM } sight;
 
 typedef struct {
     check_suite *suite;
@@ -59,10 +59,10 @@ check_case *case_begin(check_suite *suite, kbit_op op, kbit_dtype dtype, placeme
     c->random.state = random_bits(&seeder) ^ (uint64_t)op << 48 ^ (uint64_t)++suite->case_number;
     memset(&c->args, 0, sizeof c->args);
     memcpy(&c->args, &sizes[op], sizeof *sizes);
-    c->weight = (kbit_weight4){.struct_size = sizeof c->weight};
     c->tiles = (tiling){0};
     c->audience = FOR_ALL;
-    c->work = c->family = c->buffer_count = c->codebook_count = 0;
+    c->work = c->family = c->variety = 0;
+    c->buffer_count = c->codebook_count = c->alias_count = c->weight_count = 0;
     c->inexact = c->matches_cpu = c->int8_activations = false;
     c->image_bytes = c->scratch_bytes = 0;
     c->nan_guards = case_pick(c, 3) != 0;
@@ -76,18 +76,12 @@ check_case *case_begin(check_suite *suite, kbit_op op, kbit_dtype dtype, placeme
     return c;
 }
 
-static void bind_buffer(const check_case *c, const buffer *b, const void *address) {
-    if (!b->bytes && c->null_when_empty)
-        address = NULL;
-    memcpy(b->slot, &address, sizeof address);
-}
-
 static kbit_status bind_case(run *r) {
     const arena_id id = r->mode == MODE_PAGED ? ARENA_PAGED : ARENA_IMAGE;
     TRY(target_reserve(r->t, id, r->c->image_bytes + 1));
     r->base = r->t->arenas[id].memory;
     for (int i = 0; i < r->c->buffer_count; i++)
-        bind_buffer(r->c, &r->c->buffers[i], r->base + r->c->buffers[i].offset);
+        case_bind(r->c, &r->c->buffers[i], r->base + r->c->buffers[i].offset);
     target_bind_codebooks(r->t, r->c);
     return KBIT_OK;
 }
@@ -119,23 +113,46 @@ static kbit_status plan_run(run *r, kbit_plan *plan) {
     return KBIT_OK;
 }
 
+static uint64_t hash_of(const int *traits, int count, const char *name) {
+    random_stream hash = {0};
+    for (int i = 0; i < count; i++)
+        hash.state = random_bits(&hash) + (uint64_t)traits[i];
+    for (const char *letter = name; *letter; letter++)
+        hash.state = random_bits(&hash) + (uint8_t)*letter;
+    return random_bits(&hash);
+}
+
 static bool first_sight(const run *r, sight kind) {
     check_suite *suite = r->suite;
-    const int size_class = (r->c->work > 0) + (r->c->work > SMALL_WORK);
-    const int tier = suite->options->set == CHECK_SPARSE ? 0 : (int)(r->t - suite->targets);
-    const int traits[] = {kind, tier, r->c->type, size_class,
-                          kind == SEEN_KERNEL ? 0 : r->c->family};
-    random_stream hash = {0};
-    for (int i = 0; i < COUNT_OF(traits); i++)
-        hash.state = random_bits(&hash) + (uint64_t)traits[i];
-    for (const char *letter = r->kernel; *letter; letter++)
-        hash.state = random_bits(&hash) + (uint8_t)*letter;
+    const check_case *c = r->c;
+    const check_set set = suite->options->set;
+    /* The small sets try a variety in one type, and each of its families on one kernel. */
+    const bool sampled = set != CHECK_DEFAULT && c->variety && kind != SEEN_KERNEL;
+    const bool by_family = kind == SEEN_FAMILY || (kind == SEEN_ON_STREAM && !c->variety);
+    const int traits[] = {kind,
+                          set == CHECK_SPARSE ? 0 : (int)(r->t - suite->targets),
+                          sampled ? 0 : (int)c->type,
+                          sampled ? c->work > 0 : (c->work > 0) + (c->work > SMALL_WORK),
+                          kind == SEEN_KERNEL || (sampled && kind == SEEN_ON_STREAM) ? 0
+                                                                                     : c->variety,
+                          by_family ? c->family : 0};
+    const uint64_t hash = hash_of(traits, COUNT_OF(traits), sampled && by_family ? "" : r->kernel);
     for (int i = 0; i < suite->seen_count; i++)
-        if (suite->seen[i] == hash.state)
+        if (suite->seen[i] == hash)
             return false;
     if (suite->seen_count < MAX_SEEN)
-        suite->seen[suite->seen_count++] = hash.state;
+        suite->seen[suite->seen_count++] = hash;
     return true;
+}
+
+/* Where cases are dear, each kernel is tried in only some varieties, which the seed picks. */
+static bool suits_variety(const run *r) {
+    enum { VARIETY_PERIOD = 6 };
+    const check_options *options = r->suite->options;
+    const int traits[] = {(int)options->seed, r->c->variety};
+    return options->set == CHECK_DEFAULT || options->formats ||
+           (options->set == CHECK_QUICK && !r->c->audience) ||
+           hash_of(traits, COUNT_OF(traits), r->kernel) % VARIETY_PERIOD == 0;
 }
 
 static bool reaches_something_new(check_case *c, target *t) {
@@ -145,6 +162,8 @@ static bool reaches_something_new(check_case *c, target *t) {
         kbit_plan plan;
         plan_run(&r, &plan); /* a refusal counts as a kernel, and is reported when the case runs */
         is_new |= first_sight(&r, SEEN_KERNEL);
+        if (c->variety && suits_variety(&r))
+            is_new |= first_sight(&r, SEEN_VARIETY);
         if (c->suite->options->set == CHECK_QUICK && !c->audience && c->work <= QUICK_WORK)
             is_new |= first_sight(&r, SEEN_FAMILY);
     }
@@ -162,7 +181,16 @@ static bool runs_on(check_case *c, target *t) {
            (c->audience == FOR_ALL || (c->audience == FOR_TUNED_GPU_TIERS && tuned));
 }
 
+static bool has_chosen_format(const check_case *c) {
+    bool chosen = !c->suite->options->formats;
+    for (int i = 0; i < c->weight_count; i++)
+        chosen |= c->suite->formats[c->weights[i].type - 1];
+    return chosen;
+}
+
 bool case_wanted(check_case *c) {
+    if (!has_chosen_format(c))
+        return false;
     check_suite *suite = c->suite;
     bool wanted = false;
     for (int i = 0; i < suite->target_count && !suite->device_lost; i++) {
@@ -239,7 +267,7 @@ static kbit_status run_in_allocations(const run *r, void **allocations) {
             continue;
         TRY(kbit_alloc(device, KBIT_MEMORY_DEVICE, shift + b->bytes, &allocations[i]));
         addresses[i] = (uint8_t *)allocations[i] + shift;
-        bind_buffer(c, b, addresses[i]);
+        case_bind(c, b, addresses[i]);
         TRY(kbit_copy(device, addresses[i], r->base + b->offset, b->bytes, NULL));
     }
     TRY(enqueue(r));
@@ -348,7 +376,8 @@ static run run_mode_of(check_case *c, target *t, run_mode mode, kbit_plan *plan)
 
 static bool reads_weights(kbit_op op) {
     return (op >= KBIT_OP_MATMUL && op <= KBIT_OP_MATMUL4_GROUPED_BACKWARD) ||
-           op == KBIT_OP_DEQUANTIZE4 || op == KBIT_OP_INT8_MATMUL || op == KBIT_OP_INT8_LINEAR;
+           op == KBIT_OP_MATMUL4_MULTI || op == KBIT_OP_DEQUANTIZE4 || op == KBIT_OP_INT8_MATMUL ||
+           op == KBIT_OP_INT8_LINEAR;
 }
 
 static void run_on_target(check_case *c, target *t) {

@@ -33,7 +33,9 @@ static builder builder_of(kbit_op op, bool large) {
     case KBIT_OP_OPTIMIZER_STEP:
         return large ? large_optimizer : cases_optimizer;
     case KBIT_OP_MATMUL4_MULTI:
+        return large ? large_multi : cases_multi;
     case KBIT_OP_GATHER_COLUMNS:
+        return large ? large_gather : cases_gather;
     case KBIT_OP_COUNT: /* no default, so that an op without cases is a compiler warning */
         break;
     }
@@ -130,7 +132,7 @@ static void run_ops(check_suite *suite, const bool *chosen) {
     if (!large && chosen[KBIT_OP_OPTIMIZER_STEP])
         open_cpu(suite);
     for (kbit_op op = 0; op < KBIT_OP_COUNT; op++) {
-        if (!chosen[op] || !builder_of(op, large))
+        if (!chosen[op])
             continue;
         suite->case_number = 0;
         suite->seen_count = 0;
@@ -168,7 +170,9 @@ kbit_status check_run(const check_options *options, check_report *report) {
         *images[i] = memory + i * CASE_IMAGE_BYTES;
     suite->current.scratch = memory + (size_t)IMAGES * CASE_IMAGE_BYTES;
 
-    status = open_targets(suite);
+    status = choose("format", options->formats, format_names, FORMAT_COUNT, suite->formats);
+    if (!status)
+        status = open_targets(suite);
     if (!status)
         run_ops(suite, chosen);
     for (int i = 0; i < suite->target_count; i++)

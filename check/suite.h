@@ -5,7 +5,7 @@
 #include "check/case.h"
 #include "check/try.h"
 
-enum { MAX_TIERS = 16, MAX_SEEN = 4096 };
+enum { MAX_TIERS = 16, MAX_SEEN = 16384 };
 
 /* Device memory that is kept from case to case and only grows. */
 typedef struct {
@@ -41,6 +41,7 @@ struct check_suite {
     int target_count;
     target cpu; /* the portable CPU kernels; its device is NULL if there are none */
     bool device_lost;
+    bool formats[FORMAT_COUNT]; /* the chosen ones */
 
     check_case current;
     int64_t case_number; /* within its op */

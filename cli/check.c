@@ -82,6 +82,7 @@ static int run_checks(const cli_arguments *arguments, check_options options) {
 int command_check(int argc, char **argv) {
     cli_list ops = {0};
     cli_list tiers = {0};
+    cli_list formats = {0};
     bool quick = false;
     bool sparse = false;
     bool large = false;
@@ -89,6 +90,7 @@ int command_check(int argc, char **argv) {
     const cli_option options[] = {
         {"op", "NAME", "check only this op; may be repeated, or a list", .list = &ops},
         {"tier", "NAME", "check only this kernel tier; likewise", .list = &tiers},
+        {"format", "NAME", "check only this weight format; likewise", .list = &formats},
         {"quick", NULL, "few cases that reach every kernel", .flag = &quick},
         {"sparse", NULL, "fewer still, for a slow tool such as a race checker", .flag = &sparse},
         {"large", NULL, "each op on more than 2^31 values instead", .flag = &large},
@@ -101,8 +103,10 @@ int command_check(int argc, char **argv) {
     const cli_arguments arguments = cli_parse(&syntax, argc, argv);
     char *op_names = joined(&ops);
     char *tier_names = joined(&tiers);
+    char *format_names = joined(&formats);
     const check_options chosen = {.ops = op_names,
                                   .tiers = tier_names,
+                                  .formats = format_names,
                                   .set = quick    ? CHECK_QUICK
                                          : sparse ? CHECK_SPARSE
                                          : large  ? CHECK_LARGE
@@ -114,7 +118,9 @@ int command_check(int argc, char **argv) {
             : run_checks(&arguments, chosen);
     free(op_names);
     free(tier_names);
+    free(format_names);
     free((void *)ops.items);
     free((void *)tiers.items);
+    free((void *)formats.items);
     return status;
 }
