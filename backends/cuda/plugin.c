@@ -251,7 +251,7 @@ const kbit_plugin *kbit_plugin_entry(uint32_t abi_major, uint32_t abi_minor) {
         .struct_size = sizeof plugin,
         .abi_major = KBIT_ABI_MAJOR,
         .abi_minor = KBIT_ABI_MINOR,
-        .understood_minor = 1,
+        .understood_minor = 2,
         .priority = KBIT_PRIORITY_BUILT_IN,
         .version = KBIT_VERSION,
         .targets = targets,

@@ -9,6 +9,7 @@
 #define GPU_CODEC_KERNELS(X)                                                                       \
     GPU_EACH_DTYPE(X, quantize4, quantize4_params)                                                 \
     GPU_EACH_DTYPE(X, dequantize4, dequantize4_params)                                             \
+    GPU_EACH_DTYPE(X, dequantize4_packed, dequantize4_params)                                      \
     X(absmax_sum, absmax_sum_params)                                                               \
     X(nest_scales, codec8_params)                                                                  \
     GPU_EACH_DTYPE(X, quantize8, codec8_params)                                                    \
@@ -21,9 +22,20 @@
     GPU_EACH_DTYPE(X, gemv4_m4, matmul_params)                                                     \
     GPU_EACH_DTYPE(X, gemv4_m8, matmul_params)                                                     \
     GPU_EACH_DTYPE(X, gemv4_m16, matmul_params)                                                    \
+    X(gemv4_m1_packed4, matmul_params)                                                             \
+    X(gemv4_m1_packed8, matmul_params)                                                             \
+    X(gemv4_m4_packed4, matmul_params)                                                             \
+    X(gemv4_m4_packed8, matmul_params)                                                             \
+    X(gemv4_m8_packed4, matmul_params)                                                             \
+    X(gemv4_m8_packed8, matmul_params)                                                             \
+    X(gemv4_m16_packed4, matmul_params)                                                            \
+    X(gemv4_m16_packed8, matmul_params)                                                            \
     X(gemv4_single, matmul_params)                                                                 \
     X(gemv4_batch, matmul_params)                                                                  \
-    X(matmul_tile, matmul_params)
+    X(gemv4_batch_packed, matmul_params)                                                           \
+    X(matmul_tile, matmul_params)                                                                  \
+    X(matmul_tile_packed, matmul_params)                                                           \
+    X(gather_columns, matmul_params)
 
 #define GPU_INT8_KERNELS(X)                                                                        \
     X(int8_flag, int8_params)                                                                      \

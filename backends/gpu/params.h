@@ -24,7 +24,11 @@
 #define GPU_TILE 4096
 #define GPU_DECODE_TILE 8192
 
-/* A kbit_weight4. kernels/weight4.h decodes it. */
+/* kernels/weight4.h decodes a weight within these traits, and kernels/packed.h any other. */
+#define FLAT_TRAITS (TRAIT_LOW_NIBBLE_FIRST | TRAIT_BYTE_SCALES | TRAIT_NESTED_OFFSETS)
+#define IS_PACKED(weight) (((weight).traits & ~FLAT_TRAITS) != 0)
+
+/* A kbit_weight4. */
 typedef struct {
     KB_GLOBAL const uint8_t *codes;
     KB_GLOBAL const float *absmax; /* NULL unless the scales are f32 */

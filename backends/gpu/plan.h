@@ -11,7 +11,7 @@
     X(matmul) X(matmul4) X(matmul4_backward) X(matmul4_grouped) X(matmul4_grouped_backward) \
     X(int8_quantize) X(int8_outliers) X(int8_dequantize) \
     X(int8_matmul) X(int8_rescale) X(int8_linear) \
-    X(optimizer_step) X(matmul4_multi)
+    X(optimizer_step) X(matmul4_multi) X(gather_columns)
 /* clang-format on */
 
 #define GPU_DECLARE_OP(name)                                                                       \

@@ -116,9 +116,13 @@ kbit_status gpu_dequantize4(void *device, const kbit_dequantize4_args *args, kbi
         .first = args->first,
         .count = args->count,
     };
-    call->kernel = "dequantize4";
-    GPU_LAUNCH(device, call, gpu_for_dtype(GPU_KERNEL_dequantize4_f32, args->dtype),
-               gpu_divide_up(args->count, GPU_DECODE_TILE), GPU_ANY_RESIDENT, &params);
+    const bool packed = IS_PACKED(params.weight);
+    call->kernel = packed ? "dequantize4_packed" : "dequantize4";
+    GPU_LAUNCH(
+        device, call,
+        gpu_for_dtype(packed ? GPU_KERNEL_dequantize4_packed_f32 : GPU_KERNEL_dequantize4_f32,
+                      args->dtype),
+        gpu_divide_up(args->count, GPU_DECODE_TILE), GPU_ANY_RESIDENT, &params);
     return KBIT_OK;
 }
 

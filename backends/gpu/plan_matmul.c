@@ -20,42 +20,63 @@ static int64_t rows_per_group(const matmul_params *params) {
     return gpu_divide_up(params->m, params->groups > 0 ? params->groups : 1);
 }
 
+static bool has_byte_codes(const matmul_params *params) {
+    return params->weight.traits & TRAITS_OF_BYTE_CODES;
+}
+
 static bool suits_gemv(const matmul_params *params) {
     const int64_t x_pitch = params->ld_x * (params->dtype == KBIT_F32 ? 4 : 2);
     const double most_tiles =
         ((double)params->m + (double)params->groups) * (double)params->width / GEMV_WIDTH(1);
-    return rows_per_group(params) <= GEMV_MOST_ROWS &&
+    const bool has_spans = !IS_PACKED(params->weight) || params->weight.exact_reciprocal;
+    return rows_per_group(params) <= GEMV_MOST_ROWS && has_spans &&
            params->width >= GEMV_WIDTH(GEMV_MOST_BATCH) && params->k > 0 && params->k % 8 == 0 &&
-           gpu_is_aligned(params->weight.codes, 4) && gpu_is_aligned(params->x, 16) &&
-           x_pitch % 16 == 0 && params->k <= GEMV_MOST_STRIDE && params->ld_x <= GEMV_MOST_STRIDE &&
-           most_tiles < INT32_MAX;
+           gpu_is_aligned(params->weight.codes, has_byte_codes(params) ? 8 : 4) &&
+           gpu_is_aligned(params->x, 16) && x_pitch % 16 == 0 && params->k <= GEMV_MOST_STRIDE &&
+           params->ld_x <= GEMV_MOST_STRIDE && most_tiles < INT32_MAX;
 }
 
 static int64_t gemv_tiles(const matmul_params *params, int batch) {
     return ROW_TILE_SLOTS(params, batch) * gpu_divide_up(params->width, GEMV_WIDTH(batch));
 }
 
+/* The longest power of two that divides the rows and the blocks. */
+static int64_t gemv_span(const matmul_params *params) {
+    const weight_params *weight = &params->weight;
+    const int64_t block = !IS_PACKED(*weight)      ? (int64_t)1 << weight->block_shift
+                          : weight->row_blocks > 1 ? weight->block_size
+                                                   : 0;
+    const int64_t sizes = params->k | block | GEMV_LONGEST_SPAN;
+    return sizes & -sizes;
+}
+
+/* For flat weights, and for packed ones of 4 and of 8 bits. */
+#define GEMV_NAMES(name) name, name "_packed4", name "_packed8"
+/* clang-format off */
+#define GEMV_SIZE(m) \
+    {{GEMV_NAMES("gemv4_m" #m)}, {GEMV_NAMES("gemv4_m" #m "_f32")}, \
+     GPU_KERNEL_gemv4_m##m##_f32, GPU_KERNEL_gemv4_m##m##_packed4, m}
+/* clang-format on */
+
 static kbit_status multiply_gemv(gpu_device *device, matmul_params params, kbit_call *call) {
     static const struct {
-        const char *name, *f32_name;
-        gpu_kernel f32;
+        const char *names[3], *f32_names[3];
+        gpu_kernel f32, packed4;
         int batch;
-    } sizes[] = {{"gemv4_m1", "gemv4_m1_f32", GPU_KERNEL_gemv4_m1_f32, 1},
-                 {"gemv4_m4", "gemv4_m4_f32", GPU_KERNEL_gemv4_m4_f32, 4},
-                 {"gemv4_m8", "gemv4_m8_f32", GPU_KERNEL_gemv4_m8_f32, 8},
-                 {"gemv4_m16", "gemv4_m16_f32", GPU_KERNEL_gemv4_m16_f32, GEMV_MOST_BATCH}};
+    } sizes[] = {GEMV_SIZE(1), GEMV_SIZE(4), GEMV_SIZE(8), GEMV_SIZE(16)};
     int size = 0;
     while (sizes[size].batch < gpu_min(rows_per_group(&params), GEMV_MOST_BATCH))
         size++;
     /* A smaller batch sums in the same order, and spreads a narrow product over more of the GPU. */
     while (size > 1 && 2 * gemv_tiles(&params, sizes[size].batch) <= device->compute_units)
         size--;
-    const int64_t row_starts = params.k & -params.k;
-    params.span_shift = gpu_log2(
-        gpu_min(gpu_min(row_starts, GEMV_LONGEST_SPAN), (int64_t)1 << params.weight.block_shift));
-    call->kernel = params.dtype == KBIT_F32 ? sizes[size].f32_name : sizes[size].name;
-    GPU_LAUNCH(device, call, gpu_for_dtype(sizes[size].f32, params.dtype),
-               gemv_tiles(&params, sizes[size].batch), GPU_ANY_RESIDENT, &params);
+    params.span_shift = gpu_log2(gemv_span(&params));
+    const int packing = IS_PACKED(params.weight) + has_byte_codes(&params);
+    const gpu_kernel kernel = packing ? (gpu_kernel)(sizes[size].packed4 + packing - 1)
+                                      : gpu_for_dtype(sizes[size].f32, params.dtype);
+    call->kernel = (params.dtype == KBIT_F32 ? sizes[size].f32_names : sizes[size].names)[packing];
+    GPU_LAUNCH(device, call, kernel, gemv_tiles(&params, sizes[size].batch), GPU_ANY_RESIDENT,
+               &params);
     return KBIT_OK;
 }
 
@@ -68,16 +89,20 @@ kbit_status gpu_multiply(gpu_device *device, const matmul_params *params, kbit_c
     const bool is_forward4 = !params->is_dense && !params->transposed;
     if (is_forward4 && suits_gemv(params))
         return multiply_gemv(device, *params, call);
+    const bool packed = IS_PACKED(params->weight);
     if (is_forward4 && !params->offsets && params->m <= RAGGED_MOST_ROWS) {
         const bool single = params->m == 1;
-        call->kernel = single ? "gemv4_single" : "gemv4_batch";
-        GPU_LAUNCH(device, call, single ? GPU_KERNEL_gemv4_single : GPU_KERNEL_gemv4_batch,
+        call->kernel = packed ? "gemv4_batch_packed" : single ? "gemv4_single" : "gemv4_batch";
+        GPU_LAUNCH(device, call,
+                   packed   ? GPU_KERNEL_gemv4_batch_packed
+                   : single ? GPU_KERNEL_gemv4_single
+                            : GPU_KERNEL_gemv4_batch,
                    gpu_divide_up(params->m, RAGGED_BATCH) *
                        gpu_divide_up(params->width, RAGGED_WIDTH),
                    GPU_ANY_RESIDENT, params);
     } else {
-        call->kernel = "matmul_tile";
-        GPU_LAUNCH(device, call, GPU_KERNEL_matmul_tile,
+        call->kernel = packed ? "matmul_tile_packed" : "matmul_tile";
+        GPU_LAUNCH(device, call, packed ? GPU_KERNEL_matmul_tile_packed : GPU_KERNEL_matmul_tile,
                    ROW_TILE_SLOTS(params, MATMUL_TILE) * gpu_divide_up(params->width, MATMUL_TILE),
                    GPU_ANY_RESIDENT, params);
     }
@@ -117,11 +142,29 @@ kbit_status gpu_matmul(void *device, const kbit_matmul_args *args, kbit_call *ca
     const matmul_params params = {FORWARD_FIELDS(args),
                                   .is_dense = 1,
                                   .dense = args->w,
+                                  .accumulates = (args->flags & KBIT_MATMUL_ACCUMULATE) != 0,
                                   .ld_w = args->ld_w,
                                   .transposed = args->layout == KBIT_LAYOUT_KN,
                                   .groups = args->groups ? args->groups : 1,
                                   .offsets = args->offsets};
     return gpu_multiply(device, &params, call);
+}
+
+kbit_status gpu_gather_columns(void *device, const kbit_gather_columns_args *args,
+                               kbit_call *call) {
+    const matmul_params params = {.dense = args->order,
+                                  .x = args->x,
+                                  .ld_x = args->ld_x,
+                                  .y = args->y,
+                                  .ld_y = args->ld_y,
+                                  .m = args->m,
+                                  .width = args->columns,
+                                  .dtype = args->dtype,
+                                  .groups = args->groups ? args->groups : 1,
+                                  .offsets = args->offsets};
+    call->kernel = "gather_columns";
+    GPU_LAUNCH(device, call, GPU_KERNEL_gather_columns, args->m, GPU_ANY_RESIDENT, &params);
+    return KBIT_OK;
 }
 
 static matmul_params forward_params(const kbit_matmul4_args *args) {

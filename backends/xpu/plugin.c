@@ -25,7 +25,7 @@ typedef struct {
     X(matmul4_grouped, MATMUL) X(matmul4_grouped_backward, MATMUL)                                 \
     X(int8_quantize, INT8) X(int8_outliers, INT8) X(int8_dequantize, INT8)                         \
     X(int8_matmul, INT8) X(int8_rescale, INT8) X(int8_linear, INT8)                                \
-    X(optimizer_step, OPTIMIZER)
+    X(optimizer_step, OPTIMIZER) X(gather_columns, MATMUL)
 /* clang-format on */
 
 /* A query builds the module too, since whether it builds decides the route. */
@@ -187,7 +187,7 @@ const kbit_plugin *kbit_plugin_entry(uint32_t abi_major, uint32_t abi_minor) {
         .struct_size = sizeof plugin,
         .abi_major = KBIT_ABI_MAJOR,
         .abi_minor = KBIT_ABI_MINOR,
-        .understood_minor = 1,
+        .understood_minor = 2,
         .priority = KBIT_PRIORITY_BUILT_IN,
         .version = KBIT_VERSION,
         .targets = targets,

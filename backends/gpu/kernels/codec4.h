@@ -3,8 +3,8 @@
  * Quantize: a thread holds a run of 16 values in registers from the absmax to the codes, so the
  * input is read once. One fused multiply-add picks a bucket with a single threshold, instead of a
  * search. Dequantize: a thread turns four bytes into one 16-byte store, four times over. */
+#include "backends/gpu/kernels/packed.h"
 #include "backends/gpu/kernels/reduce.h"
-#include "backends/gpu/kernels/weight4.h"
 
 /* Adding this leaves a small number, rounded, in the low bits of a float. */
 #define ROUNDING_BIAS 0x1p23F
@@ -151,6 +151,66 @@ KB_FN void dequantize4(const dequantize4_params *p, int dtype, KB_LOCAL float *v
 KB_KERNEL_EACH_DTYPE(dequantize4, dequantize4_params, GPU_CODEC_RESIDENT,
                      KB_SHARED float values[16];
                      dequantize4(KB_PARAMS, dtype, values);)
+
+/* A whole tile, whose runs are aligned and each lie in one block. `column` is this thread's first,
+ * counted from the start of `row`, so it may lie in a later row. */
+KB_FN void decode_packed_tile(const dequantize4_params *p, int dtype, KB_LOCAL const float *values,
+                              int64_t start, int64_t row, uint32_t column) {
+    const weight_params *weight = &p->weight;
+    const bool bytes = has_byte_codes(weight);
+    uint64_t words[DECODE_STEPS];
+    int64_t rows[DECODE_STEPS];
+    uint32_t blocks[DECODE_STEPS];
+    KB_UNROLL
+    for (int i = 0; i < DECODE_STEPS; i++) {
+        const int64_t run = (p->first + start + i * DECODE_STEP) >> 3;
+        words[i] = bytes ? ((KB_GLOBAL const uint64_t *)weight->codes)[run]
+                         : ((KB_GLOBAL const uint32_t *)weight->codes)[run];
+        const uint32_t at = column + i * DECODE_STEP;
+        rows[i] = row + at / weight->row_length;
+        blocks[i] = block_of_run(weight, at % weight->row_length);
+    }
+    block_scale scales[DECODE_STEPS];
+    load_block_scales(weight, DECODE_STEPS, rows, blocks, scales);
+    KB_UNROLL
+    for (int i = 0; i < DECODE_STEPS; i++) {
+        float out[8];
+        decode_packed(weight, values, bytes, (uint32_t)words[i], (uint32_t)(words[i] >> 32),
+                      scales[i], out);
+        store8(dtype, p->output, start + i * DECODE_STEP, 8, out);
+    }
+}
+
+KB_FN void dequantize4_packed(const dequantize4_params *p, int dtype, KB_LOCAL float *values) {
+    const weight_params *weight = &p->weight;
+    share_code_values(weight, values);
+    wait_for_inputs();
+    const uint32_t length = weight->row_length;
+    const bool regular = ((p->first | length) & 7) == 0 && weight->exact_reciprocal &&
+                         is_aligned(weight->codes, has_byte_codes(weight) ? 8 : 4);
+    const int64_t stride = (int64_t)group_count() * GPU_DECODE_TILE;
+    for (int64_t tile = (int64_t)group_id() * GPU_DECODE_TILE; tile < p->count; tile += stride) {
+        const int64_t start = tile + 8 * thread_id();
+        const int64_t row = (int64_t)((uint64_t)(p->first + tile) / length);
+        const uint32_t column = (uint32_t)(p->first + start - row * length);
+        if (regular && tile + GPU_DECODE_TILE <= p->count) {
+            decode_packed_tile(p, dtype, values, start, row, column);
+            continue;
+        }
+        KB_NO_UNROLL
+        for (int i = 0; i < DECODE_STEPS; i++) {
+            const uint32_t at = column + i * DECODE_STEP;
+            const int valid = valid_part(p->count - start - i * DECODE_STEP, 8);
+            float out[8];
+            decode_packed_run(weight, values, row + at / length, at % length, valid, out);
+            store8(dtype, p->output, start + i * DECODE_STEP, valid, out);
+        }
+    }
+}
+
+KB_KERNEL_EACH_DTYPE(dequantize4_packed, dequantize4_params, GPU_CODEC_RESIDENT,
+                     KB_SHARED float values[16];
+                     dequantize4_packed(KB_PARAMS, dtype, values);)
 
 /* The limbs of an absmax_sum, and then its count. */
 #define SUM_WORDS (ABSMAX_LIMBS + 1)

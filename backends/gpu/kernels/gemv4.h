@@ -1,4 +1,4 @@
-/* The 4-bit product for a few rows of x, where K is a multiple of 8 and the operands are aligned.
+/* The low-bit product for a few rows of x, where K is a multiple of 8 and the operands are aligned.
  *
  * A group makes 16 or 32 columns of y for a batch of rows. 32 lanes split K in runs of eight, and
  * each thread keeps the sums of 2 or 4 columns, so a decoded weight serves the whole batch. The
@@ -11,7 +11,7 @@
 #define KBIT_GPU_GEMV4_H
 
 #include "backends/gpu/kernels/groups.h"
-#include "backends/gpu/kernels/weight4.h"
+#include "backends/gpu/kernels/packed.h"
 
 #define GEMV_PARTS 8 /* of a tile's columns, each with lanes of its own */
 #define GEMV_COLUMNS(batch) (GEMV_WIDTH(batch) / GEMV_PARTS)
@@ -24,6 +24,7 @@
 #define GEMV_PANEL_RUNS (2 * GPU_GROUP)
 #define GEMV_PANEL_K(batch) (8 * GEMV_PANEL_RUNS / (batch))
 #define GEMV_SCALES 2048
+#define GEMV_SCALE_SLOTS (GEMV_SCALES + GEMV_PARTS * GEMV_MOST_COLUMNS)
 #define GEMV_SLAB_K(p, batch) ((uint32_t)(GEMV_SCALES / GEMV_WIDTH(batch)) << (p)->span_shift)
 
 /* Steps whose codes are on their way. A small batch has little work to hide their latency behind.
@@ -37,7 +38,7 @@ typedef struct {
         u32x4 x[2][GEMV_PANEL_RUNS]; /* the halves of each run lie apart, to spare bank conflicts */
         float sums[GEMV_SUMS_AT_ONCE][GPU_GROUP + 2];
     };
-    float scales[GEMV_SCALES + GEMV_PARTS * GEMV_MOST_COLUMNS];
+    float scales[GEMV_SCALE_SLOTS];
     float values[CODES4];
 } gemv_shared;
 
@@ -46,7 +47,9 @@ typedef struct {
     row_tile rows;
     int64_t column;
     uint32_t skipped;
-    int64_t index; /* of its first weight */
+    int64_t index;                 /* of its first weight */
+    int packing;                   /* a constant in each kernel */
+    KB_LOCAL uint8_t *zero_points; /* beside the scales, with PACKED_NIBBLES */
 } gemv_tile;
 
 /* Neighbours take the same run for different columns, which halves the time of their reads of x. */
@@ -60,14 +63,17 @@ KB_FN uint32_t gemv_part(void) {
 
 /* A thread's codes for the step that starts at `k`. Past the end of K it repeats the last run. */
 KB_FN void load_codes(const matmul_params *p, int batch, const gemv_tile *tile, uint32_t k,
-                      uint32_t *words) {
-    KB_GLOBAL const uint8_t *codes = p->weight.codes + (tile->index >> 1);
-    const uint32_t pitch = (uint32_t)p->k / 2;
-    const uint32_t at =
-        gemv_part() * GEMV_COLUMNS(batch) * pitch + min_u32(k / 2 + 4 * gemv_lane(), pitch - 4);
+                      uint64_t *words) {
+    const int shift = tile->packing == PACKED_BYTES ? 0 : 1;
+    const uint32_t run = 8U >> shift;
+    KB_GLOBAL const uint8_t *codes = p->weight.codes + (tile->index >> shift);
+    const uint32_t pitch = (uint32_t)p->k >> shift;
+    const uint32_t at = gemv_part() * GEMV_COLUMNS(batch) * pitch +
+                        min_u32((k >> shift) + run * gemv_lane(), pitch - run);
     KB_UNROLL
     for (int c = 0; c < GEMV_COLUMNS(batch); c++)
-        words[c] = *(KB_GLOBAL const uint32_t *)(codes + (at + c * pitch));
+        words[c] = shift ? *(KB_GLOBAL const uint32_t *)(codes + (at + c * pitch))
+                         : *(KB_GLOBAL const uint64_t *)(codes + (at + c * pitch));
 }
 
 /* Decodes the scales of the slab that starts at `k`: one for each span, and zeros past K. */
@@ -88,8 +94,26 @@ KB_FN void share_scales(const matmul_params *p, int batch, const gemv_tile *tile
     for (uint32_t done = 0; done < end; done += AT_ONCE * threads) {
         const uint32_t at = done + thread_id() % threads;
         float scales[AT_ONCE];
-        /* With the test outside the loops, all the loads start before the first is needed. */
-        if (weight->absmax) {
+        if (tile->packing != FLAT_NIBBLES) {
+            int64_t rows[AT_ONCE];
+            uint32_t blocks[AT_ONCE];
+            block_scale loaded[AT_ONCE];
+            KB_UNROLL
+            for (int i = 0; i < AT_ONCE; i++) {
+                rows[i] = tile->rows.group * p->width + tile->column + column;
+                blocks[i] =
+                    block_of_run(weight, k + (min_u32(at + i * threads, last) << p->span_shift));
+            }
+            load_block_scales(weight, AT_ONCE, rows, blocks, loaded);
+            KB_UNROLL
+            for (int i = 0; i < AT_ONCE; i++) {
+                scales[i] = loaded[i].scale;
+                if (tile->packing == PACKED_NIBBLES)
+                    tile->zero_points[column * (spans + 1) + at + i * threads] =
+                        (uint8_t)loaded[i].zero_point;
+            }
+        } else if (weight->absmax) {
+            /* With the test outside the loops, all the loads start before the first is needed. */
             KB_UNROLL
             for (int i = 0; i < AT_ONCE; i++)
                 scales[i] = weight_scale(weight, offset,
@@ -142,15 +166,24 @@ KB_FN void share_panel(int dtype, raw16 raw, KB_LOCAL gemv_shared *shared) {
 
 /* The step that starts at `k`. It replaces its `words` with those of a later step. */
 KB_FN void multiply_step(const matmul_params *p, int batch, const gemv_tile *tile, uint32_t k,
-                         KB_LOCAL const gemv_shared *shared, uint32_t *words, float *sums) {
+                         KB_LOCAL const gemv_shared *shared, uint64_t *words, float *sums) {
     const int columns = GEMV_COLUMNS(batch);
     const uint32_t spans = GEMV_SCALES / GEMV_WIDTH(batch);
-    KB_LOCAL const float *scales = shared->scales + gemv_part() * columns * (spans + 1) +
-                                   ((k + 8 * gemv_lane()) >> p->span_shift) % spans;
+    const uint32_t first = gemv_part() * columns * (spans + 1);
+    const uint32_t span = ((k + 8 * gemv_lane()) >> p->span_shift) % spans;
+    KB_LOCAL const float *scales = shared->scales + first + span;
     float w[GEMV_MOST_COLUMNS][8];
     KB_UNROLL
-    for (int c = 0; c < columns; c++)
-        look_up_nibbles(&p->weight, shared->values, words[c], scales[c * (spans + 1)], w[c]);
+    for (int c = 0; c < columns; c++) {
+        block_scale scale = {scales[c * (spans + 1)], INT4_ZERO};
+        if (tile->packing == PACKED_NIBBLES)
+            scale.zero_point = tile->zero_points[first + span + c * (spans + 1)];
+        if (tile->packing == FLAT_NIBBLES)
+            look_up_nibbles(&p->weight, shared->values, (uint32_t)words[c], scale.scale, w[c]);
+        else
+            decode_packed(&p->weight, shared->values, tile->packing == PACKED_BYTES,
+                          (uint32_t)words[c], (uint32_t)(words[c] >> 32), scale, w[c]);
+    }
     load_codes(p, batch, tile, k + GEMV_AHEAD(batch) * GEMV_STEP, words);
     const uint32_t run = k % GEMV_PANEL_K(batch) / 8 + gemv_lane();
     KB_UNROLL
@@ -201,7 +234,7 @@ KB_FN void multiply_columns(const matmul_params *p, int dtype, int batch, const 
     KB_UNROLL
     for (int i = 0; i < batch * GEMV_COLUMNS(batch); i++)
         sums[i] = 0.0F;
-    uint32_t words[GEMV_MOST_AHEAD][GEMV_MOST_COLUMNS];
+    uint64_t words[GEMV_MOST_AHEAD][GEMV_MOST_COLUMNS];
     KB_UNROLL
     for (int i = 0; i < GEMV_AHEAD(batch); i++)
         load_codes(p, batch, tile, i * GEMV_STEP, words[i]);
@@ -228,7 +261,8 @@ KB_FN void multiply_columns(const matmul_params *p, int dtype, int batch, const 
     store_sums(p, batch, tile, shared, sums);
 }
 
-KB_FN void gemv4(const matmul_params *p, int dtype, int batch, KB_LOCAL gemv_shared *shared) {
+KB_FN void gemv4(const matmul_params *p, int dtype, int batch, int packing,
+                 KB_LOCAL gemv_shared *shared, KB_LOCAL uint8_t *zero_points) {
     share_code_values(&p->weight, shared->values);
     wait_for_inputs();
     /* The planner keeps the tiles within 32 bits, whose division is far shorter. */
@@ -237,6 +271,8 @@ KB_FN void gemv4(const matmul_params *p, int dtype, int batch, KB_LOCAL gemv_sha
     const uint32_t tiles = slots * (uint32_t)divide_up(p->width, width);
     for (uint32_t number = group_id(); number < tiles; number += group_count()) {
         gemv_tile tile;
+        tile.packing = packing;
+        tile.zero_points = zero_points;
         tile.rows = find_row_tile(p, number % slots, batch);
         const int64_t column = (int64_t)(number / slots) * width;
         tile.column = min_i64(column, p->width - width);
@@ -250,9 +286,18 @@ KB_FN void gemv4(const matmul_params *p, int dtype, int batch, KB_LOCAL gemv_sha
 #define GEMV_KERNEL(name, dtype, batch, resident)                                                  \
     KB_ROOMY_KERNEL(name, matmul_params, resident) {                                               \
         KB_SHARED gemv_shared shared;                                                              \
-        gemv4(KB_PARAMS, dtype, batch, &shared);                                                   \
+        gemv4(KB_PARAMS, dtype, batch, FLAT_NIBBLES, &shared, 0);                                  \
+    }
+/* These take any dtype, which costs little outside the inner loop and keeps the build short. */
+#define GEMV_PACKED_KERNEL(name, packing, batch, resident)                                         \
+    KB_ROOMY_KERNEL(name, matmul_params, resident) {                                               \
+        KB_SHARED gemv_shared shared;                                                              \
+        KB_SHARED uint8_t zero_points[(packing) == PACKED_NIBBLES ? GEMV_SCALE_SLOTS : 1];         \
+        gemv4(KB_PARAMS, p.dtype, batch, packing, &shared, zero_points);                           \
     }
 #define GEMV_KERNELS(batch, resident)                                                              \
+    GEMV_PACKED_KERNEL(gemv4_m##batch##_packed4, PACKED_NIBBLES, batch, resident)                  \
+    GEMV_PACKED_KERNEL(gemv4_m##batch##_packed8, PACKED_BYTES, batch, resident)                    \
     GEMV_KERNEL(gemv4_m##batch##_f32, GPU_F32, batch, resident)                                    \
     GEMV_KERNEL(gemv4_m##batch##_f16, GPU_F16, batch, resident)                                    \
     GEMV_KERNEL(gemv4_m##batch##_bf16, GPU_BF16, batch, resident)

@@ -1,11 +1,11 @@
-/* The 4-bit product for a few rows of x, at any K and alignment. 64 threads split K of four weight
- * rows, so that each load of x serves four rows. */
+/* The low-bit product for a few rows of x, at any K and alignment. 64 threads split K of four
+ * weight rows, so that each load of x serves four rows. */
 #ifndef KBIT_GPU_GEMV4_RAGGED_H
 #define KBIT_GPU_GEMV4_RAGGED_H
 
 #include "backends/gpu/kernels/groups.h"
+#include "backends/gpu/kernels/packed.h"
 #include "backends/gpu/kernels/reduce.h"
-#include "backends/gpu/kernels/weight4.h"
 
 #define RAGGED_LANES 64
 #define RAGGED_THREAD_ROWS (RAGGED_WIDTH * RAGGED_LANES / GPU_GROUP)
@@ -15,17 +15,17 @@ typedef struct {
     float of_team[GPU_TEAMS][RAGGED_THREAD_ROWS * RAGGED_BATCH];
 } ragged_shared;
 
-KB_FN void ragged_accumulate(const matmul_params *p, int batch, KB_LOCAL const float *values,
-                             int64_t row, int64_t column, float *sums) {
+KB_FN void ragged_accumulate(const matmul_params *p, bool packed, int batch,
+                             KB_LOCAL const float *values, int64_t row, int64_t column,
+                             float *sums) {
     const float offset = weight_offset(&p->weight);
     for (int64_t k = 8 * (thread_id() % RAGGED_LANES); k < p->k; k += 8 * RAGGED_LANES) {
         const int valid = valid_part(p->k - k, 8);
         float w[RAGGED_THREAD_ROWS][8];
         KB_UNROLL
-        for (int c = 0; c < RAGGED_THREAD_ROWS; c++) {
-            const int64_t index = min_i64(column + c, p->width - 1) * p->k + k;
-            decode_run4(&p->weight, values, offset, index, valid, w[c]);
-        }
+        for (int c = 0; c < RAGGED_THREAD_ROWS; c++)
+            decode_run(&p->weight, values, packed, offset, p->k, min_i64(column + c, p->width - 1),
+                       k, valid, w[c]);
         KB_UNROLL
         for (int r = 0; r < batch; r++) {
             float x[8];
@@ -39,7 +39,8 @@ KB_FN void ragged_accumulate(const matmul_params *p, int batch, KB_LOCAL const f
     }
 }
 
-KB_FN void ragged_gemv4(const matmul_params *p, int batch, KB_LOCAL ragged_shared *shared) {
+KB_FN void ragged_gemv4(const matmul_params *p, bool packed, int batch,
+                        KB_LOCAL ragged_shared *shared) {
     enum { TEAMS_PER_ROW = RAGGED_LANES / GPU_TEAM };
     share_code_values(&p->weight, shared->values);
     wait_for_inputs();
@@ -54,7 +55,7 @@ KB_FN void ragged_gemv4(const matmul_params *p, int batch, KB_LOCAL ragged_share
         KB_UNROLL
         for (int i = 0; i < batch * RAGGED_THREAD_ROWS; i++)
             sums[i] = 0.0F;
-        ragged_accumulate(p, batch, shared->values, row, column, sums);
+        ragged_accumulate(p, packed, batch, shared->values, row, column, sums);
         KB_UNROLL
         for (int i = 0; i < batch * RAGGED_THREAD_ROWS; i++) {
             const uint32_t sum = reduce_in_team(REDUCE_ADD_FLOAT, f32_bits(sums[i]), GPU_TEAM);
@@ -76,12 +77,17 @@ KB_FN void ragged_gemv4(const matmul_params *p, int batch, KB_LOCAL ragged_share
 
 KB_KERNEL(gemv4_single, matmul_params, 2) {
     KB_SHARED ragged_shared shared;
-    ragged_gemv4(KB_PARAMS, 1, &shared);
+    ragged_gemv4(KB_PARAMS, false, 1, &shared);
 }
 
 KB_KERNEL(gemv4_batch, matmul_params, 2) {
     KB_SHARED ragged_shared shared;
-    ragged_gemv4(KB_PARAMS, RAGGED_BATCH, &shared);
+    ragged_gemv4(KB_PARAMS, false, RAGGED_BATCH, &shared);
+}
+
+KB_KERNEL(gemv4_batch_packed, matmul_params, 2) {
+    KB_SHARED ragged_shared shared;
+    ragged_gemv4(KB_PARAMS, true, RAGGED_BATCH, &shared);
 }
 
 #endif
