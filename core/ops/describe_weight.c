@@ -115,8 +115,10 @@ static int64_t describe_rows(request *call, kbit_weight4 *weight, const weight_f
     if (weight->factor_per_row > 1)
         request_refuse(call, "weight.factor_per_row is %" PRIu32 "; use 0 or 1",
                        weight->factor_per_row);
-    if (call->status != KBIT_OK || count == 0)
+    if (call->status != KBIT_OK || count == 0) {
+        weight->factors = NULL; /* it is not checked, so no plugin may read it */
         return 0;
+    }
     if (weight->block_size > length && !format->largest_block)
         weight->block_size = length;
     WEIGHT_PART(factors, OPERAND_IN | OPERAND_OPTIONAL, sizeof(float),

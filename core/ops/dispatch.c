@@ -76,6 +76,9 @@ kbit_status serve_step(const request *whole, kbit_op op, const void *args, bool 
     request part;
     request_start(&part, whole->device, op, query, &whole->exec);
     part.exec.flags |= KBIT_EXEC_TRUST_POINTERS;
+    /* The promise is about the packed weights. The factors of a term may be freshly written. */
+    if (op == KBIT_OP_MATMUL)
+        part.exec.flags &= ~(uint32_t)KBIT_EXEC_CONSTANT_WEIGHTS;
     TRY(request_read(&part, args));
     kbit_plan own = {0};
     const kbit_status status = serve_request(&part, &own);

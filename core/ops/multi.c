@@ -1,4 +1,6 @@
 /* matmul4_multi. Each product is a request of its own, so that it can fall back alone. */
+#include <stdio.h>
+
 #include "core/ops/routes.h"
 
 static bool has_same_input(const kbit_matmul4_args *a, const kbit_matmul4_args *b) {
@@ -17,10 +19,18 @@ static kbit_status read_product(const request *whole, request *parts, int64_t in
     return part->status;
 }
 
-static kbit_status serve_each(const request *parts, int64_t count, bool query, kbit_plan *plan) {
-    for (int64_t i = 0; i < count; i++)
-        TRY(serve_step(&parts[i], KBIT_OP_MATMUL4, &parts[i].args, query, plan));
-    return KBIT_OK;
+/* It goes on after a refusal, so that the plan has the workspace of every product. */
+static kbit_status query_each(const request *parts, int64_t count, kbit_plan *plan) {
+    kbit_status status = KBIT_OK;
+    char reason[MESSAGE_CAPACITY];
+    for (int64_t i = 0; i < count; i++) {
+        const kbit_status own = serve_step(&parts[i], KBIT_OP_MATMUL4, &parts[i].args, true, plan);
+        if (own != KBIT_OK && status == KBIT_OK) {
+            snprintf(reason, sizeof reason, "products[%" PRId64 "]: %s", i, kbit_last_error());
+            status = own;
+        }
+    }
+    return status == KBIT_OK ? KBIT_OK : FAIL(status, "%s", reason);
 }
 
 kbit_status serve_multi(request *call, kbit_plan *plan) {
@@ -46,6 +56,8 @@ kbit_status serve_multi(request *call, kbit_plan *plan) {
     plan->route = KBIT_ROUTE_COMPOSED;
     plan->kernel = "matmul4+matmul4";
     /* All are queried before the first runs, so that a refusal has written nothing. */
-    TRY(serve_each(parts, count, true, plan));
-    return call->query ? KBIT_OK : serve_each(parts, count, false, plan);
+    TRY(query_each(parts, count, plan));
+    for (int64_t i = 0; i < count && !call->query; i++)
+        TRY(serve_step(&parts[i], KBIT_OP_MATMUL4, &parts[i].args, false, plan));
+    return KBIT_OK;
 }

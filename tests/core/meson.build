@@ -17,6 +17,7 @@ core_tests = {
   'loading': [ltdl],
   'runtime': [],
   'selection': [],
+  'steps': [check_dep],
   'threads': [threads],
   'versions': [],
 }

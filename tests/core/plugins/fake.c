@@ -84,11 +84,16 @@ static any_struct translate(const void *padded) {
     return moved;
 }
 
+static bool has_term(kbit_op op, const void *args) {
+    return (op == KBIT_OP_MATMUL4 && ((const kbit_matmul4_args *)args)->rank) ||
+           (op == KBIT_OP_MATMUL4_BACKWARD && ((const kbit_matmul4_backward_args *)args)->rank);
+}
+
 /* Only ops that hold no other pointer to host memory than a weight can be lent. */
 static kbit_status begin(kbit_op op, const void *args, kbit_call *call, any_struct moved[3]) {
     if (fake_controls.declines_silently)
         return KBIT_ERROR_UNSUPPORTED;
-    if (fake_controls.declines >> op & 1)
+    if (fake_controls.declines >> op & 1 || (fake_controls.declines_terms && has_term(op, args)))
         return services->fail(KBIT_ERROR_UNSUPPORTED, "the fake dislikes this shape");
     fake_controls.last_call = *call;
     fake_controls.runs += !call->query;

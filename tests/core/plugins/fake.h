@@ -19,6 +19,7 @@ typedef struct {
     uint32_t understood_minor;
     int32_t priority;
     bool declines_silently;
+    bool declines_terms; /* those of low rank */
     bool capturing;
     int failing_prepares;
 
