@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "check/numbers.h"
+#include "kbit/blockwise.h"
 #include "tests/unit.h"
 
 static void assert_same(double got, double want) {
@@ -33,7 +34,27 @@ static void every_value_and_tie_converts_alike(void **state) {
     }
 }
 
+static void the_codebooks_have_the_values_of_their_bit_fields(void **state) {
+    (void)state;
+    int32_t size;
+    const float *e4m3 = kbit_codebook_values(KBIT_CODEBOOK_E4M3, &size);
+    assert_int_equal(size, 256);
+    assert_true(e4m3[1] == 0x1p-9F && e4m3[0x38] == 1 && e4m3[0xfe] == -448 && isnan(e4m3[0x7f]));
+    for (int code = 0; code < 256; code++) {
+        assert_same(e4m3[code], e4m3_value(code));
+        assert_same(kbit_codebook_values(KBIT_CODEBOOK_INT8, &size)[code], code - 128);
+    }
+    assert_int_equal(size, 256);
+    for (int code = 0; code < 16; code++) {
+        assert_same(kbit_codebook_values(KBIT_CODEBOOK_E2M1, NULL)[code], e2m1_value(code));
+        assert_same(kbit_codebook_values(KBIT_CODEBOOK_INT4, &size)[code], code - 8);
+    }
+    assert_int_equal(size, 16);
+}
+
 int main(void) {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(every_value_and_tie_converts_alike)};
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_value_and_tie_converts_alike),
+        cmocka_unit_test(the_codebooks_have_the_values_of_their_bit_fields)};
     return cmocka_run_group_tests_name("numbers", tests, NULL, NULL);
 }

@@ -382,6 +382,18 @@ static void a_step_sees_the_gradient_written_on_its_stream(void **state) {
     assert_parameters(o, 1.1);
 }
 
+/* 256 + 1 is not a bf16, so a sum that is rounded before y is added comes to 0. */
+static void an_accumulated_product_is_rounded_once(void **state) {
+    (void)state;
+    const kbit_matmul_args *args =
+        KBIT_ARGS(kbit_matmul_args, .dtype = KBIT_BF16, .m = 1, .n = 1, .k = 2,
+                  .x = upload_as(ELEMENT_BF16, (double[]){256, 1}, 2),
+                  .w = upload_constant(ELEMENT_BF16, 1, 2),
+                  .y = upload_constant(ELEMENT_BF16, -256, 1), .flags = KBIT_MATMUL_ACCUMULATE);
+    assert_ok(kbit_matmul(device, args, with_workspace(KBIT_OP_MATMUL, args)));
+    assert_near(*download_as(ELEMENT_BF16, args->y, 1), 1, 0);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(an_odd_count_is_padded_with_the_code_of_zero),
@@ -392,6 +404,7 @@ int main(void) {
         cmocka_unit_test(layers_of_odd_sizes_run_and_keep_their_bytes),
         cmocka_unit_test(bytes_that_read_as_nans_survive_copies),
         cmocka_unit_test(host_scales_beside_gpu_codes_are_refused_by_name),
+        cmocka_unit_test(an_accumulated_product_is_rounded_once),
         cmocka_unit_test(int8_takes_bf16_beyond_the_range_of_f16),
         cmocka_unit_test(adamw_decays_before_the_update),
         cmocka_unit_test(an_infinite_gradient_spoils_no_parameter),

@@ -90,12 +90,24 @@ static void nf4_thresholds_are_the_midpoints(void **unused) {
         assert_true(encoder->thresholds[i] == (nf4_values[i] + nf4_values[i + 1]) * 0.5F);
 }
 
+static void a_weight_has_only_the_traits_that_it_uses(void **unused) {
+    (void)unused;
+    kbit_weight4 weight = {
+        .type = KBIT_INT4, .block_size = 128, .row_length = 256, .scale_dtype = KBIT_F32};
+    assert_int_equal(weight_traits(&weight), TRAIT_LOW_NIBBLE_FIRST);
+    weight.row_length = 192;
+    weight.scale_dtype = KBIT_F16;
+    weight.zero_points = (const uint8_t *)"";
+    assert_int_equal(weight_traits(&weight), format_of(KBIT_INT4)->traits);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(f16_round_trips_and_ties_go_to_even),
         cmocka_unit_test(buckets_find_the_same_code_as_bisection),
         cmocka_unit_test(the_mean_of_absmax_is_correctly_rounded),
         cmocka_unit_test(nf4_thresholds_are_the_midpoints),
+        cmocka_unit_test(a_weight_has_only_the_traits_that_it_uses),
         cmocka_unit_test(random_rounding_has_no_bias),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

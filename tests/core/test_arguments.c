@@ -186,6 +186,72 @@ static void mxfp4(void **state) {
                    "does not write");
 }
 
+#define PART(kind, name)                                                                           \
+    { "weight." #name, (void *)&weight.name, kind }
+
+static void formats_with_float_scales(void **state) {
+    (void)state;
+    static const kbit_type4 types[] = {KBIT_INT8, KBIT_FP8, KBIT_INT4};
+    kbit_matmul4_args a = {sizeof a, .weight = &weight};
+    const kbit_codebook *other;
+    assert_ok(kbit_codebook_standard(device, KBIT_CODEBOOK_NF4, &other));
+    for (size_t i = 0; i < COUNT_OF(types); i++) {
+        weight = *KBIT_ARGS(kbit_weight4, .type = types[i], .block_size = 3, .row_length = SIDE);
+        SPOIL_EACH(MATMUL4, TYPED, SHAPE, MATRIX(VALUES, x), MATRIX(VALUES, y), PART(BYTES, codes),
+                   PART(VALUES, scales), PART(CONSTANT, scale_dtype));
+        EXPECT(MATMUL4, weight.block_size, 0, "weight.block_size is 0; use any positive size");
+        EXPECT(MATMUL4, weight.scale_dtype, 0, "weight.scale_dtype is 0");
+        EXPECT(MATMUL4, weight.row_length, 0, "weight.row_length is 0");
+        EXPECT(MATMUL4, weight.row_length, -2, "weight.row_length is -2");
+        EXPECT(MATMUL4, weight.row_length, INT64_MAX - 1, "length from 1 to 1073741824");
+        EXPECT(MATMUL4, weight.row_length, 4, "weight.row_length is 4; use k, which is 8");
+        EXPECT(MATMUL4, weight.row_length, 7, types[i] == KBIT_INT4 ? "an even length" : "use k");
+        EXPECT(MATMUL4, weight.absmax, buffer(), "are weight.scales alone");
+        EXPECT(MATMUL4, weight.nested_offsets, buffer(), "are weight.scales alone");
+        EXPECT(MATMUL4, weight.scale_codes, buffer(), "weight.scale_codes is set, which");
+        EXPECT(MATMUL4, weight.factors, buffer(), "weight.factors is set, which");
+        EXPECT(MATMUL4, weight.factor_per_row, 1, "weight.factor_per_row is set, which");
+        EXPECT(MATMUL4, weight.codebook, other, "weight.codebook is set, which");
+        EXPECT(MATMUL4, weight.nested_codebook, other, "weight.nested_codebook is set, which");
+        EXPECT(MATMUL4, weight.zero_points, (const uint8_t *)&weight,
+               types[i] == KBIT_INT4 ? "cannot reach" : "weight.zero_points is set, which");
+        expect_refusal(KBIT_OP_QUANTIZE4,
+                       KBIT_ARGS(kbit_quantize4_args, KBIT_F32, types[i], .block_size = 32),
+                       "does not write");
+    }
+}
+
+static void nvfp4(void **state) {
+    (void)state;
+    kbit_dequantize4_args a = {sizeof a, .weight = &weight};
+    weight = *KBIT_ARGS(kbit_weight4, .type = KBIT_NVFP4, .block_size = 16, .row_length = 2);
+    SPOIL_EACH(DEQUANTIZE4, TYPED, F(SIZE, count), F(VALUES, output), PART(BYTES, codes),
+               PART(BYTES, scale_codes), PART(OPTIONAL, factors));
+    EXPECT(DEQUANTIZE4, weight.block_size, 32, "weight.block_size is 32; use 16");
+    EXPECT(DEQUANTIZE4, weight.factor_per_row, 2, "weight.factor_per_row is 2; use 0 or 1");
+    EXPECT(DEQUANTIZE4, weight.row_length, 3, "use an even length");
+    EXPECT(DEQUANTIZE4, weight.scales, buffer(), "weight.scales is set, which NVFP4 does not have");
+    EXPECT(DEQUANTIZE4, weight.scale_dtype, KBIT_F16, "weight.scale_dtype is set");
+    EXPECT(DEQUANTIZE4, weight.zero_points, buffer(), "weight.zero_points is set");
+    EXPECT(DEQUANTIZE4, weight.nested_absmax, buffer(), "are weight.scale_codes alone");
+    /* Four rows have four factors, of which the last would lie in the output. */
+    a.output = buffer();
+    weight.factors = (float *)a.output - 3;
+    assert_ok(kbit_dequantize4(device, &a, NULL));
+    EXPECT(DEQUANTIZE4, weight.factor_per_row, 1, "overlaps");
+}
+
+static void flat_formats_have_no_row_fields(void **state) {
+    (void)state;
+    kbit_dequantize4_args a = {sizeof a, .weight = &weight};
+    SPOIL_EACH(DEQUANTIZE4, TYPED, F(SIZE, count), F(VALUES, output), PLAIN_WEIGHT);
+    EXPECT(DEQUANTIZE4, weight.row_length, SIDE, "weight.row_length is set, which NF4 does not");
+    EXPECT(DEQUANTIZE4, weight.scales, buffer(), "weight.scales is set");
+    EXPECT(DEQUANTIZE4, weight.scale_dtype, KBIT_F32, "weight.scale_dtype is set");
+    EXPECT(DEQUANTIZE4, weight.factors, buffer(), "weight.factors is set");
+    EXPECT(DEQUANTIZE4, weight.zero_points, buffer(), "weight.zero_points is set");
+}
+
 static void codec8(void **state) {
     (void)state;
     float values[256] = {1.0F};
@@ -212,6 +278,7 @@ static void products(void **state) {
         SPOIL_EACH(MATMUL, F(CONSTANT, dtype), F(CONSTANT, layout), SHAPE, MATRIX(VALUES, x),
                    MATRIX(VALUES, w), F(OPTIONAL, bias), MATRIX(VALUES, y));
         EXPECT(MATMUL, a.ld_x, INT64_C(1) << 55, "x has 8 rows of 36028797018963968 values");
+        EXPECT(MATMUL, a.flags, 2, "flags is 0x2; use KBIT_MATMUL_ACCUMULATE or 0");
     }
     {
         kbit_matmul4_backward_args a = {sizeof a, .weight = &weight};
@@ -224,6 +291,69 @@ static void products(void **state) {
     EXPECT(MATMUL4, a.y, (void *)a.x, "overlaps x");
     a.k = INT64_C(1) << 32;
     EXPECT(MATMUL4, a.n, a.k, "n * k is 4294967296 * 4294967296, which overflows");
+}
+
+static void low_rank_terms(void **state) {
+    (void)state;
+    {
+        kbit_matmul4_backward_args a = {sizeof a, .weight = &weight};
+        SPOIL_EACH(MATMUL4_BACKWARD, TYPED, SHAPE, MATRIX(VALUES, dy), MATRIX(VALUES, dx),
+                   PLAIN_WEIGHT, F(SIZE, rank), MATRIX(VALUES, low), MATRIX(VALUES, down));
+        EXPECT(MATMUL4_BACKWARD, a.rank, 0, "is set, and rank is 0");
+    }
+    kbit_matmul4_args a = {sizeof a, .weight = &weight};
+    SPOIL_EACH(MATMUL4, TYPED, SHAPE, MATRIX(VALUES, x), MATRIX(VALUES, y), PLAIN_WEIGHT,
+               F(SIZE, rank), MATRIX(VALUES, low), MATRIX(VALUES, up));
+    EXPECT(MATMUL4, a.rank, 0, "is set, and rank is 0");
+    EXPECT(MATMUL4, a.low, a.y, "overlaps y");
+}
+
+static void several_products(void **state) {
+    (void)state;
+    weight.codes = buffer();
+    weight.absmax = buffer();
+    const kbit_matmul4_args first = {
+        sizeof first,      KBIT_F32,      .m = SIDE,        SIDE, SIDE, buffer(),
+        .weight = &weight, .y = buffer(), (int64_t)2 * SIDE};
+    kbit_matmul4_args second = first;
+    const kbit_matmul4_args *products[] = {&first, &second};
+    kbit_matmul4_multi_args a = {sizeof a, COUNT_OF(products), products};
+    second.y = (float *)first.y + SIDE;
+    second.ld_x = SIDE; /* which is what 0 stands for */
+    assert_ok(kbit_matmul4_multi(device, &a, NULL));
+    EXPECT(MATMUL4_MULTI, a.count, -1, "count is -1; use 0 to 4 products");
+    EXPECT(MATMUL4_MULTI, a.count, KBIT_MOST_PRODUCTS + 1, "count is 5");
+    EXPECT(MATMUL4_MULTI, a.products, NULL, "products is NULL");
+    EXPECT(MATMUL4_MULTI, products[1], NULL, "products[1]: args is NULL");
+    EXPECT(MATMUL4_MULTI, second.n, -1, "products[1]: n is -1");
+    EXPECT(MATMUL4_MULTI, second.dtype, KBIT_F16, "use one input");
+    EXPECT(MATMUL4_MULTI, second.m, 1, "use one input");
+    EXPECT(MATMUL4_MULTI, second.k, 2, "use one input");
+    EXPECT(MATMUL4_MULTI, second.x, buffer(), "use one input");
+    EXPECT(MATMUL4_MULTI, second.ld_x, SIDE + 1, "use one input");
+    EXPECT(MATMUL4_MULTI, second.y, (float *)first.y + SIDE - 1, "overlaps y of another product");
+    EXPECT(MATMUL4_MULTI, second.bias, first.y, "overlaps y of another product");
+}
+
+static void gather(void **state) {
+    (void)state;
+    kbit_gather_columns_args a = {.struct_size = sizeof a};
+    SPOIL_EACH(GATHER_COLUMNS, TYPED, F(SIZE, m), F(SIZE, columns), MATRIX(VALUES, x),
+               F(VALUES, order), MATRIX(VALUES, y), F(SIZE, groups), F(VALUES, offsets));
+    EXPECT(GATHER_COLUMNS, a.groups, 0, "offsets is set, and groups is 0");
+    EXPECT(GATHER_COLUMNS, a.y, (void *)a.x, "overlaps x");
+
+    kbit_device *cpu = open_device(kbit_device_context(device), "cpu");
+    for (int32_t bad = -1; bad <= 2; bad += 3) {
+        float y[2] = {5, 5};
+        assert_refused(
+            kbit_gather_columns(cpu,
+                                KBIT_ARGS(kbit_gather_columns_args, KBIT_F32, .m = 1, 2,
+                                          (float[2]){0}, .order = (int32_t[]){0, bad}, y),
+                                NULL),
+            "order[1] is ");
+        assert_true(y[0] == 5 && y[1] == 5);
+    }
 }
 
 static void grouped_products(void **state) {
@@ -351,7 +481,7 @@ static void exec_and_op(void **state) {
         device, KBIT_ARGS(kbit_int8_matmul_args, .m = 1, .n = 1, .product = &(int32_t){0}), &exec,
         KBIT_ARGS(kbit_plan, NULL)));
     assert_refused(kbit_int8_matmul_query(device, args, NULL, NULL), "plan is NULL");
-    assert_refused(kbit_run(device, KBIT_OP_COUNT, args, NULL), "op is 16");
+    assert_refused(kbit_run(device, KBIT_OP_COUNT, args, NULL), "op is 18");
     assert_null(kbit_op_name(KBIT_OP_COUNT));
 }
 
@@ -362,8 +492,14 @@ int main(void) {
         ARGUMENT_TEST(quantize4),
         ARGUMENT_TEST(dequantize4),
         ARGUMENT_TEST(mxfp4),
+        ARGUMENT_TEST(formats_with_float_scales),
+        ARGUMENT_TEST(nvfp4),
+        ARGUMENT_TEST(flat_formats_have_no_row_fields),
         ARGUMENT_TEST(codec8),
         ARGUMENT_TEST(products),
+        ARGUMENT_TEST(low_rank_terms),
+        ARGUMENT_TEST(several_products),
+        ARGUMENT_TEST(gather),
         ARGUMENT_TEST(grouped_products),
         ARGUMENT_TEST(offsets_on_a_cpu),
         ARGUMENT_TEST(int8_codec),

@@ -108,7 +108,7 @@ static void codebooks(void **state) {
     assert_refused(kbit_codebook_standard(device, 99, &codebook), "id is 99");
     assert_ok(kbit_codebook_standard(device, KBIT_CODEBOOK_NF4, &codebook));
     kbit_codebook_destroy(codebook);
-    assert_int_equal(fake->codebooks, KBIT_CODEBOOK_E8M0);
+    assert_int_equal(fake->codebooks, KBIT_CODEBOOK_INT8);
 
     float values[16] = {[3] = INFINITY};
     assert_refused(kbit_codebook_create(device, values, 16, &codebook), "values[3] is inf");

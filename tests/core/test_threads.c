@@ -125,7 +125,7 @@ static void threads_share_a_context(void **state) {
     fake->host_memory = true;
     run_workers(work, new_context(OPTIONS(.log_level = KBIT_LOG_OFF)));
     assert_int_equal(fake->prepares, 1);
-    assert_int_equal(fake->codebooks, KBIT_CODEBOOK_E8M0); /* the standard ones, once */
+    assert_int_equal(fake->codebooks, KBIT_CODEBOOK_INT8); /* the standard ones, once */
 }
 
 static void threads_make_and_destroy_contexts(void **state) {

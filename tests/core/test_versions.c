@@ -109,7 +109,7 @@ static void op_tables_of_other_sizes(void **state) {
     fake->extra_bytes = 3 * sizeof(void *);
     assert_int_equal(route_of_last_op(), KBIT_ROUTE_NATIVE);
     assert_false(fake->saw_dirty_padding);
-    fake->extra_bytes = -(int)sizeof(void *);
+    fake->extra_bytes = -(KBIT_OP_COUNT - KBIT_OP_OPTIMIZER_STEP) * (int)sizeof(void *);
     assert_int_equal(route_of_last_op(), KBIT_ROUTE_STAGED);
 }
 

@@ -6,7 +6,7 @@
 #include "core/error.h"
 #include "tests/unit.h"
 
-enum { BLOCK = 64, GROUPS = 2, RESULTS = 4 };
+enum { BLOCK = 64, GROUPS = 2, RESULTS = 4, RANK = 8 };
 
 typedef struct {
     workload *work;
@@ -70,6 +70,17 @@ static kbit_status run_4bit_ops(const bench *on) {
         .weight = weight, .y = result(on, 0));
     RUN(MATMUL4_GROUPED_BACKWARD, matmul4_grouped_backward, KBIT_F32, .m = m, side, side, GROUPS,
         on->offsets, x, .weight = weight, .dx = result(on, 0));
+    const kbit_weight4 *int4 = KBIT_ARGS(kbit_weight4, KBIT_INT4, .block_size = BLOCK,
+                                         .codes = weight->codes, .row_length = side, x, KBIT_F32);
+    const kbit_matmul4_args *products[] = {KBIT_ARGS(kbit_matmul4_args, KBIT_F32, .m = m, side,
+                                                     side, x, .weight = weight, .y = result(on, 0)),
+                                           KBIT_ARGS(kbit_matmul4_args, KBIT_F32, .m = m, side,
+                                                     side, x, .weight = int4, .y = result(on, 1),
+                                                     .rank = RANK, x, .up = x)};
+    RUN(MATMUL4_MULTI, matmul4_multi, 2, products);
+    /* The results start as zeros, which make an order. */
+    RUN(GATHER_COLUMNS, gather_columns, KBIT_F32, .m = m, side, x, .order = result(on, 1),
+        result(on, 0));
     RUN(MATMUL, matmul, KBIT_F32, .m = m, side, side, x, .w = x, .y = result(on, 0));
     return KBIT_OK;
 }
