@@ -17,11 +17,13 @@ from kbit._int8 import (
     int8_rescale,
 )
 from kbit._matmul import (
+    gather_columns,
     matmul,
     matmul4,
     matmul4_backward,
     matmul4_grouped,
     matmul4_grouped_backward,
+    matmul4_multi,
 )
 from kbit._native import version as __version__
 from kbit._optimizer import OptimizerState, StepOptions, optimizer_state, optimizer_step
@@ -42,6 +44,7 @@ __all__ = [
     "dequantize4",
     "dequantize8",
     "device",
+    "gather_columns",
     "int8_dequantize",
     "int8_linear",
     "int8_matmul",
@@ -53,6 +56,7 @@ __all__ = [
     "matmul4_backward",
     "matmul4_grouped",
     "matmul4_grouped_backward",
+    "matmul4_multi",
     "optimizer_state",
     "optimizer_step",
     "quantize4",

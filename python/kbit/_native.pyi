@@ -26,6 +26,10 @@ def query(
 def pack_weight4(**fields: float | None) -> bytes:
     """A kbit_weight4, to pass as `weight`."""
 
+def pack_matmul4(**fields: float | bytes | None) -> bytes:
+    """A kbit_matmul4_args, for matmul4_multi. It points into any bytes among the fields."""
+
+def address_of(packed: bytes, /) -> int: ...
 def open_device(spec: str | None, /) -> tuple[str, str, int, str, str, int, int]:
     """The members of kbit.Device."""
 

@@ -17,6 +17,7 @@ ITEM_SIZES = {
     "bfloat16": 2,
     "uint8": 1,
     "int8": 1,
+    "float8_e4m3fn": 1,
     "int32": 4,
     "int64": 8,
 }

@@ -29,8 +29,10 @@ OP(dequantize4, F(dtype), F(count), F(first), F(weight), F(output))
 OP(quantize8, F(dtype), F(count), F(block_size), F(codebook), F(input), F(codes), F(absmax))
 OP(dequantize8, F(dtype), F(count), F(block_size), F(codebook), F(codes), F(absmax), F(output))
 OP(matmul, F(dtype), F(layout), F(m), F(n), F(k), F(x), F(ld_x), F(w), F(ld_w), F(bias), F(y))
-OP(matmul4, F(dtype), F(m), F(n), F(k), F(x), F(ld_x), F(weight), F(bias), F(y))
-OP(matmul4_backward, F(dtype), F(m), F(n), F(k), F(dy), F(ld_dy), F(weight), F(dx))
+OP(matmul4, F(dtype), F(m), F(n), F(k), F(x), F(ld_x), F(weight), F(bias), F(y), F(rank), F(low),
+   F(ld_low), F(up), F(ld_up))
+OP(matmul4_backward, F(dtype), F(m), F(n), F(k), F(dy), F(ld_dy), F(weight), F(dx), F(rank), F(low),
+   F(ld_low), F(down), F(ld_down))
 OP(matmul4_grouped, F(dtype), F(m), F(n), F(k), F(groups), F(offsets), F(x), F(ld_x), F(weight),
    F(bias), F(y))
 OP(matmul4_grouped_backward, F(dtype), F(m), F(n), F(k), F(groups), F(offsets), F(dy), F(ld_dy),
@@ -52,7 +54,8 @@ OP(matmul4_multi, F(count), F(products))
 OP(gather_columns, F(dtype), F(m), F(columns), F(x), F(ld_x), F(order), F(y), F(groups), F(offsets))
 LAYOUT(weight4, kbit_weight4, F(type), F(nested_offset), F(block_size), F(codes), F(absmax),
        F(scale_codes), F(nested_absmax), F(device_nested_offset), F(codebook), F(nested_codebook),
-       F(nested_offsets))
+       F(nested_offsets), F(row_length), F(scales), F(scale_dtype), F(factor_per_row), F(factors),
+       F(zero_points))
 
 struct_layout op_layouts[KBIT_OP_COUNT], weight4_layout;
 

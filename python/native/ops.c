@@ -134,15 +134,39 @@ static PyObject *run(PyObject *Py_UNUSED(module), PyObject *const *values, Py_ss
     return result;
 }
 
+static PyObject *pack(const struct_layout *layout, PyObject *const *values, PyObject *names) {
+    union {
+        any_args args;
+        kbit_weight4 weight;
+    } packed;
+    if (!fill(&packed, layout, values, names))
+        return NULL;
+    return PyBytes_FromStringAndSize((const char *)&packed, (Py_ssize_t)layout->size);
+}
+
 static PyObject *pack_weight4(PyObject *Py_UNUSED(module), PyObject *const *values,
                               Py_ssize_t count, PyObject *names) {
-    kbit_weight4 weight;
-    if (!fill(&weight, &weight4_layout, values + count, names))
-        return NULL;
-    return PyBytes_FromStringAndSize((const char *)&weight, sizeof weight);
+    return pack(&weight4_layout, values + count, names);
+}
+
+static PyObject *pack_matmul4(PyObject *Py_UNUSED(module), PyObject *const *values,
+                              Py_ssize_t count, PyObject *names) {
+    return pack(&op_layouts[KBIT_OP_MATMUL4], values + count, names);
+}
+
+static PyObject *address_of(PyObject *Py_UNUSED(module), PyObject *packed) {
+    char *address = PyBytes_AsString(packed);
+    return address ? PyLong_FromVoidPtr(address) : NULL;
 }
 
 #define FAST_METHOD(name)                                                                          \
     { #name, (PyCFunction)(void (*)(void))(name), METH_FASTCALL | METH_KEYWORDS, NULL }
 
-PyMethodDef op_methods[] = {FAST_METHOD(query), FAST_METHOD(run), FAST_METHOD(pack_weight4), {0}};
+PyMethodDef op_methods[] = {
+    FAST_METHOD(query),
+    FAST_METHOD(run),
+    FAST_METHOD(pack_weight4),
+    FAST_METHOD(pack_matmul4),
+    {"address_of", address_of, METH_O, NULL},
+    {0},
+};

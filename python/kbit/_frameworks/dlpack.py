@@ -15,6 +15,7 @@ _DEVICE_TYPES = {"cpu": 1, "cuda": 2, "hip": 10}
 _BACKENDS = {1: "cpu", 2: "cuda", 3: "cpu", 10: "hip", 11: "cpu", 13: "cuda"}
 _DEFAULT_STREAMS = {"cpu": None, "cuda": 1, "hip": 0}
 _TYPE_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
+_E4M3 = 10
 _TYPE_CODES = {kind: code for code, kind in _TYPE_KINDS.items()}
 
 
@@ -85,7 +86,8 @@ class DLPackCall(Call):
             address, (code, bits), shape, strides, writable = _native.read_capsule(self._held[-1])
         except (BufferError, RuntimeError) as error:
             raise ArgumentError(f"{name} cannot be shared through DLPack: {error}") from error
-        return Operand(address, f"{_TYPE_KINDS.get(code, 'type')}{bits}", shape, strides, writable)
+        dtype = "float8_e4m3fn" if code == _E4M3 else f"{_TYPE_KINDS.get(code, 'type')}{bits}"
+        return Operand(address, dtype, shape, strides, writable)
 
     def dense_copy(self, name: str, array: ArrayLike) -> ArrayLike:
         if self.device.backend != "cpu":
