@@ -4,7 +4,8 @@ import argparse
 import functools
 
 import torch
-from kbit.torch._packed_layers import Matrix, PackedWeight
+from kbit.torch._packed_layers import PackedWeight
+from kbit.torch._packed_matrix import Matrix
 from torch_steps import BF16, DEVICE, Work, race, report, to_nf4
 
 
@@ -12,14 +13,16 @@ def matrices(n: int, k: int) -> dict[str, Matrix]:
     def codes(columns: int, end: int = 256) -> torch.Tensor:
         return torch.randint(end, (n, columns), dtype=torch.uint8)
 
-    scales, zeros = torch.rand(n, k // 128), codes(k // 128, 4).to(torch.int8)
+    scales, zeros = torch.rand(n, k // 128).half(), codes(k // 128, 16)
+    order = torch.randperm(k).int()
     return {
-        "mxfp4": Matrix("mxfp4", codes(k // 2), codes(k // 32, 4) + 120),
-        "int4": Matrix("int4", codes(k // 2), scales),
-        "int4, zero points": Matrix("int4", codes(k // 2), scales, zeros),
-        "int4, act-order": Matrix("int4", codes(k // 2), scales, zeros, torch.randperm(k)),
-        "nvfp4": Matrix("nvfp4", codes(k // 2), codes(k // 16, 64), factors=torch.ones(n)),
-        "fp8": Matrix("fp8", codes(k, 127), scales),
+        "mxfp4": Matrix("mxfp4", 32, codes(k // 2), codes(k // 32, 4) + 120),
+        "int4": Matrix("int4", 128, codes(k // 2), scales),
+        "int4, zero points": Matrix("int4", 128, codes(k // 2), scales, zeros),
+        "int4, act-order": Matrix("int4", 128, codes(k // 2), scales, zeros, order=order),
+        "nvfp4": Matrix("nvfp4", 16, codes(k // 2), codes(k // 16, 64) + 8, factors=torch.ones(1)),
+        "fp8": Matrix("fp8", 128, codes(k, 119) + 8, scales.float()),
+        "int8": Matrix("int8", k, codes(k), scales[:, :1]),
     }
 
 

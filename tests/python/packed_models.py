@@ -7,6 +7,7 @@ import tiny_moe
 import torch
 import transformers
 from kbit.transformers import _features
+from kbit.transformers._packed.saving import packed_weights
 from safetensors.torch import load_file, save_file
 
 _features.switch_on("packed_checkpoints", "packed_merging")
@@ -47,6 +48,18 @@ def same_bytes(ours, theirs):
         }
 
     return described(ours) == described(theirs)
+
+
+def held_over_stored(model, tensors):
+    """The bytes that the packed weights keep, on any device, over those of their tensors."""
+    held = stored = 0
+    for weight in packed_weights(model).values():
+        layout, modules = weight._origin
+        kept = [*weight.state_dict().values(), *(t for m in modules for t in m.tensors.values())]
+        held += sum(tensor.untyped_storage().nbytes() for tensor in kept if not tensor.is_meta)
+        keys = (m.name + end for m in modules for end in (layout.codes, *m.tensors))
+        stored += sum(tensors[key].nbytes for key in keys)
+    return held / stored
 
 
 def with_experts(name, family, folder):

@@ -108,9 +108,10 @@ def test_packed_checkpoints(packed, captured, device, name):
     assert len(captured) == 1
 
 
-def test_packed_experts_that_wait_for_the_device_get_no_graph(packed, captured, device, tmp_path):
-    check(packed.load(packed.with_experts("ct-fp8", "qwen3_moe", tmp_path)[0], device))
-    assert not captured
+@pytest.mark.parametrize("name", ["ct-fp8", "gptq-act-order", "modelopt-nvfp4"])
+def test_packed_experts(packed, captured, device, tmp_path, name):
+    check(packed.load(packed.with_experts(name, "qwen3_moe", tmp_path)[0], device))
+    assert len(captured) == 1
 
 
 def test_a_step_has_few_launches(models, captured, device):

@@ -16,7 +16,7 @@ LINEAR = [
     "gptq", "gptq-act-order", "modelopt-nvfp4",
 ]  # fmt: skip
 WITH_EXPERTS = ["ct-int4-moe", "gpt-oss-mxfp4"]
-# One of each way to multiply.
+# A plain product, a gather before one, byte scales, and a stack.
 WAYS = ["ct-int4", "gptq-act-order", "ct-nvfp4", "gpt-oss-mxfp4"]
 
 
@@ -41,6 +41,16 @@ def assert_trains_as(moe, model, twin, batch, **options):
     assert error(ours, gradients(twin.train(), batch.to(twin.device))) < MODEL_ERROR
 
 
+def assert_learns(model, batch):
+    optimizer, losses = torch.optim.Adam([p for p in model.parameters() if p.requires_grad]), []
+    for _ in range(4):
+        (loss := model(batch, labels=batch, use_cache=False).loss).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    assert losses[-1] < 0.995 * losses[0]
+
+
 @pytest.mark.parametrize("name", LINEAR + WITH_EXPERTS)
 def test_logits_and_gradients(packed, moe, device, name):
     (batch, logits), model = packed.expected(name), packed.load(name, device)
@@ -51,6 +61,7 @@ def test_logits_and_gradients(packed, moe, device, name):
     assert error(twin(batch.to(device)).logits.cpu(), logits) < MODEL_ERROR
     assert model.num_parameters() == twin.num_parameters()
     assert_trains_as(moe, model, twin, batch)
+    assert_learns(adapted(moe, in_16_bits, init_lora_weights=True), batch.to(device))
 
 
 @pytest.mark.parametrize("name", LINEAR + WITH_EXPERTS)
@@ -58,8 +69,7 @@ def test_the_weights_stay_packed_and_are_saved_as_they_were_read(packed, device,
     model, (config, tensors) = packed.load(name, device, "auto"), packed.files(name)
     batch = packed.expected(name)[0].to(device)
     model(batch, labels=batch).loss.backward()
-    held = sum(tensor.nbytes for tensor in model.state_dict().values())
-    assert held < 1.15 * sum(tensor.nbytes for tensor in tensors.values())
+    assert packed.held_over_stored(model, tensors) <= 1.05
     model.save_pretrained(tmp_path)
     saved_config, saved = packed.files(tmp_path)
     assert saved_config["quantization_config"] == config["quantization_config"]
@@ -75,6 +85,26 @@ def test_experts_in_each_format(packed, moe, device, tmp_path, index, name):
     model.save_pretrained(tmp_path / "saved")
     assert packed.same_bytes(packed.files(tmp_path / "saved")[1], packed.files(folder)[1])
     assert_trains_as(moe, model, twin, batch)
+
+
+@pytest.mark.parametrize("name", LINEAR)
+def test_a_layer_with_a_bias_is_one_product(packed, device, monkeypatch, name):
+    layer = packed.load(name, device).model.layers[0].mlp.down_proj
+    layer.bias = torch.nn.Parameter(torch.randn(layer.out_features, device=device))
+    x = torch.randn(1, layer.in_features, device=device, requires_grad=True)
+    expected = torch.nn.functional.linear(x, layer.weight.clone(), layer.bias)
+    ran, run = [], kbit._native.run
+    for owner, function in ((kbit._native, "run"), (kbit.torch._product4, "_run")):
+        monkeypatch.setattr(owner, function, lambda *a, **k: ran.append(a[0]) or run(*a, **k))
+    y = layer(x)
+    assert ran == ["gather_columns"] * ("act-order" in name) + ["matmul4"]
+    dy = torch.randn_like(y)
+    for ours, theirs in zip(
+        *(torch.autograd.grad(r, (x, layer.bias), dy) for r in (y, expected)), strict=True
+    ):
+        assert error(ours, theirs) < 1e-5
+    assert error(y, expected) < 1e-5
+    assert error(torch.vmap(layer)(x.double()), expected) < 1e-5
 
 
 def test_dora(packed, moe, device):
@@ -124,7 +154,9 @@ def test_compile_and_autocast(packed, device, name):
 
     eager = both_ways(block)
     torch.compiler.reset()
-    compiled = torch.compile(block, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(
+        block, fullgraph=True, backend="aot_eager" if device == "cpu" else "inductor"
+    )
     assert error(both_ways(compiled), eager) < MODEL_ERROR
     with torch.autocast(device, torch.bfloat16):
         assert MODEL_ERROR < error(both_ways(block), eager) < 2 * BF16_ERROR

@@ -1,6 +1,9 @@
 """Packed checkpoints that are unusual, not covered, or damaged."""
 
+import copy
+import pickle
 import random
+from pathlib import Path
 
 import kbit
 import pytest
@@ -26,14 +29,16 @@ def changed(packed, tmp_path, name, settings=(), weights=(), tensors=()):
     "name, settings, weights, reason",
     [
         ("gptq", {"bits": 8}, {}, "bits is 8"),
-        ("gptq", {"checkpoint_format": "gptq_v2"}, {}, "gptq_v2"),
-        ("gptq", {"group_size": -1}, {}, "group_size is -1"),
+        ("gptq", {"checkpoint_format": "marlin"}, {}, "marlin"),
+        ("gptq", {"checkpoint_format": "gptq_v2", "format": "gptq"}, {}, "is not its format"),
+        ("gptq", {"group_size": -2}, {}, "group_size is -2"),
+        ("awq", {"rotation": "hadamard"}, {}, "rotation"),
         ("awq", {"version": "GEMV"}, {}, "gemv"),
-        ("fp8-block", {"scale_fmt": "ue8m0"}, {}, "ue8m0"),
+        ("fp8-block", {"fmt": "e5m2"}, {}, "e5m2"),
         ("modelopt-nvfp4", {"quant_algo": "NVFP4_AWQ"}, {}, "nvfp4_awq"),
         ("ct-int4", {"kv_cache_scheme": {"num_bits": 8}}, {}, "kv_cache_scheme"),
         ("ct-int4", {"sparsity_config": {"format": "sparse-24-bitmask"}}, {}, "sparse-24"),
-        ("ct-int4", {}, {"actorder": "group"}, "actorder"),
+        ("ct-fp8", {}, {"actorder": "group"}, "actorder"),
         ("ct-int8", {}, {"symmetric": False}, "symmetric"),
     ],
 )
@@ -49,6 +54,37 @@ def test_transformers_keeps_other_variants(
     with pytest.raises(LookupError, match="transformers"):
         packed.load(changed(packed, tmp_path, name, settings, weights))
     assert reason in caplog.text
+
+
+VARIANTS = Path(__file__).parents[1] / "data/variants"
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in VARIANTS.iterdir() if path.is_dir()))
+def test_variants_that_their_own_libraries_wrote(packed, device, tmp_path, name):
+    model, stored = packed.load(VARIANTS / name, device), packed.files(VARIANTS / name)[1]
+    every = packed.load_file(VARIANTS / "expected.safetensors")
+    expected = {key.split("/")[1]: t for key, t in every.items() if key.startswith(name + "/")}
+    batch, logits = expected.pop("input_ids"), expected.pop("logits")
+    assert error(model(batch.to(device)).logits.cpu(), logits) < 1e-4
+    model.save_pretrained(tmp_path / "packed")
+    in_stored_types = packed.files(tmp_path / "packed")[1].items()
+    assert packed.same_bytes({k: t.to(stored[k].dtype) for k, t in in_stored_types}, stored)
+    model.dequantize().save_pretrained(tmp_path / "dense")
+    dense = packed.files(tmp_path / "dense")[1]
+    assert expected and all(error(dense[key], t) < 1e-7 for key, t in expected.items())
+
+
+def test_targets_choose_among_groups(packed, tmp_path):
+    config, tensors = packed.files(VARIANTS / "ct-mixed")
+    first, *_, last = config["quantization_config"]["config_groups"].values()
+    batch = torch.arange(8)[None]
+    logits = packed.load(VARIANTS / "ct-mixed")(batch).logits
+    first["targets"] = [f"re:{target[:-1]}.$" for target in first["targets"]]
+    last["targets"] = ["Linear"]
+    assert torch.equal(packed.load(packed.write(tmp_path, config, tensors))(batch).logits, logits)
+    last["targets"] = []
+    with pytest.raises(kbit.ArgumentError, match="none of the config_groups"):
+        packed.load(packed.write(tmp_path, config, tensors))
 
 
 def test_a_quantization_config_gets_transformers_own_loader(packed):
@@ -108,11 +144,10 @@ def test_a_damaged_tensor_is_refused(packed, tmp_path, seed):
 
 
 @pytest.mark.parametrize("seed", range(18))
-def test_groups_and_blocks_of_any_size(packed, monkeypatch, device, seed):
+def test_groups_and_blocks_of_any_size(packed, device, seed):
     from kbit.torch._packed_layers import PackedWeight
     from kbit.transformers._packed import layouts
 
-    monkeypatch.setattr("kbit.torch._packed_ops._CPU_PANEL_BYTES", 200)
     generator = random.Random(seed)
     torch.manual_seed(seed)
     n, k = generator.randint(1, 40), 8 * generator.choice([1, 3, 12, 20, 72])
@@ -130,7 +165,7 @@ def test_groups_and_blocks_of_any_size(packed, monkeypatch, device, seed):
     dense = values.float() * torch.kron(scales, torch.ones(rows, columns))[:n, :k]
     weight = PackedWeight(layout.read(layouts.Stored("m", tensors))).to(device)
     assert torch.equal(weight.dequantize().cpu(), dense)
-    codes = layout.stored_codes(weight.codes.cpu(), None)
+    codes = layout.stored_codes(weight.matrix()).cpu()
     assert packed.same_bytes({"": codes}, {"": tensors[layout.codes]})
     x, dy = torch.randn(3, k, requires_grad=True), torch.randn(3, n)
     y = weight(x.to(device)).cpu()
@@ -173,9 +208,67 @@ def test_experts_never_come_up_random(packed, tmp_path):
         packed.load(changed(packed, tmp_path, "ct-int4-moe", tensors=absent))
 
 
-def test_scales_that_have_changed_are_not_saved_as_they_were(packed, tmp_path):
-    model = packed.load("ct-int4")
-    model.model.layers[0].mlp.up_proj.packed.absmax_bits += 1
+def test_changed_scales_are_saved_if_the_format_can_hold_them(packed, tmp_path):
+    model, batch = packed.load("ct-int4"), packed.expected("ct-int4")[0]
+    model.model.layers[0].mlp.up_proj.packed.matrix().scales[0] *= 2
+    model.save_pretrained(tmp_path / "groups")
+    assert torch.equal(packed.load(tmp_path / "groups")(batch).logits, model(batch).logits)
+    model = packed.load("fp8-block")
+    model.model.layers[0].mlp.up_proj.packed.matrix().scales[1] *= 2
     with pytest.raises(kbit.UnsupportedError, match=r"up_proj\.packed have changed"):
-        model.save_pretrained(tmp_path)
-    assert not list(tmp_path.iterdir())
+        model.save_pretrained(tmp_path / "blocks")
+    assert not list((tmp_path / "blocks").iterdir())
+
+
+def in_first_layout(weight):
+    """Its parts as kbit first named and stored them, with f32 scales in blocks of at most 32."""
+    type, size, codes, scales, zeros, factors, order = weight.matrix()
+    if scales.is_floating_point():
+        scales = scales.float().repeat_interleave(size // 32, -1).view(torch.int32)
+    parts = {"codes": codes << 4 | codes >> 4 if type == "int4" else codes, "absmax_bits": scales}
+    if zeros is not None:
+        parts["zeros"] = (8 - zeros.to(torch.int8)).repeat_interleave(size // 32, -1)
+    if factors is not None:
+        parts["factor_bits"] = factors.expand(codes.shape[:-1]).contiguous().view(torch.int32)
+    return parts if order is None else {**parts, "order": order.long()}
+
+
+@pytest.mark.parametrize("name", ["gptq-act-order", "ct-nvfp4", "fp8-block", "ct-int4-moe"])
+def test_state_dicts_of_the_first_layout_load(packed, name):
+    from kbit.transformers._packed.saving import packed_weights
+
+    model, (batch, logits) = packed.load(name), packed.expected(name)
+    state = {key: tensor.clone() for key, tensor in model.state_dict().items()}
+    for path, weight in packed_weights(model).items():
+        old = {f"{path}.{key}": part.clone() for key, part in in_first_layout(weight).items()}
+        state = {key: t for key, t in state.items() if not key.startswith(path + ".")} | old
+        for part in weight.state_dict().values():
+            part.zero_()
+    model.load_state_dict(state)
+    assert error(model(batch).logits, logits) < 1e-4
+    if name != "ct-nvfp4":
+        state[f"{path}.absmax_bits"][..., 1] += 1
+        with pytest.raises(RuntimeError, match="do not fit"):
+            model.load_state_dict(state)
+
+
+def test_a_pickle_of_the_first_layout_loads(packed):
+    weight = packed.load("gptq-act-order").model.layers[0].mlp.up_proj.packed
+    old, x = copy.deepcopy(weight), torch.randn(2, weight.shape[1])
+    parts = {"factor_bits": None, **in_first_layout(weight)}
+    old.codes.data, old._buffers = parts.pop("codes"), parts
+    assert error(pickle.loads(pickle.dumps(old))(x), weight(x)) < 1e-5
+
+
+@pytest.mark.parametrize("group", [16, 32, 128])
+def test_any_group_size_takes_about_its_bytes_on_disk(packed, device, tmp_path, group):
+    config, tensors = packed.files("awq")
+    config["quantization_config"]["group_size"] = group
+    for key in [key for key in tensors if key.endswith((".qzeros", ".scales"))]:
+        tensors[key] = tensors[key].repeat_interleave(128 // group, 0)
+    model = packed.load(packed.write(tmp_path, config, tensors), device)
+    batch, logits = packed.expected("awq")
+    result = model(batch.to(device), labels=batch.to(device))
+    result.loss.backward()
+    assert error(result.logits.cpu(), logits) < 1e-4
+    assert packed.held_over_stored(model, tensors) <= 1.05

@@ -90,6 +90,26 @@ def test_groups(device, ops, monkeypatch, backward):
     assert ops == [("dequantize4", 40 * 72)] * 2
 
 
+@pytest.mark.parametrize("name", ["gptq-act-order", "ct-nvfp4", "fp8-block"])
+def test_packed_layers_take_the_route_too(packed, device, ops, monkeypatch, name):
+    monkeypatch.setattr(_product4, "PANEL_VALUES", 1)
+    layer = packed.load(name, device).model.layers[0].mlp.up_proj
+    x, dense = torch.randn(40, layer.in_features, device=device), layer.weight.double()
+    y = layer(x.requires_grad_())
+    y.backward(dy := torch.randn_like(y))
+    assert {op for op, _ in ops} == {"dequantize4"} and len(ops) > 2
+    assert (
+        max(error(y, x.double() @ dense.T), error(x.grad, dy.double() @ dense)) <= ERRORS[x.dtype]
+    )
+
+
+def test_a_kernel_that_rounds_keeps_all_rows(device, ops, monkeypatch):
+    monkeypatch.setattr(kbit._native, "query", lambda *_, m, **__: ("rounded_tile", m << 10, True))
+    layer, x = linear4(device, 64, 32), torch.randn(4000, 64, device=device, requires_grad=True)
+    layer(x).sum().backward()
+    assert ops == [("matmul4", 4000), ("matmul4_backward", 4000)]
+
+
 def test_workspace_stays_below_the_decoded_weight(device, ops, monkeypatch):
     monkeypatch.setattr(_routes, "prefers_vendor", lambda *_: False)
     monkeypatch.setattr(kbit._native, "query", lambda *_, m, k, **__: ("wgmma", 6 * m * k, True))

@@ -15,6 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import kbit.torch._ops  # noqa: F401 (it defines the operator)
 from kbit._frameworks.call import constant_weights
 from kbit._graph.trace import arguments, aten
+from kbit.torch._stored import PACKED_SCALES
 
 _CASTS = (aten.to.dtype, aten.type_as.default, aten._to_copy.default)
 _CUDNN = SDPBackend.CUDNN_ATTENTION.value
@@ -143,8 +144,9 @@ class _Rewriter:
     def product(self, node: fx.Node) -> None:
         given = arguments(node)
         parts = (given[name] for name in given.keys() - {"x", "bias", "offsets"})
-        scales = (given[name] for name in ("absmax", "nested_offset") if given[name])
-        # Scales of another type are converted just before the product.
+        # bitsandbytes' scales of another type are converted just before the product.
+        names = () if given["type"] in PACKED_SCALES else ("absmax", "nested_offset")
+        scales = (given[name] for name in names if given[name])
         if all(each.meta["value"].dtype not in _CONVERTED for each in scales) and all(
             part.meta["memory"] <= self.constant for part in parts if isinstance(part, fx.Node)
         ):

@@ -17,7 +17,8 @@ from kbit._frameworks.pytorch import TorchCall, codebook_content, forget_with, p
 from kbit.bnb import status
 from kbit.bnb.quant_state import QuantState, is_known, is_repacked, parts_of
 from kbit.torch._ops import WATCHERS, bias_gradient, differentiable4, needs_dispatcher
-from kbit.torch._product4 import Product, product4, stored_weight
+from kbit.torch._product4 import Product, product4
+from kbit.torch._stored import stored_weight
 
 # What Linear4bit.forward and matmul_4bit may use, if the shortcuts are to give their results.
 KNOWN_IN_FORWARD = """

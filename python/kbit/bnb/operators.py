@@ -14,8 +14,9 @@ from kbit.bnb import status, warn
 from kbit.bnb.casts import with_casts
 from kbit.bnb.codebooks import sorted_copy
 from kbit.bnb.optimizers.single import run_operator
-from kbit.torch._product4 import look_up, product4, stored_weight
+from kbit.torch._product4 import product4
 from kbit.torch._product8 import add_outliers, int8_product
+from kbit.torch._stored import look_up, stored_weight
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 _REPACKED_ROWS = 32

@@ -16,7 +16,7 @@ from kbit._devices import standard_name
 from kbit._frameworks.pytorch import codebook_content, forget_content, note_copy
 from kbit.bnb import status
 from kbit.torch._ops import needs_dispatcher
-from kbit.torch._product4 import decode_by_look_up, stored_weight
+from kbit.torch._stored import decode_by_look_up, stored_weight
 
 QuantState = Any
 

@@ -10,7 +10,9 @@ from kbit import _native
 from kbit._frameworks.pytorch import TorchCall
 from kbit.torch import _routes
 from kbit.torch._ops import differentiable4, needs_dispatcher
-from kbit.torch._product4 import _DTYPE_NUMBERS, _FULL_ALIGNMENT, Product, product4, stored_weight
+from kbit.torch._product4 import _DTYPE_NUMBERS, Product, product4
+from kbit.torch._stored import stored_weight, weight_and_order
+from kbit.torch._term import FULL_ALIGNMENT
 
 _plain_methods = torch._C.DisableTorchFunctionSubclass
 
@@ -45,7 +47,7 @@ class _Kernel(Product):
         fields = self._fields(number, m, source, 0, y.data_ptr(), backward)
         fields.update(groups=groups, offsets=offsets.data_ptr())
         op, threads = "matmul4_grouped_backward" if backward else "matmul4_grouped", place.threads()
-        kind = number, m, threads, source % _FULL_ALIGNMENT
+        kind = number, m, threads, source % FULL_ALIGNMENT
         known, is_ours, wants_workspace = self.last[backward]
         if kind != known:
             name, workspace, is_native = _native.query(op, self.handle, threads, **fields)
@@ -102,11 +104,15 @@ class ExpertWeight4(nn.Module):
         self.register_buffer("scale_codes", weight.scale_codes)
         self.register_buffer("offset_bits", offset.view(torch.int32) if nested else None)
 
+    def _device(self) -> torch.device:
+        """That of the scales, which stay where they are when the codes are offloaded."""
+        return self.absmax_bits.device
+
     def _scales(self, device: torch.device) -> tuple[Any, ...]:
         return self.absmax_bits, self.scale_codes, self.offset_bits
 
     def _parts(self, codes: Tensor) -> tuple[Any, ...]:
-        """The arguments of stored_weight."""
+        """The arguments of weight_and_order."""
         absmax, scale_codes, offset = self._scales(codes.device)
         offset = None if offset is None else offset.view(torch.float32)
         layout = self.block_size, self.type4
@@ -119,7 +125,7 @@ class ExpertWeight4(nn.Module):
             addresses = x.device, [part.data_ptr() for part in parts if part is not None]
         if self._kernel is None or self._kernel.addresses != addresses:
             call = TorchCall("x", x)
-            kernel = _Kernel(call, stored_weight(*self._parts(codes)), addresses)
+            kernel = _Kernel(call, weight_and_order(*self._parts(codes))[0], addresses)
             self._kernel = None if call.copies or 0 in self.shape else kernel
         return self._kernel
 
@@ -129,7 +135,7 @@ class ExpertWeight4(nn.Module):
         kernel = self._checked(x, codes) if x.numel() else None
         if kernel and (y := kernel.run(x, offsets, backward, zeroed)) is not None:
             return y
-        return product4(x, stored_weight(*self._parts(codes)), None, offsets, backward)
+        return product4(x, weight_and_order(*self._parts(codes))[0], None, offsets, backward)
 
     def forward(self, x: Tensor, offsets: Tensor, _zeroed: bool = True) -> Tensor:
         """Rows offsets[e] to offsets[e + 1] go through expert e. Other rows give zeros."""

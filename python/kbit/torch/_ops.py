@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 import kbit
-from kbit.torch._product4 import product4, stored_weight
+from kbit.torch._product4 import product4
 from kbit.torch._product8 import linear8
+from kbit.torch._stored import stored_weight, weight_and_order
 
 __all__ = ["differentiable4", "differentiable8", "needs_dispatcher", "product4", "stored_weight"]
 
@@ -20,6 +21,12 @@ _mode_count, _jit_trace, _has_transforms = (
 )
 _has_storage = getattr(torch._C, "_has_storage", lambda _: False)
 _is_compiling = torch.compiler.is_compiling
+# The arguments of weight_and_order.
+WEIGHT_SCHEMA = (
+    "Tensor codes, int[] shape, Tensor absmax, int block_size, str type, Tensor? scale_codes, "
+    "Tensor? nested_codebook, Tensor? nested_offset, Tensor? codebook=None, "
+    "Tensor? zero_points=None, Tensor? factors=None, Tensor? order=None"
+)
 
 
 def _has_tangents() -> bool:
@@ -47,15 +54,14 @@ def _is_transformed() -> bool:
 @torch.library.custom_op(
     "kbit::matmul4",
     mutates_args=(),
-    schema="(Tensor x, Tensor? bias, Tensor? offsets, bool backward, Tensor codes, int[] shape, "
-    "Tensor absmax, int block_size, str type, Tensor? scale_codes, Tensor? nested_codebook, "
-    "Tensor? nested_offset, Tensor? codebook=None) -> Tensor",
+    schema=f"(Tensor x, Tensor? bias, Tensor? offsets, bool backward, {WEIGHT_SCHEMA}) -> Tensor",
 )
 def matmul4(
     x: Tensor, bias: Tensor | None, offsets: Tensor | None, backward: bool, *weight: Any
 ) -> Tensor:
     """Any of the four products. Only a plain forward one takes a bias."""
-    return product4(x, stored_weight(*weight), bias, offsets, backward)
+    stored, order = weight_and_order(*weight)
+    return product4(x, stored, bias, offsets, backward, None, order)
 
 
 @matmul4.register_fake

@@ -7,28 +7,51 @@ import torch
 from torch import Tensor, nn
 
 import kbit
+from kbit.torch._act_order import in_order, inverse
 from kbit.torch._expert_weight import ExpertWeight4
-from kbit.torch._packed_ops import LEAST_BLOCK, decode, decoded_product, holds_nibbles, of_expert
-from kbit.torch._product4 import product4, stored_weight
+from kbit.torch._ops import bias_gradient, differentiable4, needs_dispatcher
+from kbit.torch._packed_matrix import FIRST_BUFFERS, Matrix, bytes_of, fitted, from_first_layout
+from kbit.torch._product4 import product4
+from kbit.torch._stored import weight_and_order
+from kbit.torch._term import Term, add_term
 
 _READ_ONLY = "a packed weight cannot be changed; call model.dequantize() first"
+_BUFFERS = "scale_bytes", "zero_points", "factor_bits", "order"
 
 
-class Matrix(NamedTuple):
-    """N rows of K weights, in equal groups along K. A stack has a dimension more in each part."""
+def _buffers_of(matrix: Matrix) -> dict[str, Tensor | None]:
+    """model.to(dtype) would round floats, and DDP cannot broadcast int16."""
+    factors = None if matrix.factors is None else matrix.factors.view(torch.int32)
+    parts = bytes_of(matrix.scales), matrix.zero_points, factors, matrix.order
+    return dict(zip(_BUFFERS, parts, strict=True))
 
-    type: str
-    """int4, mxfp4, nvfp4, fp8 or int8. Integer codes stand for themselves less half their range."""
+
+class HeldMatrix(NamedTuple):
+    """A matrix with an alias of its codes, which keeps them should an offloading hook swap them."""
+
+    weight: "PackedWeight"
     codes: Tensor
-    """uint8 [N, K] or [N, K / 2]. The first value is the high nibble in int4, else the low one."""
-    scales: Tensor
-    """[N, groups]: f32, or the bytes of E8M0 in mxfp4 and of E4M3 in nvfp4."""
-    zeros: Tensor | None = None
-    """int8 [N, groups], added to the values before the scales."""
-    order: Tensor | None = None
-    """int64 [K]: the input that each column multiplies."""
-    factors: Tensor | None = None
-    """f32 [N], which multiply the scales of nvfp4."""
+
+    def multiply(self, x: Tensor, bias: Tensor | None, term: Term | None = None) -> Tensor:
+        return self.weight._multiply(x, None, self.codes, bias=bias, term=term)
+
+    def input_gradient(self, dy: Tensor, term: Term | None = None) -> Tensor:
+        if not (torch.is_grad_enabled() or needs_dispatcher(dy)):
+            return self.weight._multiply(dy, None, self.codes, True, term=term)
+        dx = differentiable4(dy, None, None, True, *self.weight._parts(self.codes))
+        return dx if term is None else add_term(dx, term, True)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, weight: "PackedWeight") -> Tensor:
+        ctx.matrix = weight.held()
+        return ctx.matrix.multiply(x, bias)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        dx = ctx.matrix.input_gradient(dy) if ctx.needs_input_grad[0] else None
+        return dx, bias_gradient(ctx, dy), None
 
 
 class PackedWeight(ExpertWeight4):
@@ -36,69 +59,103 @@ class PackedWeight(ExpertWeight4):
 
     def __init__(self, matrix: Matrix) -> None:
         nn.Module.__init__(self)
-        type, codes, scales, zeros, order, factors = matrix
-        self.shape = *codes.shape[:-1], codes.shape[-1] * (2 if holds_nibbles(type) else 1)
-        self.type4, self.block_size = type, self.shape[-1] // scales.shape[-1]
-        self.codes = nn.Parameter(codes, requires_grad=False)
-        is_float = scales.is_floating_point()
-        self.register_buffer("absmax_bits", scales.view(torch.int32) if is_float else scales)
-        self.register_buffer("zeros", zeros)
-        self.register_buffer("order", order)
-        self.register_buffer("factor_bits", None if factors is None else factors.view(torch.int32))
-        has_kernel = holds_nibbles(type) and self.block_size >= LEAST_BLOCK
-        is_stack = len(self.shape) == 3
-        self.is_fused = has_kernel and not (is_stack and (zeros is not None or order is not None))
-        self.waits_for_device = is_stack and not self.is_fused
+        self._take(matrix)
         self._origin: Any = None
         """What its loader needs to save it."""
 
+    def _take(self, matrix: Matrix) -> None:
+        self.shape, self.type4, self.block_size = matrix.shape, matrix.type, matrix.block_size
+        self.scale_dtype = matrix.scales.dtype
+        self.codes = nn.Parameter(matrix.codes, requires_grad=False)
+        for name, part in _buffers_of(matrix).items():
+            self.register_buffer(name, part)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "absmax_bits" in self._buffers:
+            parts = {name: self._buffers.pop(name) for name in FIRST_BUFFERS}
+            self._take(from_first_layout(self.type4, self.codes.detach(), parts))
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
+        if {prefix + "absmax_bits", prefix + "codes"} <= state_dict.keys():
+            parts = {name: state_dict.pop(prefix + name, None) for name in FIRST_BUFFERS}
+            given = from_first_layout(self.type4, state_dict.pop(prefix + "codes"), parts)
+            if (matrix := fitted(given, self.matrix())) is None:
+                arguments[-1].append(f"the scales of {prefix}codes do not fit {self.extra_repr()}")
+                return
+            named = {"codes": matrix.codes, **_buffers_of(matrix)}
+            state_dict.update({prefix + k: part for k, part in named.items() if part is not None})
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+    def _matrix(self, codes: Tensor) -> Matrix:
+        scales, zero_points, factors, order = self._scales(codes.device)
+        factors = None if factors is None else factors.view(torch.float32)
+        if self.scale_dtype is not torch.uint8:
+            scales = scales.view(self.scale_dtype)
+        return Matrix(self.type4, self.block_size, codes, scales, zero_points, factors, order)
+
     def matrix(self) -> Matrix:
-        bits = self.absmax_bits
-        scales = bits.view(torch.float32) if bits.dtype is torch.int32 else bits
-        factors = None if self.factor_bits is None else self.factor_bits.view(torch.float32)
-        return Matrix(self.type4, self.codes.detach(), scales, self.zeros, self.order, factors)
+        return self._matrix(self.codes.detach())
+
+    def held(self) -> HeldMatrix:
+        return HeldMatrix(self, self._parameters["codes"].detach())
+
+    def _device(self) -> torch.device:
+        return self.scale_bytes.device
 
     def _scales(self, device: torch.device) -> tuple[Any, ...]:
-        return (self.absmax_bits,)
+        buffers = self._buffers
+        return tuple([buffers[name] for name in _BUFFERS])
 
     def _parts(self, codes: Tensor) -> tuple[Any, ...]:
-        layout = self.block_size, self.type4
-        return codes, self.shape, self.matrix().scales, *layout, None, None, None
+        type, block_size, _, scales, *others = self._matrix(codes)
+        return codes, self.shape, scales, block_size, type, None, None, None, None, *others
 
     def _multiply(
-        self, x: Tensor, offsets: Any, codes: Tensor, backward: bool = False, zeroed: bool = True
+        self,
+        x: Tensor,
+        offsets: Any,
+        codes: Tensor,
+        backward: bool = False,
+        zeroed: bool = True,
+        bias: Tensor | None = None,
+        term: Term | None = None,
+    ) -> Tensor:
+        def by_sorted(x: Tensor, term: Term | None) -> Tensor:
+            if offsets is not None:
+                return ExpertWeight4._multiply(self, x, offsets, codes, backward, zeroed)
+            kernel = self._checked(x, codes) if x.numel() else None
+            if kernel and (y := kernel.multiply(x, bias, backward, term)) is not None:
+                return y
+            weight = weight_and_order(*self._parts(codes))[0]
+            return product4(x, weight, bias, None, backward, term)
+
+        if (order := self._buffers["order"]) is None:
+            return by_sorted(x, term)
+        return in_order(by_sorted, x, order, offsets, backward, term)
+
+    def forward(
+        self, x: Tensor, offsets: Any = None, _zeroed: bool = True, bias: Tensor | None = None
     ) -> Tensor:
         if offsets is not None:
-            return super()._multiply(x, offsets, codes, backward, zeroed)
-        kernel = self._checked(x, codes) if x.numel() else None
-        if kernel and (y := kernel.multiply(x, None, backward)) is not None:
-            return y
-        return product4(x, stored_weight(*self._parts(codes)), backward=backward)
-
-    def forward(self, x: Tensor, offsets: Any = None, _zeroed: bool = True) -> Tensor:
-        if not self.is_fused:
-            return decoded_product(x, offsets, False, *self.matrix())
-        zeros, order = self._buffers["zeros"], self._buffers["order"]
-        if order is not None:
-            x = x.index_select(-1, order)
-        y = super().forward(x, offsets, _zeroed)
-        if zeros is None:
-            return y
-        # A group's zero point meets only the sum of its inputs. That sum could overflow f16.
-        means = x.unflatten(-1, (-1, self.block_size)).mean(-1)
-        shifts = (zeros * self.matrix().scales).to(x.dtype)
-        return y.add(nn.functional.linear(means, shifts), alpha=self.block_size)
+            return super().forward(x, offsets, _zeroed)
+        if needs_dispatcher(x) or type(bias) not in (type(None), Tensor, nn.Parameter):
+            return differentiable4(x, bias, None, False, *self._parts(self.codes.detach()))
+        if torch.is_grad_enabled() and (x.requires_grad or getattr(bias, "requires_grad", False)):
+            return _Linear.apply(x, bias, self)
+        return self._multiply(x, None, self.codes, bias=bias)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        type, *parts = self.matrix()
         if self.codes.is_meta:
             raise kbit.ArgumentError("a packed weight that is offloaded cannot be decoded")
-        if len(self.shape) == 2:
-            return decode(dtype, *self.matrix())
-        dense = self.codes.new_empty(self.shape, dtype=dtype)
-        for expert, matrix in enumerate(dense):
-            matrix.copy_(decode(dtype, self.type4, *of_expert(expert, tuple(parts))))
-        return dense
+        weight, order = weight_and_order(*self._parts(self.codes.detach()))
+        dense: Tensor = kbit.dequantize4(weight, torch.float32 if dtype.itemsize > 4 else dtype)
+        if order is not None:
+            offsets = None
+            if order.dim() == 2:
+                offsets = torch.arange(len(order) + 1, device=order.device) * self.shape[1]
+            dense = kbit.gather_columns(dense, inverse(order), offsets)
+        return dense.to(dtype)
 
     def _requantize(self, name: str, dense: Tensor) -> None:
         raise kbit.UnsupportedError(_READ_ONLY)
@@ -134,8 +191,8 @@ class PackedLinear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
-        y, bias = self._modules["packed"](x), self.bias
-        return y if bias is None else y + bias.to(y.dtype)
+        bias = self.bias
+        return self._modules["packed"](x, bias=None if bias is None else bias.to(x.dtype))
 
 
 def pack_linear(linear: Any, weight: PackedWeight) -> None:

@@ -1,8 +1,9 @@
-"""Every 4-bit product of PyTorch tensors, by the fused kernel or by the vendor's dense product."""
+"""Every low-bit product of PyTorch tensors, by the fused kernel or by the vendor's dense one."""
 
-import dataclasses
+import contextlib
+import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from math import prod
 from typing import Any, NamedTuple
 
@@ -11,10 +12,13 @@ from torch import Tensor
 
 import kbit
 from kbit import _native
-from kbit._blockwise import NESTED_BLOCK, pack_weight
+from kbit._blockwise import pack_weight
 from kbit._frameworks.pytorch import DTYPES, TorchCall, place_of
 from kbit._types import FLOATS, blocks_of
 from kbit.torch import _routes
+from kbit.torch._act_order import in_order
+from kbit.torch._stored import as_f32, decode_by_look_up, with_plain_scales
+from kbit.torch._term import FULL_ALIGNMENT, Term, add_term, term_fields
 
 # The most that is decoded at once. Smaller panels would leave a large GPU's last wave half empty.
 PANEL_VALUES = 1 << 28
@@ -24,81 +28,11 @@ _MOST_BACKWARD_PANELS = 4
 _FEWEST_SLICE_ROWS = 512
 # Multiply-adds that outlast the host's work for one group.
 _LEAST_GROUP_WORK = 1 << 28
-# No choice of kernel depends on more of an address.
-_FULL_ALIGNMENT = 64
 # For a result that a query does not touch.
 _ANYWHERE = 1 << 44
 _DTYPE_NUMBERS = {DTYPES[name]: number for name, number in FLOATS.items()}
-_INT4_VALUES = tuple(range(-8, 8))
+_NO_FIELDS: dict[str, int] = {}
 _run = _native.run
-
-
-def _f32(values: Tensor | None) -> Tensor | None:
-    if values is None or values.dtype is torch.float32 or not values.is_floating_point():
-        return values
-    return values.float()
-
-
-def _leading(scales: Tensor, count: int) -> Tensor:
-    """bitsandbytes ignores scales beyond those that it needs, such as a shard's padding."""
-    return scales.flatten()[:count] if scales.numel() > count >= 0 else scales
-
-
-def stored_weight(
-    codes: Tensor,
-    shape: Sequence[int],
-    absmax: Tensor,
-    block_size: int,
-    type: str,
-    scale_codes: Tensor | None = None,
-    nested_codebook: Tensor | None = None,
-    nested_offset: Tensor | None = None,
-    codebook: Tensor | None = None,
-) -> kbit.Weight4:
-    """A weight from bitsandbytes' parts. With `scale_codes`, `absmax` is the nested one.
-
-    The type may also be "int4", or "mxfp4", whose scale bytes come as `absmax`.
-    """
-    weight = kbit.Weight4(codes=codes, shape=tuple(shape), type=type, block_size=block_size)
-    if type == "mxfp4":
-        weight.scale_codes = absmax
-        return weight
-    weight.codebook = _f32(codebook)
-    if type == "int4":
-        weight.type, weight.codebook = "nf4", _INT4_VALUES
-    blocks = blocks_of(prod(shape), max(block_size, 1))
-    if scale_codes is None:
-        weight.absmax = _f32(_leading(absmax, blocks))
-    elif nested_offset is None:
-        raise kbit.ArgumentError("nested scales need their offset")
-    else:
-        weight.scale_codes = _leading(scale_codes, blocks)
-        weight.nested_absmax = _f32(_leading(absmax, blocks_of(blocks, NESTED_BLOCK)))
-        weight.nested_codebook, weight.nested_offset = _f32(nested_codebook), _f32(nested_offset)
-    return weight
-
-
-def look_up(codes: Tensor, codebook: Tensor, absmax: Tensor, block_size: int) -> Tensor:
-    """Flat decoded values by PyTorch's own ops, which need not know the codebook beforehand."""
-    values = codebook.flatten()[codes.flatten().int()]
-    return values * absmax.flatten().repeat_interleave(block_size)[: values.numel()]
-
-
-def _with_plain_scales(weight: Any) -> kbit.Weight4:
-    scales = look_up(weight.scale_codes, weight.nested_codebook, weight.nested_absmax, NESTED_BLOCK)
-    plain = {"scale_codes": None, "nested_absmax": None, "nested_codebook": None}
-    absmax = scales + weight.nested_offset
-    return dataclasses.replace(weight, absmax=absmax, nested_offset=0.0, **plain)  # type: ignore[no-any-return]
-
-
-def decode_by_look_up(weight: Any, dtype: torch.dtype) -> Tensor:
-    """For a weight with its own codebook."""
-    if weight.scale_codes is not None:
-        weight = _with_plain_scales(weight)
-    pairs = weight.codes.detach().flatten().view(torch.uint8)
-    codes = torch.stack([pairs >> 4, pairs & 15], 1).flatten()[: prod(weight.shape)]
-    values = look_up(codes, weight.codebook, weight.absmax, weight.block_size)
-    return values.view(weight.shape).to(dtype)
 
 
 class _Plan(NamedTuple):
@@ -110,6 +44,8 @@ class _Plan(NamedTuple):
     allocate: Callable[[int], tuple[object, int]] | None = None
     fused_rows: int = 0
     """How many rows the fused kernel takes at a time; 0 for the vendor route."""
+    adds_term: bool = False
+    """Whether the kernel adds the call's low-rank term."""
 
 
 class Product:
@@ -122,8 +58,8 @@ class Product:
         self.place = call.place
         self.handle = call.device.handle
         self.is_gpu = call.device.backend != "cpu"
-        self.plans = [_Plan(), _Plan()]
-        """Of the last forward and backward calls. A repeat does not ask again."""
+        self.plans = [_Plan()] * 4
+        """Of the last forward and backward calls, without a low-rank term and with one."""
 
     def _operand(self, x: Tensor, backward: bool) -> Tensor | None:
         shape, inner = x.shape, self.n if backward else self.k
@@ -149,39 +85,79 @@ class Product:
             return shared | {"dy": source, "dx": target}
         return shared | {"x": source, "bias": bias, "y": target}
 
-    def _plan(self, kind: tuple[Any, ...], x: Tensor, bias: int, backward: bool) -> _Plan | None:
+    def _prefers_vendor(
+        self, op: str, kernel: str, is_native: bool, m: int, columns: int, dtype: torch.dtype
+    ) -> bool:
+        device = self.place.device
+        return self.is_gpu and _routes.prefers_vendor(
+            device, op, kernel, is_native, m, columns, dtype
+        )
+
+    def _rows_at_once(self, kernel: str, workspace: int, m: int, dtype: torch.dtype) -> int:
+        """Workspace that grows with the rows is kept well below the size of the decoded weight."""
+        decoded = self.n * self.k * dtype.itemsize
+        if not self.is_gpu or workspace <= decoded or _routes.rounds(kernel):
+            return m
+        fitting = m * decoded // (2 * workspace)
+        return min(m, max(1, fitting // _FEWEST_SLICE_ROWS) * _FEWEST_SLICE_ROWS)
+
+    def _plan(
+        self, kind: tuple[Any, ...], x: Tensor, bias: int, backward: bool, term: dict[str, int]
+    ) -> _Plan | None:
         if self._operand(x, backward) is None or not x.numel():
             return None
-        m, columns, place = x.numel() // x.shape[-1], self.k if backward else self.n, self.place
+        m, columns, dtype = x.numel() // x.shape[-1], self.k if backward else self.n, x.dtype
         op = "matmul4_backward" if backward else "matmul4"
-        fields = self._fields(_DTYPE_NUMBERS[x.dtype], m, x.data_ptr(), bias, _ANYWHERE, backward)
-        kernel, workspace, is_native = _native.query(op, self.handle, place.threads(), **fields)
-        step, decoded = m, self.n * self.k * x.itemsize
-        if self.is_gpu and _routes.prefers_vendor(
-            place.device, op, kernel, is_native, m, columns, x.dtype
-        ):
+        fields = self._fields(_DTYPE_NUMBERS[dtype], m, x.data_ptr(), bias, _ANYWHERE, backward)
+        query = functools.partial(_native.query, op, self.handle, self.place.threads(), **fields)
+        kernel, workspace, is_native = query()
+        step = self._rows_at_once(kernel, workspace, m, dtype)
+        if self._prefers_vendor(op, kernel, is_native, m, columns, dtype):
             step = 0
-        elif self.is_gpu and workspace > decoded:
-            # Workspace that grows with the rows is kept well below the size of the decoded weight.
-            fitting = m * decoded // (2 * workspace)
-            step = min(m, max(1, fitting // _FEWEST_SLICE_ROWS) * _FEWEST_SLICE_ROWS)
-        allocate = place.workspace if workspace else None
-        plan = self.plans[backward] = _Plan(kind, (*x.shape[:-1], columns), m, allocate, step)
-        return plan
+        adds_term = False
+        if term:
+            adding, needed, is_native = query(**term)
+            adds_term = (
+                is_native
+                # Sparing a pass over the result gains less than int8 does.
+                and _routes.rounds(adding) >= _routes.rounds(kernel)
+                and self._rows_at_once(adding, needed, m, dtype) == m
+                and not self._prefers_vendor(
+                    op + _routes.WITH_TERM, adding, True, m, columns, dtype
+                )
+            )
+            if adds_term:
+                step, workspace = m, needed
+        allocate = self.place.workspace if workspace else None
+        return _Plan(kind, (*x.shape[:-1], columns), m, allocate, step, adds_term)
 
-    def multiply(self, x: Tensor, bias: Tensor | None, backward: bool) -> Tensor | None:
+    def multiply(
+        self, x: Tensor, bias: Tensor | None, backward: bool, term: Term | None = None
+    ) -> Tensor | None:
         """None for operands that need a copy or an error message."""
         x, place, added = x.contiguous(), self.place, 0
         dtype, source, threads = x.dtype, x.data_ptr(), place.threads()
         if bias is not None and not (added := self._bias_address(bias, dtype)):
             return None
-        aligned = source % _FULL_ALIGNMENT if source else None
+        aligned = source % FULL_ALIGNMENT if source else None
+        kind: tuple[Any, ...]
         kind = x.shape, dtype, x.device, x.is_neg(), aligned, added, threads, _routes.trial
-        plan: _Plan | None = self.plans[backward]
-        if not (plan and plan.kind == kind) and not (plan := self._plan(kind, x, added, backward)):
-            return None
-        _, shape, m, allocate, fused_rows = plan
+        slot, extra = int(backward), _NO_FIELDS
+        if term is not None:
+            extra, seen = term_fields(term, x, self.k if backward else self.n, backward)
+            slot, kind = slot + 2, (kind, seen)
+        plan: _Plan | None = self.plans[slot]
+        if not (plan and plan.kind == kind):
+            if not (plan := self._plan(kind, x, added, backward, extra)):
+                return None
+            self.plans[slot] = plan
+        _, shape, m, allocate, fused_rows, adds_term = plan
         y = x.new_empty(shape)
+        if adds_term:
+            op, flags = ("matmul4_backward", 0) if backward else ("matmul4", self.flags)
+            fields = self._fields(_DTYPE_NUMBERS[dtype], m, source, added, y.data_ptr(), backward)
+            _run(op, self.handle, place.stream(), threads, flags, allocate, **fields, **extra)
+            return y
         # fmt: off
         if not fused_rows:
             self._by_vendor(x.view(m, -1), bias, y.view(m, -1), backward)
@@ -196,7 +172,7 @@ class Product:
                  dtype=_DTYPE_NUMBERS[dtype], m=m, n=self.n, k=self.k, x=source,
                  weight=self.packed, bias=added, y=y.data_ptr())
         # fmt: on
-        return y
+        return y if term is None else add_term(y, term, backward)
 
     def _in_slices(self, x: Tensor, bias: int, y: Tensor, backward: bool, step: int) -> None:
         op = "matmul4_backward" if backward else "matmul4"
@@ -283,7 +259,12 @@ class Product:
 
 
 def _routed(
-    x: Tensor, weight: kbit.Weight4, bias: Tensor | None, offsets: Tensor | None, backward: bool
+    x: Tensor,
+    weight: kbit.Weight4,
+    bias: Tensor | None,
+    offsets: Tensor | None,
+    backward: bool,
+    term: Term | None,
 ) -> Tensor | None:
     """None leaves the call to the plain op, which also explains what is wrong with one."""
     shape = weight.shape
@@ -294,14 +275,14 @@ def _routed(
         if rows <= _routes.FEW_ROWS or rows * shape[1] * shape[2] < _LEAST_GROUP_WORK:
             return None
     call = TorchCall("dy" if backward else "x", x)
-    if call.device.backend == "cpu":
+    if call.device.backend == "cpu" and term is None:
         return None
     call.describe(call.first_name, x)
     if bias is not None:
         call.describe("bias", bias)
         bias = bias.contiguous()
     if offsets is None:
-        return Product(call, weight).multiply(x, bias, backward)
+        return Product(call, weight).multiply(x, bias, backward, term)
     if call.place.is_capturing():
         return None
     return Product(call, weight).multiply_groups(x, bias, offsets.contiguous(), backward)
@@ -313,12 +294,30 @@ def product4(
     bias: Tensor | None = None,
     offsets: Tensor | None = None,
     backward: bool = False,
+    term: Term | None = None,
+    order: Tensor | None = None,
 ) -> Tensor:
-    """Any of the four products, by the faster route. Only a forward one takes a bias."""
+    """Any of the four products, by the faster route.
+
+    Only a forward one takes a bias, and only an ungrouped one a low-rank term. `order` has the
+    input that each column of the weight multiplies.
+    """
     if x.dtype is torch.float64:
-        return product4(x.float(), weight, _f32(bias), offsets, backward).double()
+        y = product4(x.float(), weight, as_f32(bias), offsets, backward, None, order).double()
+        return y if term is None else add_term(y, term, backward)
+    if order is not None:
+
+        def multiply(x: Tensor, term: Term | None) -> Tensor:
+            return product4(x, weight, bias, offsets, backward, term)
+
+        return in_order(multiply, x, order, offsets, backward, term)
+    if term is not None:
+        with contextlib.suppress(kbit.UnsupportedError):
+            if (result := _routed(x, weight, bias, None, backward, term)) is not None:
+                return result
+        return add_term(product4(x, weight, bias, None, backward), term, backward)
     try:
-        if (result := _routed(x, weight, bias, offsets, backward)) is not None:
+        if (result := _routed(x, weight, bias, offsets, backward, None)) is not None:
             return result
         if offsets is None:
             return kbit.matmul4_backward(x, weight) if backward else kbit.matmul4(x, weight, bias)
@@ -333,7 +332,7 @@ def product4(
         if not (can_index and place_of(x.device).is_capturing()):
             raise
     if weight.nested_codebook is not None:
-        return product4(x, _with_plain_scales(weight), bias, offsets, backward)
+        return product4(x, with_plain_scales(weight), bias, offsets, backward)
     with torch.autocast(x.device.type, enabled=False):
         dense = decode_by_look_up(weight, x.dtype)
         return x @ dense if backward else torch.nn.functional.linear(x, dense, bias)

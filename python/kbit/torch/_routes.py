@@ -40,6 +40,8 @@ LEAST_COLUMNS = {"mma_tile": 8192}
 MOST_BACKWARD_ROWS = 3072
 # With TF32 allowed, PyTorch's f32 product overtakes the exact one.
 MOST_ROWS_BESIDE_TF32 = 128
+# After an op's name: its kernel also adds a low-rank term, which costs the vendor's route a pass.
+WITH_TERM = "+low_rank"
 
 
 # While the routes are timed: whether to take the vendor's, and the kernels that were on offer.
@@ -54,6 +56,11 @@ def forced(by_vendor: bool) -> Iterator[set[str]]:
         yield trial[1]
     finally:
         trial = None
+
+
+def rounds(kernel: str) -> bool:
+    """Whether it multiplies in int8, which a plugin does only when asked to and when it gains."""
+    return kernel.startswith("rounded")
 
 
 def key_of(op: str, dtype: torch.dtype, kernel: str) -> str:
@@ -98,6 +105,8 @@ def prefers_vendor(
     if trial:
         trial[1].add(kernel)
         return trial[0]
+    if is_native and rounds(kernel):
+        return False
     if not is_native or rows > _most_rows(device, op, dtype, kernel, columns):
         return True
     return dtype is torch.float32 and rows > MOST_ROWS_BESIDE_TF32 and _allows_tf32()

@@ -26,7 +26,7 @@ _log = logging.getLogger("kbit")
 
 def _stand_in(experts: nn.Module, weight: ExpertWeight4) -> nn.Parameter:
     """It has the dense shape, and the memory of one value."""
-    value = torch.zeros((), dtype=torch.float32, device=weight.absmax_bits.device)
+    value = torch.zeros((), dtype=torch.float32, device=weight._device())
     dense = value.expand(weight.shape)
     return nn.Parameter(dense.mT if experts.is_transposed else dense, requires_grad=False)
 

@@ -56,8 +56,6 @@ class Fingerprint:
     def _add_module(self, module: nn.Module) -> None:
         attributes = vars(module)
         self._refuse_hooks(attributes)
-        if attributes.get("waits_for_device"):
-            raise Uncapturable("its packed experts are decoded one by one")
         self.items += type(module), type(module).forward
         for name, value in attributes.items():
             if name not in _SKIPPED:

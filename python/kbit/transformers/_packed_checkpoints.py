@@ -26,13 +26,13 @@ def _quantizer_for(config: Any) -> PackedQuantizer | None:
     if not (isinstance(settings, dict) and settings.get("quant_method") in list(configs.METHODS)):
         return None
     try:
-        layout = configs.layout_of(settings)
+        scheme = configs.scheme_of(settings)
     except configs.NotCovered as reason:
         _log.warning("kbit: transformers loads this checkpoint by itself, as %s", reason)
         return None
     if configs.quantizes_activations(settings):
         _log.warning("kbit: this checkpoint asks for quantized activations; they stay as they are")
-    return PackedQuantizer(PackedConfig(settings), layout)
+    return PackedQuantizer(PackedConfig(settings), scheme)
 
 
 def _wrap_choice(original: Callable[..., Any]) -> Callable[..., Any]:

@@ -12,7 +12,7 @@ import kbit
 from kbit._blockwise import BLOCK_SIZES4, NESTED_BLOCK
 from kbit._types import Shape, blocks_of
 from kbit.torch._expert_weight import ExpertWeight4, quantize_finite
-from kbit.torch._product4 import stored_weight
+from kbit.torch._stored import stored_weight
 from kbit.transformers._moe.modules import plain_scales
 
 _SCALES = ("absmax_bits", "scale_codes", "offset_bits")

@@ -1,5 +1,6 @@
-"""Which layout a quantization_config describes. A variant that none covers is named."""
+"""Which layouts a quantization_config describes. A variant that none covers is named."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -55,23 +56,50 @@ def _groups(config: Config) -> list[Config]:
     return [group for group in found if isinstance(group, dict)]
 
 
-def _compressed_tensors(config: Config) -> layouts.Layout:
+def _targets(group: Config) -> list[str]:
+    targets = group.get("targets")
+    if not isinstance(targets, list) or not all(isinstance(target, str) for target in targets):
+        raise NotCovered(f"its targets are {targets!r}")
+    for pattern in (target[3:] for target in targets if target.startswith("re:")):
+        try:
+            re.compile(pattern)
+        except (re.error, OverflowError, RecursionError):
+            raise NotCovered(f"its target {pattern!r} is no regular expression") from None
+    return targets
+
+
+def _compressed_tensors(config: Config) -> layouts.Layout | layouts.Scheme:
     _without(config, "transform_config", "kv_cache_scheme")
     if isinstance(sparsity := config.get("sparsity_config"), dict):
         _one_of(sparsity, "format", "dense", None)
     _one_of(config, "quantization_status", "compressed", "frozen", None)
     groups = _groups(config)
-    if len(groups) != 1 or not isinstance(weights := groups[0].get("weights"), dict):
-        raise NotCovered("it does not have one group of weights in config_groups")
-    _one_of(weights, "actorder", None, False, "weight", "static")
-    format = _one_of(groups[0], "format", *_FORMATS, default=config.get("format"))
+    if not groups or not all(isinstance(group.get("weights"), dict) for group in groups):
+        raise NotCovered("it does not have weights in each of its config_groups")
+    found = [_group_layout(group, config.get("format")) for group in groups]
+    if len(found) == 1:
+        return found[0]
+    pairs = zip(groups, found, strict=True)
+    return layouts.Scheme({target: it for group, it in pairs for target in _targets(group)})
+
+
+def _packed_integers(weights: Config) -> layouts.Layout:
+    bits = _one_of(weights, "num_bits", 4, 8)
+    strategy = _one_of(weights, "strategy", "group", "channel", "tensor")
+    needs_symmetry = bits == 8 or strategy == "tensor"
+    is_symmetric = _one_of(weights, "symmetric", True, needs_symmetry, default=True)
+    group = _size("group_size", weights.get("group_size")) if strategy == "group" else None
+    return layouts.PackedIntegers(int(bits), group, is_symmetric, strategy == "tensor")
+
+
+def _group_layout(group: Config, usual_format: object) -> layouts.Layout:
+    weights = group["weights"]
+    format = _one_of(group, "format", *_FORMATS, default=usual_format)
     is_integer = _one_of(weights, "type", *_FORMATS[format]) == "int"
+    with_g_idx = (True, "group", "dynamic") if format == "pack-quantized" else ()
+    _one_of(weights, "actorder", None, False, "weight", "static", *with_g_idx)
     if format == "pack-quantized":
-        bits = _one_of(weights, "num_bits", 4, 8)
-        is_symmetric = _one_of(weights, "symmetric", True, bits == 8, default=True)
-        by_group = _one_of(weights, "strategy", "group", "channel") == "group"
-        group = _size("group_size", weights.get("group_size")) if by_group else None
-        return layouts.PackedIntegers(int(bits), group, is_symmetric)
+        return _packed_integers(weights)
     _one_of(weights, "symmetric", True, None)
     _one_of(weights, "num_bits", 4 if "fp4" in format else 8)
     if format == "mxfp4-pack-quantized":
@@ -80,15 +108,17 @@ def _compressed_tensors(config: Config) -> layouts.Layout:
     if format == "nvfp4-pack-quantized":
         _one_of(weights, "group_size", 16)
         return layouts.Nvfp4(".weight_packed", ".weight_global_scale", divides=True)
-    by_block = _one_of(weights, "strategy", "tensor", "channel", "block") == "block"
-    block = _block(weights, "block_structure") if by_block else None
+    strategy = _one_of(weights, "strategy", "tensor", "channel", "group", "block")
+    block = _block(weights, "block_structure") if strategy == "block" else None
+    if strategy == "group":
+        block = 1, _size("group_size", weights.get("group_size"))
     return layouts.Bytes("int8" if is_integer else "fp8", block)
 
 
 def _fp8(config: Config) -> layouts.Layout:
     _without(config, "kv_cache_scheme")
     _one_of(config, "fmt", "e4m3", None)
-    _one_of(config, "scale_fmt", "float", None)
+    _one_of(config, "scale_fmt", "float", "ue8m0", None)
     _one_of(config, "expert_dtype", "fp8", None)
     by_block = config.get("weight_block_size") is not None
     return layouts.Bytes("fp8", _block(config, "weight_block_size") if by_block else None)
@@ -101,24 +131,32 @@ def _modelopt(config: Config) -> layouts.Layout:
     return layouts.Nvfp4(".weight", ".weight_scale_2", divides=False)
 
 
+def _group_or_row(config: Config, multiple: int = 1) -> int | None:
+    size = config.get("group_size")
+    return None if size == -1 else _size("group_size", size, multiple)
+
+
 def _gptq(config: Config) -> layouts.Layout:
     _without(config, "dynamic", "is_marlin_format", "rotation", "adapter")
     _one_of(config, "bits", 4)
-    for key in ("checkpoint_format", "format"):
-        _one_of(config, key, "gptq", None)
-    return layouts.Gptq(_size("group_size", config.get("group_size")))
+    keys = "checkpoint_format", "format"
+    versions = {_one_of(config, key, "gptq", "gptq_v2", None) for key in keys} - {None}
+    if len(versions) > 1:
+        raise NotCovered("its checkpoint_format is not its format")
+    offset = 0 if "gptq_v2" in versions else layouts.ONE_IN_EACH_NIBBLE
+    return layouts.Gptq(_group_or_row(config), offset)
 
 
 def _awq(config: Config) -> layouts.Layout:
-    _without(config, "dynamic")
+    _without(config, "dynamic", "rotation")
     _one_of(config, "bits", 4)
     _one_of(config, "zero_point", True, None)
     for key in ("version", "checkpoint_format", "format"):
         _one_of(config, key, "gemm", None)
-    return layouts.Awq(_size("group_size", config.get("group_size"), multiple=2))
+    return layouts.Awq(_group_or_row(config, multiple=2))
 
 
-METHODS: dict[str, Callable[[Config], layouts.Layout]] = {
+METHODS: dict[str, Callable[[Config], layouts.Layout | layouts.Scheme]] = {
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,
     "mxfp4": lambda _: layouts.Mxfp4Stack(),
@@ -128,10 +166,13 @@ METHODS: dict[str, Callable[[Config], layouts.Layout]] = {
 }
 
 
-def layout_of(config: Config) -> layouts.Layout:
+def scheme_of(config: Config) -> layouts.Scheme:
     """Raises NotCovered."""
     _without(config, "dequantize")
-    return METHODS[config["quant_method"]](config)
+    found = METHODS[config["quant_method"]](config)
+    return (
+        found if isinstance(found, layouts.Scheme) else layouts.Scheme({layouts.ANY_LINEAR: found})
+    )
 
 
 def quantizes_activations(config: Config) -> bool:

@@ -15,11 +15,11 @@ import kbit
 from kbit._frameworks.pytorch import place_of
 from kbit.torch._expert_forward import projections
 from kbit.torch._experts import dense_experts, install
-from kbit.torch._packed_layers import Matrix, PackedWeight, pack_linear
-from kbit.torch._packed_ops import holds_nibbles
+from kbit.torch._packed_layers import PackedWeight, pack_linear
+from kbit.torch._packed_matrix import MIDDLE, Matrix, bytes_of
 from kbit.transformers._moe.modules import missing, wrong_shape
 from kbit.transformers._moe.sources import ROLES, Checkpoint, matrix_shape, roles_of
-from kbit.transformers._packed.layouts import Layout, Stored
+from kbit.transformers._packed.layouts import Layout, Scheme, Stored
 
 _EXPERT = re.compile(r"(?P<prefix>.+)\.(?P<expert>[0-9]{1,9})\.(?P<name>\w+)")
 _SCALED_ACTIVATION = ".act.scales"
@@ -34,15 +34,14 @@ _log = logging.getLogger("kbit")
 class Origin(NamedTuple):
     layout: Layout
     modules: list[Stored]
-    """Those that the weight was joined from, in order, on the host and without their codes."""
+    """Those that the weight was joined from, in order, on the host and without their codes. A
+    tensor that the weight gives back exactly is on the meta device."""
 
 
-def packed_modules(layout: Layout, keys: Any) -> dict[str, list[str]]:
-    """The suffixes of each module that has a tensor which a dense one would not have."""
-    telling = {layout.codes, *layout.others} - {".weight"}
-    names = {key.removesuffix(end) for key in keys for end in telling if key.endswith(end)}
-    suffixes = layout.codes, *layout.others
-    return {name: [end for end in suffixes if name + end in keys] for name in sorted(names)}
+def packed_modules(scheme: Scheme, keys: Any) -> list[str]:
+    """Those that have a tensor which a dense one would not have."""
+    telling = scheme.suffixes() - {".weight"}
+    return sorted({key.removesuffix(end) for key in keys for end in telling if key.endswith(end)})
 
 
 def targets_of(model: Any, checkpoint: Checkpoint, names: Any) -> dict[str, list[str]]:
@@ -93,53 +92,79 @@ def _in_order(
 def join(name: str, pieces: list[Matrix], count: int) -> Matrix:
     """A stack of `count` matrices, each of one piece or of several below each other."""
     first, each = pieces[0], len(pieces) // count
+    n, k = first.shape
 
-    def stacked(parts: list[Any], blank: Callable[[], Tensor]) -> Any:
+    def stacked(parts: list[Any], blank: Tensor | None = None) -> Any:
         if all(part is None for part in parts):
             return None
-        return torch.stack([blank() if part is None else part for part in parts])
+        whole = torch.stack([blank if part is None else part for part in parts])
+        return whole.unflatten(0, (count, each))
 
-    def rows(field: str) -> Any:
-        parts = [getattr(piece, field) for piece in pieces]
-        joined = stacked(parts, lambda: torch.zeros_like(first.scales, dtype=torch.int8))
-        return None if joined is None else joined.unflatten(0, (count, each)).flatten(1, 2)
-
-    inputs = 2 * first.codes.shape[1]
-    orders = stacked([p.order for p in pieces], lambda: torch.arange(inputs).to(first.codes.device))
+    orders = stacked([p.order for p in pieces], torch.arange(k).to(first.codes.device, torch.int32))
     if orders is not None:
-        orders = orders.unflatten(0, (count, each))
         if (orders != orders[:, :1]).any():
             raise kbit.UnsupportedError(f"gate and up of {name} differ in g_idx; {_REMEDY}")
         orders = orders[:, 0].contiguous()
-    return Matrix(first.type, rows("codes"), rows("scales"), rows("zeros"), orders, rows("factors"))
+    middle = torch.full_like(first.scales, MIDDLE, dtype=torch.uint8)
+    parts = (
+        stacked([p.codes for p in pieces]),
+        stacked([p.scales for p in pieces]),
+        stacked([p.zero_points for p in pieces], middle),
+        stacked([None if p.factors is None else p.factors.expand(n) for p in pieces]),
+    )
+    rows: Any = (None if part is None else part.flatten(1, 2) for part in parts)
+    return Matrix(first.type, first.block_size, *rows)._replace(order=orders)
+
+
+def _leftovers(layout: Layout, matrix: Matrix, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """What saving needs beside the matrix."""
+    made = layout.stored_others(matrix)
+
+    def is_made(end: str, tensor: Tensor) -> bool:
+        if end not in made or made[end].numel() != tensor.numel():
+            return False
+        bits = (bytes_of(t.flatten()) for t in (made[end].to(tensor.dtype), tensor))
+        return torch.equal(next(bits), next(bits))
+
+    return {
+        end: tensor.to("meta") if is_made(end, tensor) else tensor.to("cpu", copy=True)
+        for end, tensor in tensors.items()
+        if end != layout.codes
+    }
 
 
 class _Loader:
-    def __init__(self, layout: Layout, checkpoint: Checkpoint, config: Any, index: Any) -> None:
-        self.layout, self.checkpoint, self.config, self.index = layout, checkpoint, config, index
-        self.suffixes = packed_modules(layout, checkpoint.tensors)
+    def __init__(self, scheme: Scheme, checkpoint: Checkpoint, config: Any, index: Any) -> None:
+        self.scheme, self.checkpoint, self.config, self.index = scheme, checkpoint, config, index
         self.read_modules: set[str] = set()
         self.loaded: set[str] = set()
         """Keys of the model's state dict."""
 
-    def read(self, name: str, shape: tuple[int, ...], device: Any) -> tuple[Matrix, Stored]:
-        tensors = {end: self.checkpoint.tensors.pop(name + end)[...] for end in self.suffixes[name]}
-        matrix = self.layout.read(Stored(name, {end: t.to(device) for end, t in tensors.items()}))
-        *rows, row_bytes = matrix.codes.shape
-        if (found := (*rows, row_bytes * (2 if holds_nibbles(matrix.type) else 1))) != shape:
-            raise wrong_shape(name, found, shape)
-        del tensors[self.layout.codes]
+    def read(
+        self, layout: Layout, name: str, shape: tuple[int, ...], device: Any
+    ) -> tuple[Matrix, Stored]:
+        if self.scheme.layout_of(name) != layout:
+            raise kbit.UnsupportedError(
+                f"{name} is in another format than its layer's first expert"
+            )
+        stored = self.checkpoint.tensors
+        suffixes = [end for end in (layout.codes, *layout.others) if name + end in stored]
+        tensors = {end: stored.pop(name + end)[...].to(device) for end in suffixes}
+        matrix = layout.read(Stored(name, tensors))
+        if matrix.shape != shape:
+            raise wrong_shape(name, matrix.shape, shape)
         self.read_modules.add(name)
-        return matrix, Stored(name, {end: tensor.cpu() for end, tensor in tensors.items()})
+        return matrix, Stored(name, _leftovers(layout, matrix, tensors))
 
     def weight(self, target: str, names: list[str], shape: tuple[int, ...]) -> PackedWeight:
         device = torch.device(get_device(self.config.device_map, target, valid_torch_device=True))
         place_of(torch.empty(0, device=device).device)
         is_joined = len(shape) == 3 and _EXPERT.fullmatch(names[0])
         piece = (shape[0] * shape[1] // len(names), shape[2]) if is_joined else shape
-        pieces, modules = zip(*(self.read(name, piece, device) for name in names), strict=True)
+        layout = self.scheme.layout_of(names[0])
+        pieces, modules = zip(*(self.read(layout, it, piece, device) for it in names), strict=True)
         weight = PackedWeight(join(target, list(pieces), shape[0]) if is_joined else pieces[0])
-        weight._origin, weight._is_hf_initialized = Origin(self.layout, list(modules)), True
+        weight._origin, weight._is_hf_initialized = Origin(layout, list(modules)), True
         path = target if len(shape) == 3 else target.removesuffix("weight") + "packed"
         self.loaded.update(f"{path}.{part}" for part in weight.state_dict())
         if get_device(self.config.device_map, target) == "disk":
@@ -148,7 +173,8 @@ class _Loader:
         return weight
 
     def load(self, model: Any) -> None:
-        targets = targets_of(model, self.checkpoint, self.suffixes)
+        names = packed_modules(self.scheme, self.checkpoint.tensors)
+        targets = targets_of(model, self.checkpoint, names)
         for path, experts in dense_experts(model).items():
             stacks = {name: f"{path}.{name}" for name in projections(experts)}
             if not any(stack in targets for stack in stacks.values()):
@@ -192,12 +218,12 @@ class _Loader:
 
 def wrap_load(original: Callable[..., Any]) -> Callable[..., Any]:
     def load(model: Any, state_dict: Any, load_config: Any, disk_offload_index: Any = None) -> Any:
-        layout = getattr(load_config.hf_quantizer, "packed_layout", None)
+        scheme = getattr(load_config.hf_quantizer, "packed_layout", None)
         # The model has its quantizer when it is an adapter that is being loaded.
-        if layout is None or hasattr(model, "hf_quantizer"):
+        if scheme is None or hasattr(model, "hf_quantizer"):
             return original(model, state_dict, load_config, disk_offload_index)
         checkpoint = Checkpoint(model, state_dict, load_config.weight_mapping or [])
-        loader = _Loader(layout, checkpoint, load_config, disk_offload_index)
+        loader = _Loader(scheme, checkpoint, load_config, disk_offload_index)
         loader.load(model)
         loader.refuse_the_unread()
         # With a quantizer, transformers would leave some dense weights in their stored type.

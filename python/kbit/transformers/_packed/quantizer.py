@@ -31,10 +31,11 @@ class PackedQuantizer(HfQuantizer):
     is_trainable = True
     is_compileable = False
 
-    def __init__(self, config: PackedConfig, layout: layouts.Layout) -> None:
+    def __init__(self, config: PackedConfig, scheme: layouts.Scheme) -> None:
         super().__init__(config, pre_quantized=True)
-        self.packed_layout = layout
-        self.planned: set[str] = set()
+        self.packed_layout = scheme
+        self.planned: dict[str, int] = {}
+        """The bits of each weight that will be packed."""
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         """Finds the packed weights for a device map. Loading reports what is wrong with them."""
@@ -46,14 +47,14 @@ class PackedQuantizer(HfQuantizer):
         names = loading.packed_modules(self.packed_layout, keys)
         checkpoint = Checkpoint(model, {}, get_model_conversion_mapping(model))
         with contextlib.suppress(kbit.Error):
-            self.planned = set(loading.targets_of(model, checkpoint, names))
+            for target, modules in loading.targets_of(model, checkpoint, names).items():
+                self.planned[target] = self.packed_layout.layout_of(modules[0]).bits
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         """With room for the scales of groups of 32."""
         if param_name not in self.planned:
             return param.element_size()
-        has_bytes = isinstance(self.packed_layout, layouts.Bytes)
-        return (8 if has_bytes else getattr(self.packed_layout, "bits", 4)) / 8 + 5 / 32
+        return self.planned[param_name] / 8 + 5 / 32
 
     def is_serializable(self) -> bool:
         return True

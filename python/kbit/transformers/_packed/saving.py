@@ -1,5 +1,6 @@
 """Packed weights as the tensors that they were read from."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,7 +10,8 @@ from transformers.integrations.accelerate import load_offloaded_parameter
 
 import kbit
 from kbit.torch._packed_layers import PackedWeight
-from kbit.transformers._packed.layouts import Stored
+from kbit.torch._packed_matrix import Matrix, fitted
+from kbit.transformers._packed.layouts import Layout, Stored
 from kbit.transformers._packed.loading import join
 
 
@@ -17,24 +19,45 @@ def packed_weights(model: Any) -> dict[str, PackedWeight]:
     return {path: part for path, part in model.named_modules() if isinstance(part, PackedWeight)}
 
 
-def _modules(path: str, weight: PackedWeight, codes: Tensor) -> Iterator[Stored]:
-    layout, modules = weight._origin
-    is_joined = len(weight.shape) == 3 and layout.codes != "_blocks"
-    pieces = codes.flatten(end_dim=1).chunk(len(modules)) if is_joined else [codes]
-    orders = weight.order if is_joined else [weight.order]
-    read = []
-    for index, (module, piece) in enumerate(zip(modules, pieces, strict=True)):
-        order = None if weight.order is None else orders[index * len(orders) // len(modules)].cpu()
-        stored = layout.stored_codes(piece.cpu(), order).clone(
-            memory_format=torch.contiguous_format
+def _pieces(stack: Matrix, count: int) -> Iterator[Matrix]:
+    """The inverse of join."""
+    each = count // len(stack.codes)
+    for expert, piece in itertools.product(range(len(stack.codes)), range(each)):
+        rows: Any = (
+            None if part is None else part[expert].chunk(each)[piece] for part in stack[2:6]
         )
-        yield (whole := Stored(module.name, {**module.tensors, layout.codes: stored}))
-        read.append(layout.read(whole))
-    # The scales are saved from the copies that loading kept, which load_state_dict does not reach.
-    expected = join(path, read, weight.shape[0]) if is_joined else read[0]
-    for kept, held in zip(expected[2:], weight.matrix()[2:], strict=True):
-        if isinstance(kept, Tensor) and isinstance(held, Tensor) and not kept.equal(held.cpu()):
-            raise kbit.UnsupportedError(f"the scales of {path} have changed since it was loaded")
+        order = None if stack.order is None else stack.order[expert]
+        yield Matrix(stack.type, stack.block_size, *rows)._replace(order=order)
+
+
+def _written(layout: Layout, matrix: Matrix, module: Stored) -> Stored:
+    made, tensors = layout.stored_others(matrix), {layout.codes: layout.stored_codes(matrix)}
+    for end, kept in module.tensors.items():
+        tensors[end] = made[end].to(kept.dtype).reshape(kept.shape) if kept.is_meta else kept
+    dense = torch.contiguous_format
+    return Stored(module.name, {end: t.clone(memory_format=dense) for end, t in tensors.items()})
+
+
+def _has_scales_of(ours: Matrix | None, theirs: Matrix) -> bool:
+    if ours is None:
+        return False
+    pairs = zip(ours[3:], theirs[3:], strict=True)
+    return all(a.equal(b) for a, b in pairs if isinstance(a, Tensor) and isinstance(b, Tensor))
+
+
+def _modules(path: str, weight: PackedWeight, codes: Tensor) -> list[Stored]:
+    layout, modules = weight._origin
+    parts: Any = weight.matrix()._replace(codes=codes)
+    held = Matrix(*(part.cpu() if isinstance(part, Tensor) else part for part in parts))
+    is_joined = len(weight.shape) == 3 and layout.codes != "_blocks"
+    pieces = _pieces(held, len(modules)) if is_joined else [held]
+    written = [_written(layout, *pair) for pair in zip(pieces, modules, strict=True)]
+    # load_state_dict can give the weight scales that its format cannot store.
+    read = [layout.read(module) for module in written]
+    back = join(path, read, weight.shape[0]) if is_joined else read[0]
+    if not _has_scales_of(fitted(held, back), back):
+        raise kbit.UnsupportedError(f"the scales of {path} have changed since it was loaded")
+    return written
 
 
 def stored_state(model: Any) -> dict[str, Tensor]:
