@@ -10,7 +10,8 @@ import weakref
 import kbit.transformers
 import pytest
 import torch
-from kbit._graph import capture, fuse, rewrite, streams, trace
+from helpers import error, exact, linear4
+from kbit._graph import capture, fuse, join, rewrite, streams, trace
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
@@ -114,11 +115,34 @@ def test_packed_experts(packed, captured, device, tmp_path, name):
     assert len(captured) == 1
 
 
-def test_a_step_has_few_launches(models, captured, device):
+@pytest.mark.parametrize("is_native", [True, False])
+def test_a_step_has_few_launches(models, captured, device, monkeypatch, is_native):
+    """q, k and v are one launch, and so are gate and up, where the device has such a kernel."""
+    monkeypatch.setattr(kbit._matmul.Multi, "is_native", lambda _: is_native)
     generate(models.decoder("llama", device, torch.bfloat16))
     names = [getattr(target, "__name__", target) for target in captured[0]]
     assert (names.count("rms_norm.default"), names.count("attend")) == (5, 2)
-    assert names.count("with_constant_weights") == 14 and "rsqrt.default" not in names
+    assert (
+        names.count("with_constant_weights") == (8 if is_native else 14)
+        and "rsqrt.default" not in names
+    )
+
+
+@pytest.mark.parametrize("changes", ["input", "bias", None])
+def test_products_are_joined_only_if_nothing_writes_their_operands(changes):
+    layers, x = [linear4("cpu") for _ in range(2)], torch.randn(1, 96)
+    results = torch.zeros(2, 1, 272)
+
+    def step():
+        results[0] = layers[0](x)
+        {"input": x, "bias": layers[1].bias, None: results[0]}[changes].neg_()
+        results[1] = layers[1](x)
+
+    graph = trace.trace(step, torch.device("cpu"))
+    rewrite.rewrite(graph)
+    trace.run(graph)
+    assert error(results[1], exact(layers[1], x)) < 1e-5
+    assert any(join.multiply_together in node.args for node in graph.nodes) == (changes is None)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -128,8 +152,8 @@ def test_attention(device, dtype, backend):
     bias = torch.zeros(2, 1, 1, 256, device=device)
     bias[1, ..., 40:] = -torch.inf
     operands = [each.to(dtype) for each in (q, k, v, bias)]
-    exact = [each.double() for each in operands]
-    expected = torch.nn.functional.scaled_dot_product_attention(*exact, scale=0.2, enable_gqa=True)
+    wide = [each.double() for each in operands]
+    expected = torch.nn.functional.scaled_dot_product_attention(*wide, scale=0.2, enable_gqa=True)
     # Without cuDNN, as on GPUs before Hopper.
     with sdpa_kernel(SDPBackend.MATH) if backend == "math" else contextlib.nullcontext():
         result = rewrite.attend(*operands, 0.2)

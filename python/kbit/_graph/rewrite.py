@@ -14,6 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import kbit.torch._ops  # noqa: F401 (it defines the operator)
 from kbit._frameworks.call import constant_weights
+from kbit._graph.join import join
 from kbit._graph.trace import arguments, aten
 from kbit.torch._stored import PACKED_SCALES
 
@@ -52,7 +53,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> Tenso
     return scaled_dot_product_attention(rows, k, v, bias, scale=scale).reshape(*q.shape[:3], -1)
 
 
-def with_constant_weights(op: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+def with_constant_weights(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     token = constant_weights.set(True)
     try:
         return op(*args, **kwargs)
@@ -66,6 +67,7 @@ class _Rewriter:
         self.written = set().union(*(node.meta["writes"] for node in graph.nodes))
         fixed = (node.meta["memory"] for node in graph.nodes if node.op == "placeholder")
         self.constant = set().union(*fixed) - self.written
+        self.joinable: dict[fx.Node, dict[str, Any]] = {}
         self.biases: dict[tuple[fx.Node, torch.dtype], fx.Node] = {}
 
     def is_stable(self, *nodes: fx.Node) -> bool:
@@ -151,6 +153,9 @@ class _Rewriter:
             part.meta["memory"] <= self.constant for part in parts if isinstance(part, fx.Node)
         ):
             node.target, node.args = with_constant_weights, (node.target, *node.args)
+            bias = given["bias"]
+            if self.is_stable(given["x"]) and (not bias or bias.meta["memory"] <= self.constant):
+                self.joinable[node] = given
 
     def drop_unused(self) -> None:
         for node in reversed(self.graph.nodes):
@@ -171,3 +176,5 @@ def rewrite(graph: fx.Graph) -> None:
         if node.target in rules:
             rules[node.target](node)
     rewriter.drop_unused()
+    used = {node: given for node, given in rewriter.joinable.items() if node.users}
+    join(graph, used, with_constant_weights)
