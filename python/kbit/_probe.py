@@ -4,6 +4,8 @@ import contextlib
 import importlib.util
 import json
 import logging
+import os
+import tempfile
 from importlib import metadata
 from typing import Any
 
@@ -76,10 +78,14 @@ def describe_bitsandbytes() -> dict[str, Any]:
 def describe_transformers() -> dict[str, Any]:
     from kbit.transformers import _features, status
 
-    # Each feature waits for one of these imports.
-    for module in _features.FEATURES.values() if extends_transformers() else ():
-        with contextlib.suppress(Exception):
-            importlib.import_module(module)
+    # Each feature waits for one of these imports. unsloth's writes to the current folder.
+    start = os.getcwd()
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        for name in _features.listed() if extends_transformers() else ():
+            with contextlib.suppress(Exception):
+                importlib.import_module(_features.FEATURES[name])
+        os.chdir(start)
     return {"version": metadata.version("transformers"), "features": status()}
 
 

@@ -87,6 +87,7 @@ def stored(moe, tmp_path_factory):
 def feature(models, monkeypatch):
     """Applies a feature of kbit.transformers for one test, as enable() cannot be undone."""
     from peft.tuners.lora import bnb  # noqa: F401 (kbit patches it on import)
+    from peft.tuners.lora.layer import Linear
     from peft.tuners.tuners_utils import BaseTuner
     from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -94,6 +95,7 @@ def feature(models, monkeypatch):
         "decoding": (models.transformers.GenerationMixin, "_sample"),
         "fused_lora": (importlib.import_module("kbit.bnb.lora"), "fused"),
         "fused_norms": (BaseTuner, "inject_adapter"),
+        "packed_lora": (Linear, "forward"),
         "training": (GradientCheckpointingLayer, "__call__"),
     }
 

@@ -16,14 +16,15 @@ BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 def unfused(feature, monkeypatch):
     """Puts the original code back, for the length of a with block."""
     from peft.tuners.lora.bnb import Linear4bit
+    from peft.tuners.lora.layer import Linear
     from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-    feature("fused_lora", "fused_norms")
+    feature("fused_lora", "fused_norms", "packed_lora")
 
     @contextlib.contextmanager
     def block():
         with monkeypatch.context() as patch:
-            for kind in (Linear4bit, LlamaRMSNorm):
+            for kind in (Linear4bit, Linear, LlamaRMSNorm):
                 patch.setattr(kind, "forward", inspect.unwrap(kind.forward))
             yield
 
@@ -81,6 +82,53 @@ def test_gradients(models, unfused, device, given, compute, adapters, autocast, 
             _, theirs = outcome(layer, x, autocast)
         assert_near(ours, theirs, 1e-5 if (given, autocast) == (F32, None) else 2**-7)
         assert is_fused(node)
+
+
+@pytest.mark.parametrize("name", ["gptq-act-order", "ct-nvfp4", "fp8-block"])
+@pytest.mark.parametrize(
+    "given, autocast, dropout", [(F32, None, 0), (F32, BF16, 0.25), (BF16, None, 0), (F32, F16, 0)]
+)
+def test_packed_bases(models, packed, unfused, device, name, given, autocast, dropout):
+    base = packed.load(name, device, given).model.layers[0].mlp.down_proj
+    base.bias = torch.nn.Parameter(torch.randn(base.out_features).to(device, given), False)
+    options = {"r": 8, "lora_alpha": 12, "lora_dropout": dropout, "init_lora_weights": False}
+    config = models.peft.LoraConfig(target_modules=["0"], **options)
+    layer = models.peft.inject_adapter_in_model(config, torch.nn.Sequential(base))[0].train()
+    layer.lora_A.float(), layer.lora_B.float()
+    x = torch.randn(2, 40, base.in_features, device=device).to(given).requires_grad_()
+    node, ours = outcome(layer, x, autocast)
+    with unfused():
+        _, theirs = outcome(layer, x, autocast)
+    assert_near(ours, theirs, 1e-5 if (given, autocast) == (F32, None) else 2**-7)
+    assert is_fused(node)
+    base.packed.register_forward_hook(lambda *_: None)
+    assert not is_fused(outcome(layer, x, autocast)[0])
+
+
+@pytest.mark.parametrize("is_native", [True, False])
+def test_the_kernel_adds_the_term_where_it_can(models, unfused, monkeypatch, is_native):
+    from kbit.torch import _product4
+
+    layer, x = lora_layer(models, "cpu", F32), torch.randn(5, 128, requires_grad=True)
+    with unfused():
+        _, theirs = outcome(layer, x)
+    ranks, run = [], _product4._run
+    monkeypatch.setattr(
+        kbit._native, "query", lambda *_, **k: ("", 0, is_native or "rank" not in k)
+    )
+    monkeypatch.setattr(
+        _product4, "_run", lambda *a, **k: ranks.append(k.get("rank")) or run(*a, **k)
+    )
+    assert_near(outcome(layer, x)[1], theirs, 1e-5)
+    assert ranks == [8 if is_native else None] * 2
+
+
+def test_an_adapter_that_does_not_fit_never_reaches_the_kernel(models, unfused):
+    layer = lora_layer(models, "cpu", F32)
+    layer(x := torch.randn(5, 128))
+    layer.lora_B["default"].weight.data = torch.randn(96, 4)
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        layer(x)
 
 
 def test_second_derivatives_and_in_place_use(models, unfused, device):

@@ -11,6 +11,7 @@ from helpers import ERRORS, decoded, error, exact, linear4, linear8
 from kbit._frameworks.pytorch import place_of
 from kbit.torch import _product4, _product8, _profile, _routes, _tune
 from kbit.torch._ops import product4
+from kbit.torch._term import Term
 
 
 @pytest.fixture
@@ -90,7 +91,7 @@ def test_groups(device, ops, monkeypatch, backward):
     assert ops == [("dequantize4", 40 * 72)] * 2
 
 
-@pytest.mark.parametrize("name", ["gptq-act-order", "ct-nvfp4", "fp8-block"])
+@pytest.mark.parametrize("name", ["gptq-act-order", "ct-nvfp4", "ct-fp8"])
 def test_packed_layers_take_the_route_too(packed, device, ops, monkeypatch, name):
     monkeypatch.setattr(_product4, "PANEL_VALUES", 1)
     layer = packed.load(name, device).model.layers[0].mlp.up_proj
@@ -108,6 +109,23 @@ def test_a_kernel_that_rounds_keeps_all_rows(device, ops, monkeypatch):
     layer, x = linear4(device, 64, 32), torch.randn(4000, 64, device=device, requires_grad=True)
     layer(x).sum().backward()
     assert ops == [("matmul4", 4000), ("matmul4_backward", 4000)]
+
+
+@pytest.mark.parametrize(
+    "plain, adding, ranks", [("rounded", "wgmma", [None]), ("rounded", "rounded", [8])]
+)
+def test_a_term_never_costs_the_int8_kernel(device, played, monkeypatch, plain, adding, ranks):
+    weight = kbit.quantize4(torch.randn(48, 64, device=device))
+    x, low, up = (torch.randn(shape, device=device) for shape in ((40, 64), (40, 8), (48, 8)))
+    seen, run = [], _product4._run
+    monkeypatch.setattr(
+        kbit._native, "query", lambda *_, **k: (adding if "rank" in k else plain, 0, True)
+    )
+    monkeypatch.setattr(
+        _product4, "_run", lambda *a, **k: seen.append(k.get("rank")) or run(*a, **k)
+    )
+    y = product4(x, weight, term=Term(low, up))
+    assert seen == ranks and error(y, kbit.matmul4(x, weight) + low @ up.T) <= ERRORS[x.dtype]
 
 
 def test_workspace_stays_below_the_decoded_weight(device, ops, monkeypatch):

@@ -162,13 +162,14 @@ def codebook_content(values: torch.Tensor) -> bytes | None:
 
     A graph capture cannot wait, and gets None for a tensor that has not been read.
     """
+    entry = _contents.get(id(values))
+    if entry and entry[1] == _stamp(values):
+        return entry[2]
     if values.is_cpu:
         return _content(values)
-    stamp, entry = _stamp(values), _contents.get(id(values))
-    if not entry or entry[1] != stamp:
-        if place_of(values.device).is_capturing():
-            return None
-        entry = _contents[id(values)] = forget_with(values, _contents), stamp, _content(values)
+    if place_of(values.device).is_capturing():
+        return None
+    entry = _contents[id(values)] = forget_with(values, _contents), _stamp(values), _content(values)
     return entry[2]
 
 

@@ -19,6 +19,7 @@ from kbit.bnb.quant_state import QuantState, is_known, is_repacked, parts_of
 from kbit.torch._ops import WATCHERS, bias_gradient, differentiable4, needs_dispatcher
 from kbit.torch._product4 import Product, product4
 from kbit.torch._stored import stored_weight
+from kbit.torch._term import Term, add_term
 
 # What Linear4bit.forward and matmul_4bit may use, if the shortcuts are to give their results.
 KNOWN_IN_FORWARD = """
@@ -46,48 +47,41 @@ def _is_served(x: Tensor, state: QuantState) -> bool:
     return len(state.shape) == 2 and x.dim() > 0 and x.shape[-1] == state.shape[1]
 
 
-def _see(tensor: Tensor, held: list[Any]) -> tuple[Any, ...]:
-    storage = tensor.untyped_storage()
-    held += tensor, storage
-    # fmt: off
-    return (storage.data_ptr(), storage.nbytes(), tensor.storage_offset(), tensor.nbytes,
-            tensor.dtype, tensor.is_contiguous())
-    # fmt: on
-
-
-def _look_at(codes: Tensor, state: QuantState, held: list[Any]) -> tuple[Any, ...]:
+def _look_at(codes: Tensor, state: QuantState, held: list[Any]) -> list[Any]:
     """All that a weight's check depends on; nothing for one that only the long way can judge.
 
     `held` gets each tensor and then its storage, so that no other thread can free the memory.
     """
     try:
+        # QuantState has a __getattr__, which slows every read of an attribute.
+        own = state.__dict__
+        code, tensors = own["code"], [codes, own["absmax"]]
+        facts = [own["blocksize"], own["quant_type"], own["shape"]]
         with plain_methods():
-            stored = _see(codes, held)
-        code = None if state.code is None else codebook_content(state.code)
-        plain = (
-            stored,
-            _see(state.absmax, held),
-            code,
-            state.blocksize,
-            state.quant_type,
-            state.shape,
-        )
-        if not state.nested:
-            return plain
-        inner = state.state2
-        scales = _see(inner.absmax, held), _see(state.offset, held)
-        return plain, scales, codebook_content(inner.code), inner.blocksize, inner.nested
-    except (AttributeError, RuntimeError):
-        return ()
+            facts.append(None if code is None else codebook_content(code))
+            if own["nested"]:
+                inner = own["state2"].__dict__
+                tensors += inner["absmax"], own["offset"]
+                facts += codebook_content(inner["code"]), inner["blocksize"], inner["nested"]
+            for part in tensors:
+                storage = part.untyped_storage()
+                held += part, storage
+                # fmt: off
+                facts += (storage.data_ptr(), storage.nbytes(), part.storage_offset(), part.nbytes,
+                          part.dtype, part.is_contiguous())
+                # fmt: on
+        return facts
+    except (AttributeError, KeyError, RuntimeError):
+        return []
 
 
 # By id of the QuantState, an attribute of which would be pickled and copied along: what was seen,
 # the checked weight, and a weak reference that drops the entry.
-_checked: dict[int, tuple[tuple[Any, ...], Product, object]] = {}
+_checked: dict[int, tuple[list[Any], Product, object]] = {}
 
 
 def _check(
-    x: Tensor, weight: Weight4, state: QuantState, facts: tuple[Any, ...], held: list[Any]
+    x: Tensor, weight: Weight4, state: QuantState, facts: list[Any], held: list[Any]
 ) -> Product | None:
     """None for a weight that has to be converted or copied for each call."""
     used = [weight.codes, weight.absmax]
@@ -108,27 +102,35 @@ def _check(
 
 
 def multiply(
-    x: Tensor, codes: Tensor, state: QuantState, bias: Tensor | None = None, backward: bool = False
+    x: Tensor,
+    codes: Tensor,
+    state: QuantState,
+    bias: Tensor | None = None,
+    backward: bool = False,
+    term: Term | None = None,
 ) -> Tensor:
     """x · Wᵀ + bias, or x · W, with no autograd. Nothing may be watching x."""
     held: list[Any] = []
     facts, entry = _look_at(codes, state, held), _checked.get(id(state))
     is_checked = entry is not None and entry[0] == facts
-    if entry and is_checked and (result := entry[1].multiply(x, bias, backward)) is not None:
-        return result
+    if entry and is_checked and (y := entry[1].multiply(x, bias, backward, term)) is not None:
+        return y
     weight = stored_weight(*parts_of(codes, state))
     product = None if is_checked else _check(x, weight, state, facts, held)
-    result = product.multiply(x, bias, backward) if product else None
-    return product4(x, weight, bias, backward=backward) if result is None else result
+    y = product.multiply(x, bias, backward, term) if product else None
+    return product4(x, weight, bias, None, backward, term) if y is None else y
 
 
-def input_gradient(dy: Tensor, codes: Tensor, state: QuantState) -> Tensor:
+def input_gradient(
+    dy: Tensor, codes: Tensor, state: QuantState, term: Term | None = None
+) -> Tensor:
     """dy · W, in a backward pass."""
     if _is_grad_enabled() or needs_dispatcher(dy) or state.absmax.device != dy.device:
         # An offloading hook may have taken the scales away since the forward pass.
         parts = (it.to(dy.device) if torch.is_tensor(it) else it for it in parts_of(codes, state))
-        return differentiable4(dy, None, None, True, *parts)
-    return multiply(dy, codes, state, backward=True)
+        dx = differentiable4(dy, None, None, True, *parts)
+        return dx if term is None else add_term(dx, term, True)
+    return multiply(dy, codes, state, backward=True, term=term)
 
 
 class Matmul4(torch.autograd.Function):
@@ -198,23 +200,27 @@ def wrap_forward(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
         if needs_dispatcher(x):
             return original(self, x)
         # Attribute lookup on a module is slow. FSDP keeps weights elsewhere: the long way.
-        parameters, dtype = self._parameters, x.dtype
+        attributes, dtype = self.__dict__, x.dtype
+        parameters = attributes["_parameters"]
         codes, bias = parameters.get("weight"), parameters.get("bias", False)
         state = getattr(codes, "quant_state", None)
         entry = _checked.get(id(state))
-        if (
+        if not (
             entry
-            and self.compute_type_is_set
-            and self.compute_dtype in (dtype, None)
+            and attributes.get("compute_type_is_set")
+            and attributes.get("compute_dtype", False) in (dtype, None)
             and (bias is None or _is_ready(bias, dtype, entry[1].n))
             and not (dtype is torch.float32 and _is_autocasting())
-            and x.device == entry[1].place.where
-            and x.ndim
-            and x.size(-1) == entry[1].k
             and not is_repacked(state)
             and bnb.matmul_4bit is served_matmul
         ):
-            return _eager(x, bias, codes, state)
-        return original(self, x)
+            return original(self, x)
+        facts, product, _ = entry
+        if _is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+            fits = x.device == product.place.where and x.shape[-1:] == (product.k,)
+            return _apply(x, bias, (codes, state)) if fits else original(self, x)
+        held: list[Any] = []
+        y = product.multiply(x, bias, False) if _look_at(codes, state, held) == facts else None
+        return original(self, x) if y is None else y
 
     return forward

@@ -42,7 +42,7 @@ def _commutes_with_rounding(factor: object, *dtypes: torch.dtype) -> bool:
     return factor == 1 or (math.frexp(factor)[0] == 0.5 and torch.float16 not in dtypes)
 
 
-def _is_bare(module: nn.Module, kind: type[nn.Module]) -> bool:
+def is_bare(module: nn.Module, kind: type[nn.Module]) -> bool:
     """Whether calling the module only runs the forward of `kind`."""
     return type(module) is kind and not (
         module._forward_hooks
@@ -60,23 +60,30 @@ def _is_bare(module: nn.Module, kind: type[nn.Module]) -> bool:
 def _through(x: Tensor, down: nn.Module, up: nn.Module) -> Tensor:
     """Folds the rows once for both products, which spares autograd two views."""
     if not (
-        _is_bare(down, nn.Linear) and _is_bare(up, nn.Linear) and x.dim() > 2 and x.is_contiguous()
+        is_bare(down, nn.Linear) and is_bare(up, nn.Linear) and x.dim() > 2 and x.is_contiguous()
     ):
         return up(down(x))
     rows = linear(linear(x.flatten(end_dim=-2), down.weight, down.bias), up.weight, up.bias)
     return rows.view(*x.shape[:-1], rows.shape[1])
 
 
+def sole_adapter(layer: Any, x: Tensor) -> str | None:
+    """Its name, if the layer has one active adapter of the plain kind and nothing watches x."""
+    if needs_dispatcher(x) or layer.disable_adapters or layer.merged:
+        return None
+    names = layer.active_adapters
+    if len(names) != 1 or names[0] in layer.lora_variant:
+        return None
+    return names[0] if names[0] in layer._modules["lora_A"] else None
+
+
 def wrap_forward(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """Takes the calls with one plain adapter."""
-        if args or kwargs or needs_dispatcher(x) or self.disable_adapters or self.merged:
+        if args or kwargs or (name := sole_adapter(self, x)) is None:
             return original(self, x, *args, **kwargs)
         # Attribute lookup on a module is slow.
-        names, modules = self.active_adapters, self._modules
-        if len(names) != 1 or names[0] in self.lora_variant or names[0] not in modules["lora_A"]:
-            return original(self, x)
-        name = names[0]
+        modules = self._modules
         if fused and (result := fused(self, name, x)) is not None:
             return result
         down, up, factor = modules["lora_A"][name], modules["lora_B"][name], self.scaling[name]
@@ -85,7 +92,7 @@ def wrap_forward(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
         if casts:
             x = self._cast_input_dtype(x, down.weight.dtype)
         dropout = modules["lora_dropout"][name]
-        change = _through(x if _is_bare(dropout, nn.Identity) else dropout(x), down, up)
+        change = _through(x if is_bare(dropout, nn.Identity) else dropout(x), down, up)
         if not _commutes_with_rounding(factor, change.dtype, result.dtype):
             change, factor = change * factor, 1
         return torch.add(result, change.to(result.dtype) if casts else change, alpha=factor)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import kbit
 from kbit import _native
-from kbit._blockwise import pack_weight
+from kbit._blockwise import TYPES4, pack_weight
 from kbit._frameworks.pytorch import DTYPES, TorchCall, place_of
 from kbit._types import FLOATS, blocks_of
 from kbit.torch import _routes
@@ -142,7 +142,7 @@ class Product:
         aligned = source % FULL_ALIGNMENT if source else None
         kind: tuple[Any, ...]
         kind = x.shape, dtype, x.device, x.is_neg(), aligned, added, threads, _routes.trial
-        slot, extra = int(backward), _NO_FIELDS
+        slot, extra = 1 if backward else 0, _NO_FIELDS
         if term is not None:
             extra, seen = term_fields(term, x, self.k if backward else self.n, backward)
             slot, kind = slot + 2, (kind, seen)
@@ -152,7 +152,8 @@ class Product:
                 return None
             self.plans[slot] = plan
         _, shape, m, allocate, fused_rows, adds_term = plan
-        y = x.new_empty(shape)
+        # PyTorch parses lengths faster than a tuple of them.
+        y = x.new_empty(*shape)
         if adds_term:
             op, flags = ("matmul4_backward", 0) if backward else ("matmul4", self.flags)
             fields = self._fields(_DTYPE_NUMBERS[dtype], m, source, added, y.data_ptr(), backward)
@@ -256,6 +257,17 @@ class Product:
             if start < end:
                 self._by_vendor(x[start:end], bias, y[start:end], backward, group)
         return result
+
+
+@functools.cache
+def keeps_many_rows(where: torch.device, dtype: torch.dtype) -> bool:
+    """Whether a product of a size that training has stays with kbit's kernel there."""
+    place, size = place_of(where), 4096
+    codes, absmax, x, y = (_ANYWHERE * index for index in range(1, 5))
+    weight = _native.pack_weight4(type=TYPES4["nf4"], block_size=64, codes=codes, absmax=absmax)
+    sizes = {"dtype": _DTYPE_NUMBERS[dtype], "m": size, "n": size, "k": size}
+    plan = _native.query("matmul4", place.device.handle, 0, x=x, weight=weight, y=y, **sizes)
+    return not _routes.prefers_vendor(place.device, "matmul4", plan[0], plan[2], size, size, dtype)
 
 
 def _routed(

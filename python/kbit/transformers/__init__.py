@@ -15,4 +15,4 @@ def enable() -> None:
 
 def status() -> dict[str, str | None]:
     """For each feature, None if it is in force, and otherwise why it is not."""
-    return {name: _features.reason(name) for name in _features.FEATURES}
+    return {name: _features.reason(name) for name in _features.listed()}

@@ -5,8 +5,9 @@ before it changes anything, and raises if something no longer fits, which costs 
 """
 
 import functools
-import importlib
+import importlib.util
 import logging
+import sys
 
 import _kbit_startup
 
@@ -21,11 +22,22 @@ FEATURES = {
     "expert_lora": "peft.tuners.lora.layer",
     "packed_checkpoints": "transformers.modeling_utils",
     "packed_merging": "peft.tuners.tuners_utils",
+    "packed_lora": "peft.tuners.lora.layer",
+    "unsloth_lora": "unsloth.kernels.fast_lora",
 }
+# These are listed only where their package is installed.
+_OPTIONAL = {"unsloth_lora": "unsloth"}
 
 _OFF = "neither kbit.transformers.enable() nor KBIT_TRANSFORMERS=1 has switched it on"
 _reasons: dict[str, str | None] = {}
 _log = logging.getLogger("kbit")
+
+
+def listed() -> list[str]:
+    def is_installed(package: str | None) -> bool:
+        return not package or package in sys.modules or bool(importlib.util.find_spec(package))
+
+    return [name for name in FEATURES if is_installed(_OPTIONAL.get(name))]
 
 
 def reason(name: str) -> str | None:

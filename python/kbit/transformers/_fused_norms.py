@@ -1,4 +1,4 @@
-"""A model with LoRA on 4-bit layers trains with PyTorch's RMS norm, which is one kernel each way.
+"""A model with LoRA on low-bit layers trains with PyTorch's RMS norm, one kernel each way.
 
 transformers' own takes seven, on f32 copies, and twice as many for its gradient.
 """
@@ -16,6 +16,7 @@ from torch import Tensor
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from kbit.bnb.guards import require, uses_only
+from kbit.torch._packed_layers import PackedLinear
 
 # A plain attribute, so that a copy of the model keeps it and a pickle loads without kbit.
 _MARK = "_kbit_fused"
@@ -42,8 +43,8 @@ def _body(function: Any) -> object:
 
 def _mark(model: torch.nn.Module, llama: Callable[..., Tensor]) -> None:
     """transformers has a copy of Llama's norm for each model, so they are known by their code."""
-    layers = sys.modules.get(_kbit_startup.PEFT_LAYERS)
-    if not (layers and any(isinstance(module, layers.Linear4bit) for module in model.modules())):
+    adapted = getattr(sys.modules.get(_kbit_startup.PEFT_LAYERS), "Linear4bit", PackedLinear)
+    if not any(isinstance(module, adapted | PackedLinear) for module in model.modules()):
         return
     ours = _body(_wrap_forward(llama))
     for module in model.modules():

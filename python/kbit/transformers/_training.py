@@ -110,13 +110,13 @@ def _is_wanted(module: Any, x: Any) -> bool:
         # An outer checkpoint must find the same saved tensors when it recomputes.
         and torch._C._autograd._top_saved_tensors_default_hooks(False) is None
         and not (x.is_cuda and torch.cuda.is_current_stream_capturing())
-        and _kbit_startup.PEFT_LAYERS in sys.modules
+        and "peft" in sys.modules
     )
 
 
 def _call_of(module: nn.Module, leaves: list[Any], spec: Any) -> Call | None:
     """None unless the block has 4-bit experts or LoRA on a 4-bit layer, and trains one type."""
-    adapted = sys.modules[_kbit_startup.PEFT_LAYERS].Linear4bit
+    adapted = getattr(sys.modules.get(_kbit_startup.PEFT_LAYERS), "Linear4bit", None)
     parts = list(module.modules())
     held = (each for part in parts for each in part._parameters.values() if each is not None)
     with torch._C.DisableTorchFunctionSubclass():

@@ -1,0 +1,115 @@
+"""The layers that kbit gives unsloth. A module with its signatures stands in, as it needs a GPU."""
+
+import sys
+import types
+
+import kbit.transformers
+import pytest
+import torch
+from helpers import decoded, error, linear4
+from kbit.transformers import _features
+
+BF16 = torch.bfloat16
+# Several bf16 roundings in a row, each good to 4e-3.
+BF16_ERROR = 1e-2
+
+
+@pytest.fixture
+def ours(monkeypatch):
+    import bitsandbytes  # noqa: F401 (the feature needs it served)
+    from kbit.transformers import _unsloth_lora
+
+    monkeypatch.setattr(_unsloth_lora, "LEAST_ROWS", 8)
+    monkeypatch.setattr(_unsloth_lora, "keeps_many_rows", lambda *_: True)
+    return _unsloth_lora
+
+
+@pytest.fixture
+def unsloth(ours, monkeypatch):
+    module = types.ModuleType(_features.FEATURES["unsloth_lora"])
+    for name, parameters in ours._PARAMETERS.items():
+        forward = f"def forward({parameters.replace(' ', ', ')}): return matmul_lora(X)"
+        exec(f"class {name}:\n {forward}", vars(module))
+    module.TRACE_LORA_FUNCTIONS, module._apply = True, lambda function, *args: "unsloth's"
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    return module
+
+
+def adapted(device, k, n, rank, scale):
+    """unsloth's five arguments for a layer, and the layer in f64."""
+    layer = linear4(device, k, n, BF16)
+    a, b = (
+        torch.randn(size, device=device).div(8).requires_grad_() for size in ((rank, k), (n, rank))
+    )
+    arguments = layer.weight, layer.weight.quant_state, a, b, scale
+    return arguments, lambda x: x.double() @ (decoded(layer) + scale * b.double() @ a.double()).T
+
+
+def gated(gate, up):
+    return torch.nn.functional.silu(gate) * up
+
+
+def gated_backward(dy, gate, up):
+    sigmoid = gate.float().sigmoid()
+    d_gate = dy * up * sigmoid * (1 + gate * (1 - sigmoid))
+    return gated(gate, up), dy * torch.nn.functional.silu(gate), d_gate.to(dy.dtype)
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize("kind", ["LoRA_W", "LoRA_QKV", "LoRA_MLP"])
+def test_results_and_gradients(ours, unsloth, device, kind, compiles):
+    ours.apply()
+    shapes = {"LoRA_W": [(64, 128)], "LoRA_QKV": [(64, 128), (64, 64), (64, 64)]}
+    shapes = shapes.get(kind, [(64, 128), (64, 128), (128, 64)])
+    layers = [adapted(device, *shape, 8 << i, 0.5 + i) for i, shape in enumerate(shapes)]
+    flat, exact = [each for layer, _ in layers for each in layer], [layer for _, layer in layers]
+    rest = {"LoRA_W": (), "LoRA_QKV": (True, None, None, None, None)}
+    rest = rest.get(kind, (gated, gated_backward, True, None, None, None, None))
+    x = torch.randn(2, 40, 64, device=device).to(BF16).requires_grad_()
+
+    def run(x):
+        y = unsloth._apply(getattr(unsloth, kind), x, *flat, *rest)
+        return torch.cat(y, -1) if kind == "LoRA_QKV" else y
+
+    torch.compiler.reset()
+    with torch.autocast(device, BF16):
+        y = (torch.compile(run, fullgraph=True, backend="aot_eager") if compiles else run)(x)
+    if kind == "LoRA_MLP":
+        expected = exact[2](gated(exact[0](x), exact[1](x)))
+    else:
+        expected = torch.cat([layer(x) for layer in exact], -1)
+    leaves, dy = [x, *flat[2::5], *flat[3::5]], torch.randn_like(y)
+    results = ((r, *torch.autograd.grad(r, leaves, dy.to(r.dtype))) for r in (y, expected))
+    assert all(error(*pair) < BF16_ERROR for pair in zip(*results, strict=True))
+
+
+@pytest.mark.parametrize("case", ["few rows", "dropout", "bias", "dense", "disabled", "slower"])
+def test_unsloth_keeps_the_rest(ours, unsloth, monkeypatch, case):
+    ours.apply()
+    (codes, state, a, b, scale), _ = adapted("cpu", 64, 32, 8, 1.0)
+    monkeypatch.setattr(ours, "keeps_many_rows", lambda *_: case != "slower")
+    x = torch.randn(1, 7 if case == "few rows" else 8, 64).to(BF16)
+    adapter = (None, None, None) if case == "disabled" else (a, b, scale)
+    options = {"dropout": (0.1, None), "bias": (None, b[:, 0])}.get(case, ())
+    base = codes, None if case == "dense" else state
+    assert unsloth._apply(unsloth.LoRA_W, x, *base, *adapter, *options) == "unsloth's"
+
+
+def test_a_cpu_is_not_faster():
+    from kbit.torch._product4 import keeps_many_rows
+
+    assert not keeps_many_rows(torch.device("cpu"), BF16)
+
+
+def test_a_changed_unsloth_is_left_alone(ours, unsloth):
+    before = unsloth._apply
+    unsloth.LoRA_W.forward = lambda ctx, X, W, W_quant, A, B, S, dropout_p, bias: W.rotated
+    with pytest.raises(TypeError, match="now also uses rotated"):
+        ours.apply()
+    assert unsloth._apply is before
+
+
+def test_the_status_lists_it_where_unsloth_is_installed(tmp_path, monkeypatch):
+    (tmp_path / "unsloth.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    assert "unsloth_lora" in kbit.transformers.status()
