@@ -1,10 +1,12 @@
-"""Draws the files that `models.py decode --json` and `models.py qlora --json` write."""
+"""Draws the files that `models.py --json` writes."""
 
 import argparse
 import json
 from pathlib import Path
 
 from matplotlib import pyplot
+
+COLUMNS = 3
 
 
 def main() -> None:
@@ -15,8 +17,10 @@ def main() -> None:
     options = parser.parse_args()
     rows = [row for path in options.results for row in json.loads(path.read_text())]
     works = list(dict.fromkeys(row["work"] for row in rows))
-    figure, _ = pyplot.subplots(1, len(works), figsize=(12, 2.7), layout="constrained")
-    for axes, work in zip(figure.axes, works, strict=True):
+    lines = -(-len(works) // COLUMNS)
+    figure = pyplot.figure(figsize=(12, 0.4 + 2.1 * lines), layout="constrained")
+    for place, work in enumerate(works, 1):
+        axes = figure.add_subplot(lines, min(len(works), COLUMNS), place)
         shown = [row for row in rows if row["work"] == work]
         key = "tokens_per_s" if work == "generate" else "ms"
         names = [row["name"] for row in shown]

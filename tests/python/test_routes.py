@@ -11,6 +11,8 @@ from helpers import ERRORS, decoded, error, exact, linear4, linear8
 from kbit._frameworks.pytorch import place_of
 from kbit.torch import _product4, _product8, _profile, _routes, _tune
 from kbit.torch._ops import product4
+from kbit.torch._packed_layers import PackedWeight
+from kbit.torch._packed_matrix import Matrix
 from kbit.torch._term import Term
 
 
@@ -91,11 +93,13 @@ def test_groups(device, ops, monkeypatch, backward):
     assert ops == [("dequantize4", 40 * 72)] * 2
 
 
-@pytest.mark.parametrize("name", ["gptq-act-order", "ct-nvfp4", "ct-fp8"])
-def test_packed_layers_take_the_route_too(packed, device, ops, monkeypatch, name):
+@pytest.mark.parametrize("type", ["int4", "int8"])
+def test_packed_layers_take_the_route_too(device, ops, monkeypatch, type):
     monkeypatch.setattr(_product4, "PANEL_VALUES", 1)
-    layer = packed.load(name, device).model.layers[0].mlp.up_proj
-    x, dense = torch.randn(40, layer.in_features, device=device), layer.weight.double()
+    codes = torch.randint(256, (600, 72 if type == "int8" else 36), dtype=torch.uint8)
+    order, scales = torch.randperm(72).int(), torch.rand(600, 3).half()
+    layer = PackedWeight(Matrix(type, 32, codes, scales, order=order)).to(device)
+    x, dense = torch.randn(40, 72, device=device), layer.dequantize().double()
     y = layer(x.requires_grad_())
     y.backward(dy := torch.randn_like(y))
     assert {op for op, _ in ops} == {"dequantize4"} and len(ops) > 2
