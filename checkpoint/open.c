@@ -3,6 +3,7 @@
 #include "checkpoint/safetensors/folder.h"
 #include "checkpoint/safetensors/safetensors.h"
 #include "checkpoint/schemes/modules.h"
+#include "checkpoint/schemes/scheme.h"
 
 static kbit_status read_model(kbit_checkpoint *model, const char *path) {
     TRY(format_text(&model->path, "%s", path));
@@ -37,15 +38,13 @@ kbit_status kbit_checkpoint_open(const char *path, kbit_checkpoint **checkpoint)
 void kbit_checkpoint_close(kbit_checkpoint *checkpoint) {
     if (!checkpoint)
         return;
-    for (size_t i = 0; i < checkpoint->module_count; i++) {
-        free(checkpoint->modules[i].name);
-        free(checkpoint->modules[i].shape);
-    }
+    model_drop_modules(checkpoint, 0);
     for (size_t i = 0; i < checkpoint->tensor_count; i++)
         free(checkpoint->tensors[i].shape);
     for (size_t i = 0; i < checkpoint->shard_count; i++)
         free(checkpoint->shards[i].path);
     free(checkpoint->modules);
+    free(checkpoint->refusal);
     free(checkpoint->tensors);
     free(checkpoint->shards);
     free(checkpoint->metadata_entries);

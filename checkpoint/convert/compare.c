@@ -2,25 +2,39 @@
 
 #include "checkpoint/convert/row_reader.h"
 #include "checkpoint/model/expert_matrices.h"
+#include "checkpoint/schemes/modules.h"
 
 static bool holds_weights(const kbit_checkpoint *model, const stored_tensor *tensor) {
     return tensor->module >= 0 ? model->modules[tensor->module].codes == tensor
                                : tensor->dtype != 0;
 }
 
+/* The tensor of that name, or the codes of the module whose weights would have it. */
+static const stored_tensor *find_weights(const kbit_checkpoint *model, const char *path,
+                                         const char *suffix) {
+    const stored_module *module = model_module(model, path);
+    return module ? module->codes : model_tensor_beside(model, path, strlen(path), suffix);
+}
+
 static const stored_tensor *find_counterpart(const kbit_checkpoint *model,
                                              const stored_tensor *tensor,
                                              const kbit_checkpoint *original) {
-    const stored_tensor *found = model_tensor(original, tensor->name);
-    if (found)
-        return found;
     module_paths paths;
     module_paths_of(model->architecture ? model : original, tensor, &paths);
-    found = model_tensor_beside(original, paths.forms[1], strlen(paths.forms[1]),
-                                ends_with(tensor->name, WEIGHT_SUFFIX) ? WEIGHT_SUFFIX : "");
+    const char *suffix = ends_with(tensor->name, WEIGHT_SUFFIX) ? WEIGHT_SUFFIX : "";
+    const stored_tensor *found = NULL;
+    for (int i = 0; !found && i < MODULE_PATH_FORMS; i++)
+        found = find_weights(original, paths.forms[i], suffix);
     const architecture *known = original->architecture;
     return !found && known && is_module_listed(known->heads, &paths) ? tied_embeddings(original)
                                                                      : found;
+}
+
+/* Whether its matrices are [k, n] in a dense model. */
+static bool is_turned(const kbit_checkpoint *model, const stored_tensor *tensor) {
+    const stored_tensor dense = model_as_dense(model, tensor);
+    return (tensor->module >= 0 && model->modules[tensor->module].is_transposed) ||
+           is_conv1d(model, &dense);
 }
 
 static kbit_status add_errors(const row_reader *readers, float *const *values,
@@ -68,21 +82,22 @@ kbit_status kbit_checkpoint_compare(const kbit_checkpoint *checkpoint, int64_t t
     if (!holds_weights(checkpoint, ours))
         return FAIL(KBIT_ERROR_ARGUMENT, "tensor '%s' is not floating-point, nor a module's codes",
                     ours->name);
-    const stored_tensor *theirs = find_counterpart(checkpoint, ours, original);
+    const stored_tensor dense = model_as_dense(checkpoint, ours);
+    const stored_tensor *theirs = find_counterpart(checkpoint, &dense, original);
     expert_matrix part;
-    if (!theirs && find_expert_matrix(original, ours, &part))
+    if (!theirs && find_expert_matrix(original, &dense, &part))
         theirs = &part.tensor;
     if (!theirs || !holds_weights(original, theirs))
         return MALFORMED("%s has no weights named '%s': is it the same model?", original->path,
-                         ours->name);
-    const bool conv1d = is_conv1d(checkpoint, ours) || is_conv1d(original, theirs);
+                         dense.name);
+    const bool turned = is_turned(checkpoint, ours) || is_turned(original, theirs);
     row_reader readers[2] = {0};
     kbit_comparison sums = {0};
     kbit_status status =
-        row_reader_open(&readers[0], checkpoint, ours, conv1d && ours->rank == 2, device);
+        row_reader_open(&readers[0], checkpoint, ours, turned && ours->rank >= 2, device);
     if (status == KBIT_OK)
         status =
-            row_reader_open(&readers[1], original, theirs, conv1d && theirs->rank == 2, device);
+            row_reader_open(&readers[1], original, theirs, turned && theirs->rank >= 2, device);
     if (status == KBIT_OK)
         status = compare_rows(readers, &sums);
     row_reader_close(&readers[0]);

@@ -5,7 +5,6 @@
 
 #include "checkpoint/convert/row_reader.h"
 #include "checkpoint/model/derived.h"
-#include "checkpoint/schemes/packed.h"
 
 typedef struct {
     kbit_checkpoint model; /* borrows all but its array of tensors */
@@ -14,9 +13,8 @@ typedef struct {
     void **allocations;
     size_t allocation_count;
 
-    /* The one module that is in memory, in one of the two forms. */
+    /* The one module that is in memory. */
     const derivation *loaded;
-    packed_values packed;
     row_reader rows;
 } dense_view;
 

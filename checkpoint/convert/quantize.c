@@ -5,9 +5,9 @@
 #include "checkpoint/convert/head.h"
 #include "checkpoint/convert/selection.h"
 #include "checkpoint/convert/skip_list.h"
-#include "checkpoint/convert/transpose.h"
 #include "checkpoint/model/device.h"
 #include "checkpoint/model/expert_matrices.h"
+#include "checkpoint/model/transpose.h"
 #include "checkpoint/schemes/bnb4.h"
 #include "checkpoint/schemes/bnb8.h"
 #include "checkpoint/schemes/config.h"
@@ -16,7 +16,6 @@ enum {
     DEFAULT_BLOCK_SIZE = 64,
     ALL_FLAGS = KBIT_QUANTIZE_PLAIN_SCALES | KBIT_QUANTIZE_EXPERTS | KBIT_QUANTIZE_HEAD
 };
-static const double INT8_OUTLIER_THRESHOLD = 6.0;
 
 /* No f32 prints longer. The header fixes a state's length before its offset is known. */
 static const double LONGEST_OFFSET = 1.1754943508222875e-38;
@@ -250,22 +249,11 @@ static kbit_status write8(conversion *job, const matrix *weights, const void *in
     return shard_writer_append(&job->writer, &row_major, sizeof row_major);
 }
 
-static kbit_status load_matrix(const conversion *job, const matrix *weights, device_pool *pool,
-                               const void **input) {
-    const stored_tensor *tensor = weights->tensor;
-    if (!weights->transposed)
-        return device_pool_load(pool, job->source, tensor, input);
-    void *values;
-    TRY(read_transposed(job->source, tensor, tensor->dtype, &values));
-    const kbit_status status = device_pool_upload(pool, values, tensor->bytes, input);
-    free(values);
-    return status;
-}
-
 static kbit_status write_matrix(conversion *job, const matrix *weights) {
     device_pool pool = {.device = job->device};
     const void *input;
-    kbit_status status = load_matrix(job, weights, &pool, &input);
+    kbit_status status = device_pool_load_values(
+        &pool, job->source, weights->tensor, weights->tensor->dtype, weights->transposed, &input);
     if (status == KBIT_OK)
         status = weights->settings->options.format == KBIT_FORMAT_INT8
                      ? write8(job, weights, input, &pool)
@@ -312,6 +300,9 @@ static kbit_status take_options(quantizer *settings, const kbit_quantize_options
     if (!kbit_format_name(options->format) || options->flags & ~ALL_FLAGS)
         return FAIL(KBIT_ERROR_ARGUMENT, "format %d or flags %#x are unknown", options->format,
                     options->flags);
+    if (options->format > KBIT_FORMAT_INT8)
+        return FAIL(KBIT_ERROR_ARGUMENT, "kbit does not write %s: choose nf4, fp4 or int8",
+                    kbit_format_name(options->format));
     if (options->skip_count < 0 || (options->skip_count && !options->skip))
         return FAIL(KBIT_ERROR_ARGUMENT, "skip_count is %lld, but `skip` is no such list",
                     (long long)options->skip_count);
@@ -335,7 +326,7 @@ static kbit_status take_options(quantizer *settings, const kbit_quantize_options
 /* Makes the job's source the view, where the model's own tensors will not do. */
 static kbit_status prepare_source(conversion *job, dense_view *view, bool with_head) {
     if (!with_head && !*model_quant_method(job->source))
-        return refuse_stray_parts(job->source);
+        return model_check_readable(job->source);
     TRY(dense_view_open(view, job->source, job->device));
     job->source = &view->model;
     return with_head ? untie_head(view, job->config_changes) : KBIT_OK;

@@ -1,6 +1,7 @@
 #include "checkpoint/convert/row_reader.h"
 
-#include "checkpoint/convert/transpose.h"
+#include "checkpoint/layer/load.h"
+#include "checkpoint/model/transpose.h"
 
 static size_t buffer_bytes(const row_reader *reader) {
     return reader->step * reader->columns * sizeof(float);
@@ -15,13 +16,13 @@ kbit_status row_reader_open(row_reader *reader, const kbit_checkpoint *model,
         return KBIT_OK;
     reader->columns = 1;
     if ((module ? module->rank : tensor->rank) >= 2)
-        reader->columns = module ? module->k : tensor->shape[transpose ? 0 : tensor->rank - 1];
+        reader->columns = module ? module->k : tensor->shape[tensor->rank - (transpose ? 2 : 1)];
     reader->rows = count / reader->columns;
     reader->step = (int64_t)smaller(rows_per_chunk(reader->columns), reader->rows);
     if (!module)
         return transpose ? read_transposed(model, tensor, tensor->dtype, &reader->transposed)
                          : KBIT_OK;
-    TRY(kbit_layer_load(model, tensor->module, device, 0, &reader->layer));
+    TRY(layer_load_exactly(model, module, device, &reader->layer));
     return device_pool_alloc(&reader->pool, buffer_bytes(reader), &reader->device_rows);
 }
 
@@ -32,15 +33,16 @@ float *row_reader_new_buffer(const row_reader *reader) {
 static kbit_status decode(const row_reader *reader, int64_t first, int64_t rows, kbit_dtype dtype) {
     const kbit_layer *layer = reader->layer;
     const int64_t columns = reader->columns;
-    if (layer->weight4)
+    /* A vector is one row of its layer, so it is decoded by values. */
+    if (columns != layer->k)
         return device_run(reader->pool.device, KBIT_OP_DEQUANTIZE4,
                           KBIT_ARGS(kbit_dequantize4_args, .dtype = dtype, .count = rows * columns,
                                     .first = first * columns, .weight = layer->weight4,
                                     .output = reader->device_rows));
-    return device_run(reader->pool.device, KBIT_OP_INT8_DEQUANTIZE,
-                      KBIT_ARGS(kbit_int8_dequantize_args, .dtype = dtype, .rows = rows,
-                                .columns = columns, .codes = layer->int8_codes + first * columns,
-                                .absmax = layer->int8_absmax + first, .y = reader->device_rows));
+    return kbit_layer_decode(layer,
+                             KBIT_ARGS(kbit_layer_decode_args, .dtype = dtype, .first_row = first,
+                                       .rows = rows, .output = reader->device_rows),
+                             NULL);
 }
 
 kbit_status row_reader_read(const row_reader *reader, int64_t first, kbit_dtype dtype, void *dst) {

@@ -15,7 +15,7 @@ typedef struct {
     void *transposed;
 } row_reader;
 
-/* `tensor` is floating-point, or a module's codes. `transpose` applies to a dense matrix. Call
+/* `tensor` is floating-point, or a module's codes. `transpose` applies to dense matrices. Call
  * row_reader_close whatever the result. */
 kbit_status row_reader_open(row_reader *reader, const kbit_checkpoint *model,
                             const stored_tensor *tensor, bool transpose, kbit_device *device);

@@ -1,5 +1,7 @@
 #include "checkpoint/model/device.h"
 
+#include "checkpoint/model/transpose.h"
+
 kbit_status device_pool_alloc(device_pool *pool, size_t bytes, void *pointer) {
     if (pool->count == DEVICE_POOL_SIZE)
         return OUT_OF_MEMORY();
@@ -36,6 +38,27 @@ kbit_status device_pool_load(device_pool *pool, const kbit_checkpoint *model,
 kbit_status device_pool_upload(device_pool *pool, const void *src, size_t bytes, void *pointer) {
     TRY(device_pool_alloc(pool, bytes, pointer));
     return kbit_upload(pool->device, pool->buffers[pool->count - 1], src, bytes, NULL);
+}
+
+static kbit_status read_values(const kbit_checkpoint *model, const stored_tensor *tensor,
+                               kbit_dtype dtype, void **values) {
+    *values = malloc(tensor->count * kbit_dtype_size(dtype) + 1);
+    return *values ? model_read_values(model, tensor, 0, tensor->count, dtype, *values)
+                   : OUT_OF_MEMORY();
+}
+
+kbit_status device_pool_load_values(device_pool *pool, const kbit_checkpoint *model,
+                                    const stored_tensor *tensor, kbit_dtype dtype, bool transpose,
+                                    const void **values) {
+    if (!transpose && dtype == tensor->dtype)
+        return device_pool_load(pool, model, tensor, (void *)values);
+    void *host;
+    kbit_status status = (transpose ? read_transposed : read_values)(model, tensor, dtype, &host);
+    if (status == KBIT_OK)
+        status =
+            device_pool_upload(pool, host, tensor->count * kbit_dtype_size(dtype), (void *)values);
+    free(host);
+    return status;
 }
 
 void device_pool_release(device_pool *pool) {

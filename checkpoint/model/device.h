@@ -22,6 +22,12 @@ kbit_status device_pool_load(device_pool *pool, const kbit_checkpoint *model,
 
 kbit_status device_pool_upload(device_pool *pool, const void *src, size_t bytes, void *pointer);
 
+/* Puts a floating-point tensor on the pool's device as `dtype`, with each of its matrices
+ * transposed if need be. */
+kbit_status device_pool_load_values(device_pool *pool, const kbit_checkpoint *model,
+                                    const stored_tensor *tensor, kbit_dtype dtype, bool transpose,
+                                    const void **values);
+
 void device_pool_release(device_pool *pool);
 
 /* Runs an op with the workspace that it asks for. */

@@ -51,7 +51,7 @@ kbit_status check_expert(const kbit_checkpoint *model, const stored_tensor *weig
 }
 
 kbit_status check_experts(const kbit_checkpoint *model) {
-    for (size_t i = 0; i < model->module_count; i++)
+    for (size_t i = 0; i < model->module_count - model->packed_count; i++)
         TRY(check_expert(model, model->modules[i].codes));
     return KBIT_OK;
 }

@@ -84,6 +84,17 @@ kbit_status model_read_values(const kbit_checkpoint *model, const stored_tensor 
     return status;
 }
 
+kbit_status model_check_readable(const kbit_checkpoint *model) {
+    return model->refusal ? kbit_set_error(model->refusal_status, "%s", model->refusal) : KBIT_OK;
+}
+
+stored_tensor model_as_dense(const kbit_checkpoint *model, const stored_tensor *tensor) {
+    stored_tensor dense = *tensor;
+    if (tensor->module >= 0)
+        dense.name = model->modules[tensor->module].dense_name;
+    return dense;
+}
+
 const char *model_class_name(const kbit_checkpoint *model) {
     const json_t *classes = json_object_get(model->config, "architectures");
     const char *name = json_string_value(json_array_get(classes, 0));
@@ -121,17 +132,21 @@ static int64_t experts_per_token(const kbit_checkpoint *model) {
 kbit_status kbit_checkpoint_get_info(const kbit_checkpoint *checkpoint,
                                      kbit_checkpoint_info *info) {
     REQUIRE(checkpoint);
+    TRY(struct_check_size(info, "kbit_checkpoint_info"));
+    const size_t hidden =
+        KNOWS_PACKED(info, kbit_checkpoint_info, refusal) ? 0 : checkpoint->packed_count;
     const kbit_checkpoint_info ours = {
         .model_type = json_text_of(checkpoint->config, "model_type"),
         .architecture = model_class_name(checkpoint),
         .shard_count = (int64_t)checkpoint->shard_count,
         .tensor_count = (int64_t)checkpoint->tensor_count,
-        .module_count = (int64_t)checkpoint->module_count,
+        .module_count = (int64_t)(checkpoint->module_count - hidden),
         .metadata_count = (int64_t)json_object_size(checkpoint->metadata),
         .bytes = checkpoint->bytes,
         .known_architecture = checkpoint->architecture != NULL,
         .quant_method = model_quant_method(checkpoint),
         .experts_per_token = experts_per_token(checkpoint),
+        .refusal = checkpoint->refusal ? checkpoint->refusal : "",
     };
     return struct_write(info, &ours, sizeof ours, "kbit_checkpoint_info");
 }
@@ -161,6 +176,10 @@ kbit_status kbit_checkpoint_get_tensor(const kbit_checkpoint *checkpoint, int64_
     REQUIRE(checkpoint);
     TRY(check_number("tensor", tensor, checkpoint->tensor_count));
     const stored_tensor *stored = &checkpoint->tensors[tensor];
+    TRY(struct_check_size(info, "kbit_tensor_info"));
+    const stored_module *module = stored->module >= 0 ? &checkpoint->modules[stored->module] : NULL;
+    const bool is_hidden =
+        module && module->packed && !KNOWS_PACKED(info, kbit_tensor_info, format);
     const kbit_tensor_info ours = {
         .name = stored->name,
         .type = stored->type,
@@ -170,7 +189,8 @@ kbit_status kbit_checkpoint_get_tensor(const kbit_checkpoint *checkpoint, int64_
         .shape = stored->shape,
         .count = stored->count,
         .bytes = stored->bytes,
-        .module = stored->module,
+        .module = is_hidden ? -1 : stored->module,
+        .format = module ? module->format : 0,
     };
     return struct_write(info, &ours, sizeof ours, "kbit_tensor_info");
 }

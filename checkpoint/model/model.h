@@ -39,9 +39,11 @@ typedef struct {
 
 typedef struct {
     char *name;
+    char *dense_name; /* of its weights in a dense model */
     int64_t *shape;
     int rank;
     const struct scheme *scheme;
+    struct packed_module *packed; /* NULL for bitsandbytes' formats */
     kbit_format format;
     kbit_dtype dtype;
     float nested_offset;
@@ -68,6 +70,9 @@ struct kbit_checkpoint {
     stored_tensor *tensors; /* sorted by name */
     stored_module *modules;
     size_t shard_count, tensor_count, module_count;
+    size_t packed_count;        /* the last of the modules */
+    char *refusal;              /* why its packed modules are not read, or NULL */
+    kbit_status refusal_status; /* the same */
     kbit_dtype dtype;
     struct architecture *architecture; /* NULL if it is unknown */
     json_t *vocabulary; /* the last parts of paths that are "trusted" as linear, or "doubtful" */
@@ -92,6 +97,16 @@ kbit_status model_read(const kbit_checkpoint *model, const stored_tensor *tensor
 /* Reads values [first, first + count) of a floating-point tensor as `dtype`. */
 kbit_status model_read_values(const kbit_checkpoint *model, const stored_tensor *tensor,
                               int64_t first, int64_t count, kbit_dtype dtype, void *dst);
+
+/* Fails as the search for packed modules did, if it did. */
+kbit_status model_check_readable(const kbit_checkpoint *model);
+
+/* A module's codes under the name of its dense weights, which is how architectures know them. Any
+ * other tensor stays as it is. */
+stored_tensor model_as_dense(const kbit_checkpoint *model, const stored_tensor *tensor);
+
+/* Whether the caller's info struct has that field of 1.2, and so may be told of packed modules. */
+#define KNOWS_PACKED(info, type, field) ((info)->struct_size > offsetof(type, field))
 
 /* The first of config.json's `architectures`, or "". */
 const char *model_class_name(const kbit_checkpoint *model);

@@ -86,7 +86,8 @@ static kbit_status read_state(const kbit_checkpoint *model, const stored_tensor 
 static kbit_status add_module4(kbit_checkpoint *model, const stored_tensor *codes,
                                const stored_tensor *state_tensor, kbit_format format) {
     stored_module *module;
-    TRY(module_add(model, &bnb4_scheme, codes, &module));
+    const char *suffix = ends_with(codes->name, WEIGHT_SUFFIX) ? WEIGHT_SUFFIX : "";
+    TRY(module_add(model, &bnb4_scheme, codes, suffix, suffix, &module));
     module->format = format;
     TRY(module_claim(model, module, state_tensor));
     json_t *state;

@@ -16,7 +16,7 @@ static kbit_status claim_int8_layout(kbit_checkpoint *model, stored_module *modu
 
 static kbit_status add_module8(kbit_checkpoint *model, const stored_tensor *codes) {
     stored_module *module;
-    TRY(module_add(model, &bnb8_scheme, codes, &module));
+    TRY(module_add(model, &bnb8_scheme, codes, WEIGHT_SUFFIX, WEIGHT_SUFFIX, &module));
     module->format = KBIT_FORMAT_INT8;
     module->dtype = model->dtype;
     if (!same_text(codes->type, "I8") || codes->rank != 2)
@@ -41,6 +41,10 @@ static bool is_part_name(const char *name) {
 
 static kbit_status load(const kbit_checkpoint *model, const stored_module *module,
                         loaded_layer *loaded) {
+    const json_t *threshold =
+        json_object_get(json_object_get(model->config, QUANTIZATION_KEY), "llm_int8_threshold");
+    const bool is_set = json_is_number(threshold) && json_number_value(threshold) >= 0;
+    loaded->layer.int8_threshold = is_set ? json_number_value(threshold) : INT8_OUTLIER_THRESHOLD;
     TRY(device_pool_load(&loaded->pool, model, module->codes, &loaded->layer.int8_codes));
     return device_pool_load(&loaded->pool, model, module->absmax, &loaded->layer.int8_absmax);
 }

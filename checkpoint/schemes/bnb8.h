@@ -8,6 +8,9 @@
 #define INT8_ABSMAX_SUFFIX ".SCB"
 #define INT8_LAYOUT_SUFFIX ".weight_format"
 
+/* The default of transformers. */
+#define INT8_OUTLIER_THRESHOLD 6.0
+
 extern const scheme bnb8_scheme;
 
 #endif

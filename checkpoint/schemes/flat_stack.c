@@ -65,8 +65,7 @@ static kbit_status recognise(kbit_checkpoint *model, const stored_tensor *codes)
     if (!experts || !hidden || !count || count % (experts * hidden))
         return KBIT_OK;
     stored_module *module;
-    TRY(module_add(model, &flat_stack_scheme, codes, &module));
-    module->name[length_without(module->name, CODES_SUFFIX)] = '\0';
+    TRY(module_add(model, &flat_stack_scheme, codes, CODES_SUFFIX, "", &module));
     module->dtype = model->dtype;
     module->is_transposed = same_text(experts_layout(model), "transposed");
     const int64_t inner = count / (experts * hidden);

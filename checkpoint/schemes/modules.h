@@ -6,4 +6,7 @@
 
 kbit_status model_find_modules(kbit_checkpoint *model);
 
+/* The module of that name, or NULL. */
+const stored_module *model_module(const kbit_checkpoint *model, const char *name);
+
 #endif

@@ -1,94 +1,118 @@
-/* Other libraries' packed formats, which kbit only reads. In each, a weight is
- * (table[code] - zero) * scale. Each format has a file here, and a row in packed.c. */
+/* Other libraries' packed formats, which kbit only reads. config.json names the method. Each has a
+ * file here, and a row in packed.c. */
 #ifndef KBIT_CHECKPOINT_PACKED_H
 #define KBIT_CHECKPOINT_PACKED_H
 
-#include "checkpoint/model/model.h"
+#include "checkpoint/schemes/scheme.h"
 
-typedef enum { CODES_INTEGER, CODES_E2M1, CODES_E4M3 } code_meaning;
+/* These follow the name of a module in that of its codes, as does WEIGHT_SUFFIX. */
+#define COMPRESSED_SUFFIX ".weight_packed"
+#define QWEIGHT_SUFFIX ".qweight"
+#define BLOCKS_SUFFIX "_blocks"
 
-/* A module's parts in memory. Codes run along k, the first of two in the low nibble. */
+enum { NVFP4_GROUP = 16, MXFP4_GROUP = 32, MOST_PACKED_PARTS = 12 };
+
+/* A module's parts in host memory. */
 typedef struct {
-    uint8_t *codes;
-    float *scales;   /* [ceil(n / block_rows), ceil(k / group)] */
-    uint8_t *zeros;  /* the same; NULL if `zero` serves all */
+    uint8_t *codes;  /* [n, k] as in a kbit_weight4; NULL while the file has them so */
+    void *scales;    /* [ceil(n / block_rows), ceil(k / group)], in their stored type at first */
+    uint8_t *zeros;  /* the same, or NULL */
     int32_t *groups; /* the group of each input, or NULL if they are in order */
-    float table[256];
 } packed_values;
 
 typedef struct packed_module {
     const kbit_checkpoint *model;
-    bool *claimed; /* for each tensor of the model */
-    const char *stem;
-    int stem_length; /* of the module's name in `stem` */
-
     const stored_tensor *codes; /* NULL if there is no module */
+    const char *codes_suffix;
     const stored_tensor *scales, *zeros, *groups, *factor;
-    code_meaning meaning;
-    int bits, zero;
+    const stored_tensor *parts[MOST_PACKED_PARTS]; /* all but the codes, used or not */
+    int part_count;
+
+    kbit_format format;
     int64_t n, k, group, block_rows;
-    int64_t
-        experts;  /* if not 0, the dense tensor has no ".weight" and is [experts, k, n / experts] */
-    bool divides; /* by `factor`, a scalar that otherwise multiplies the scales */
-    /* Fills in `codes`, `zeros` and `groups`. NULL if the codes are all that is, in that order. */
+    int64_t experts; /* if not 0, the dense tensor is [experts, k, n / experts] */
+    bool divides;    /* by `factor`, a scalar that otherwise multiplies the scales */
+    bool is_asymmetric, is_act_order;
+    /* Gets the scales as they are stored, and makes the values what they are described as above.
+     * NULL if there is nothing to do. */
     kbit_status (*load)(const struct packed_module *module, packed_values *values);
 } packed_module;
 
-/* Sets `codes` and what follows it, if `tensor` holds a module's codes. `settings` is the model's
- * quantization_config. */
-typedef kbit_status packed_recogniser(packed_module *module, const stored_tensor *tensor,
-                                      const json_t *settings);
+/* `settings` is the model's quantization_config. */
+typedef struct {
+    const char *name; /* its quant_method */
+    /* Optional: refuses the settings that kbit does not read. */
+    kbit_status (*check)(const kbit_checkpoint *model, const json_t *settings);
+    /* Sets `codes` and what follows it, if `tensor` holds a module's codes. */
+    kbit_status (*recognise)(packed_module *module, const stored_tensor *tensor,
+                             const json_t *settings);
+} packed_method;
 
-packed_recogniser recognise_block_fp8, recognise_compressed, recognise_modelopt, recognise_mxfp4,
-    recognise_gptq, recognise_awq;
+extern const packed_method awq_method, compressed_method, fp8_method, gptq_method, modelopt_method,
+    mxfp4_method;
 
-/* Leaves *recognise NULL if the model is dense or bitsandbytes'. Refuses any other method. */
-kbit_status packed_recogniser_for(const kbit_checkpoint *model, packed_recogniser **recognise);
-
-/* For a model that should be dense: refuses a tensor that is named or typed as part of a packed
- * module, since no loader would use it. A lone file has no loader. */
-kbit_status refuse_stray_parts(const kbit_checkpoint *model);
+/* Adds all of the model's packed modules. If kbit cannot read one, it adds none and keeps the
+ * reason in the model, whose tensors can still be listed. */
+kbit_status model_find_packed_modules(kbit_checkpoint *model);
 
 /* Whether a file of that name repeats a packed model's quantization_config. */
 bool is_packed_settings_name(const char *name);
 
-/* Call packed_values_free whatever the result. */
-kbit_status packed_load(const packed_module *module, packed_values *values);
-void packed_values_free(packed_values *values);
+kbit_status load_packed_weight(const kbit_checkpoint *model, const stored_module *module,
+                               loaded_layer *loaded);
 
-/* Decodes weights [first, first + count) of output `row`, which lie `stride` apart in dst. */
-void packed_decode(const packed_module *module, const packed_values *values, int64_t row,
-                   int64_t first, int64_t count, float *dst, int64_t stride);
+/* ---- For the methods ---- */
 
-/* ---- For the recognisers ---- */
-
-#define NOT_READ(module, format, ...)                                                              \
+#define NOT_READ(model, format, ...)                                                               \
     FAIL(KBIT_ERROR_UNSUPPORTED,                                                                   \
          "%s is quantized with '%s', but kbit does not read " format                               \
          ". Start from the original model",                                                        \
-         (module)->model->path, model_quant_method((module)->model), __VA_ARGS__)
+         (model)->path, model_quant_method(model), __VA_ARGS__)
+
+/* Whether a failure is the model's, and not the machine's. */
+static inline bool is_refusal(kbit_status status) {
+    return status == KBIT_ERROR_UNSUPPORTED || status == KBIT_ERROR_FORMAT;
+}
+
+/* Refuses that setting, unless it is absent, null, false or empty. `what` is what it stands for. */
+kbit_status refuse_setting(const kbit_checkpoint *model, const json_t *settings, const char *key,
+                           const char *what);
 
 /* Makes `tensor` the module's codes if it is a matrix of that type, with a name that ends so. */
 bool packed_start(packed_module *module, const stored_tensor *tensor, const char *suffix,
                   const char *type);
 
-/* Claims the module's tensor with that suffix, if there is one. */
-const stored_tensor *packed_optional_part(const packed_module *module, const char *suffix);
+/* The module's tensor with that suffix, or NULL. */
+const stored_tensor *packed_find(const packed_module *module, const char *suffix);
+
+/* The same, and the tensor becomes one of the module's parts. */
+const stored_tensor *packed_optional_part(packed_module *module, const char *suffix);
 
 /* The same for one that must be [rows, columns]. With `type` NULL it is F32, F16 or BF16. */
-kbit_status packed_part(const packed_module *module, const char *suffix, const char *type,
-                        int64_t rows, int64_t columns, const stored_tensor **part);
+kbit_status packed_part(packed_module *module, const char *suffix, const char *type, int64_t rows,
+                        int64_t columns, const stored_tensor **part);
 
-/* Takes a positive whole number from the settings that divides k, as the module's `group`. */
-kbit_status packed_set_group(packed_module *module, const json_t *size);
+/* Takes in the tensors that serve only to quantize activations. */
+void packed_skip_activations(packed_module *module);
 
-/* A positive whole number, or 0. */
-int64_t packed_size_from(const json_t *value);
+/* Takes `group` from the settings: -1 for a whole row, or a size that divides k, unless the last
+ * group may be short. */
+kbit_status packed_set_group(packed_module *module, const json_t *size, bool may_be_short);
+
+/* Takes the scales that have that suffix: one for each block if `block` is an array, or else for
+ * each group of a row, or else one alone. `type` is as for packed_part. */
+kbit_status packed_claim_scales(packed_module *module, const char *suffix, const char *type,
+                                const json_t *block);
 
 /* Reads a tensor into a new buffer. `bytes` is the address of a pointer of any type. */
 kbit_status packed_read(const packed_module *module, const stored_tensor *part, void *bytes);
 
-/* Claims the scales of FP8 codes: one for each block, row, or module. */
-kbit_status fp8_claim_scales(packed_module *module, const char *suffix, const json_t *block);
+static inline int64_t packed_groups(const packed_module *module) {
+    return ceil_div(module->k, module->group);
+}
+
+static inline uint8_t nibble(uint32_t word, int64_t place) {
+    return word >> 4 * place & 15;
+}
 
 #endif

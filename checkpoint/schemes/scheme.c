@@ -2,7 +2,12 @@
 
 const char *kbit_format_name(kbit_format format) {
     static const char *const names[] = {
-        [KBIT_FORMAT_NF4] = "nf4", [KBIT_FORMAT_FP4] = "fp4", [KBIT_FORMAT_INT8] = "int8"};
+        [KBIT_FORMAT_NF4] = "nf4",     [KBIT_FORMAT_FP4] = "fp4",
+        [KBIT_FORMAT_INT8] = "int8",   [KBIT_FORMAT_MXFP4] = "mxfp4",
+        [KBIT_FORMAT_INT4] = "int4",   [KBIT_FORMAT_NVFP4] = "nvfp4",
+        [KBIT_FORMAT_FP8] = "fp8",     [KBIT_FORMAT_INT8_WEIGHTS] = "int8w",
+        [KBIT_FORMAT_DENSE] = "dense",
+    };
     return (size_t)format < COUNT_OF(names) ? names[format] : NULL;
 }
 
@@ -27,14 +32,28 @@ kbit_status module_claim_part(kbit_checkpoint *model, stored_module *module, con
 }
 
 kbit_status module_add(kbit_checkpoint *model, const scheme *stored_as, const stored_tensor *codes,
-                       stored_module **added) {
+                       const char *suffix, const char *dense_suffix, stored_module **added) {
     TRY(grow_array(&model->modules, model->module_count, sizeof *model->modules));
     stored_module *module = *added = &model->modules[model->module_count++];
     *module = (stored_module){.scheme = stored_as, .codes = codes};
-    const size_t length = length_without(codes->name, WEIGHT_SUFFIX);
+    const size_t length = length_without(codes->name, suffix);
     module->bias = model_tensor_beside(model, codes->name, length, BIAS_SUFFIX);
     TRY(format_text(&module->name, "%.*s", (int)length, codes->name));
+    TRY(format_text(&module->dense_name, "%s%s", module->name, dense_suffix));
     return module_claim(model, module, codes);
+}
+
+void model_drop_modules(kbit_checkpoint *model, size_t first) {
+    for (size_t i = 0; i < model->tensor_count; i++)
+        if (model->tensors[i].module >= (int)first)
+            model->tensors[i].module = -1;
+    while (model->module_count > first) {
+        stored_module *module = &model->modules[--model->module_count];
+        free(module->name);
+        free(module->dense_name);
+        free(module->shape);
+        free(module->packed);
+    }
 }
 
 kbit_status module_set_shape(const kbit_checkpoint *model, stored_module *module,

@@ -9,6 +9,7 @@ typedef struct {
     kbit_layer layer; /* first, so that the caller's pointer leads back here */
     kbit_weight4 weight;
     device_pool pool;
+    bool is_exact; /* it must decode to its library's very bits, at whatever size */
 } loaded_layer;
 
 typedef struct scheme {
@@ -21,12 +22,18 @@ typedef struct scheme {
                         loaded_layer *loaded);
 } scheme;
 
+#define STACK_BIAS_SUFFIX "_bias"
+
 #define BAD_MODULE(format, ...)                                                                    \
     MALFORMED("%s: module '%s' " format, model->path, module->name, __VA_ARGS__)
 
-/* Appends a module, with its name, codes and bias. */
+/* Appends a module, with its names, codes and bias. Its name is that of the codes without `suffix`.
+ * Dense, its weights are named as the module and then `dense_suffix`. */
 kbit_status module_add(kbit_checkpoint *model, const scheme *stored_as, const stored_tensor *codes,
-                       stored_module **added);
+                       const char *suffix, const char *dense_suffix, stored_module **added);
+
+/* Frees the modules from that number on, and releases their tensors. */
+void model_drop_modules(kbit_checkpoint *model, size_t first);
 
 /* Marks a tensor as part of the newest module. */
 kbit_status module_claim(kbit_checkpoint *model, stored_module *module, const stored_tensor *part);

@@ -1,6 +1,9 @@
-/* safetensors files and model folders, as transformers stores bitsandbytes models. Link with
+/* safetensors files and model folders, as transformers stores dense and quantized models. Link with
  * -lkbit-checkpoint -lkbit. Paths are UTF-8. Names and messages hold text from the files: escape it
- * before it reaches a terminal. docs/checkpoints.md has the layout. */
+ * before it reaches a terminal. docs/checkpoints.md has the layouts.
+ *
+ * Since 1.2, the modules of other libraries than bitsandbytes are listed too: the packed ones. A
+ * caller whose info structs are older does not know their formats, and sees only their tensors. */
 #ifndef KBIT_CHECKPOINT_H
 #define KBIT_CHECKPOINT_H
 
@@ -38,6 +41,9 @@ typedef struct kbit_checkpoint_info {
     uint32_t reserved;
     const char *quant_method;  /* "bitsandbytes", "fp8", "gptq", ...; "" if the model is dense */
     int64_t experts_per_token; /* in a mixture of experts; 0 if config.json does not say */
+    /* Since 1.2. Why kbit does not read the form in which the model is quantized, or "". With a
+     * reason, it has tensors but no packed module, and converting it fails. */
+    const char *refusal;
 } kbit_checkpoint_info;
 
 KBIT_CHECKPOINT_API kbit_status kbit_checkpoint_get_info(const kbit_checkpoint *checkpoint,
@@ -62,6 +68,23 @@ KBIT_CHECKPOINT_API kbit_status kbit_checkpoint_get_metadata(const kbit_checkpoi
 KBIT_CHECKPOINT_API const char *kbit_checkpoint_find_metadata(const kbit_checkpoint *checkpoint,
                                                               const char *key);
 
+/* Later versions may add formats. kbit_layer_multiply takes them all. */
+typedef enum kbit_format {
+    KBIT_FORMAT_NF4 = 1,
+    KBIT_FORMAT_FP4 = 2,
+    KBIT_FORMAT_INT8 = 3, /* LLM.int8, whose product also rounds the activations */
+    /* Since 1.2. The packed formats, which kbit reads and does not write. */
+    KBIT_FORMAT_MXFP4 = 4,
+    KBIT_FORMAT_INT4 = 5, /* GPTQ, AWQ and compressed-tensors */
+    KBIT_FORMAT_NVFP4 = 6,
+    KBIT_FORMAT_FP8 = 7,
+    KBIT_FORMAT_INT8_WEIGHTS = 8,
+    KBIT_FORMAT_DENSE = 9, /* since 1.2: of a layer, and never of a module */
+} kbit_format;
+
+/* "nf4", "fp4", "int8", "mxfp4", "int4", "nvfp4", "fp8", "int8w" or "dense"; otherwise NULL. */
+KBIT_CHECKPOINT_API const char *kbit_format_name(kbit_format format);
+
 /* ---- Tensors, as they are stored. They are numbered from 0 in the order of their names. ---- */
 
 typedef struct kbit_tensor_info {
@@ -74,7 +97,9 @@ typedef struct kbit_tensor_info {
     const int64_t *shape;
     int64_t count; /* values */
     uint64_t bytes;
-    int64_t module; /* the quantized module whose codes or state this is, or -1 */
+    int64_t module;     /* the quantized module whose codes or state this is, or -1 */
+    kbit_format format; /* since 1.2: that module's, or 0 */
+    uint32_t reserved;
 } kbit_tensor_info;
 
 /* The tensor's number, or -1 with the name in kbit_last_error(). A call that is given that -1 fails
@@ -90,30 +115,26 @@ KBIT_CHECKPOINT_API kbit_status kbit_checkpoint_read_tensor(const kbit_checkpoin
                                                             int64_t tensor, uint64_t offset,
                                                             size_t bytes, void *dst);
 
-/* ---- Quantized modules, recognised by their tensors and numbered in the same order. ---- */
-
-typedef enum kbit_format {
-    KBIT_FORMAT_NF4 = 1,
-    KBIT_FORMAT_FP4 = 2,
-    KBIT_FORMAT_INT8 = 3,
-} kbit_format;
-
-/* "nf4", "fp4" or "int8"; NULL for anything else. */
-KBIT_CHECKPOINT_API const char *kbit_format_name(kbit_format format);
+/* ---- Quantized modules, in the order of their codes' names. Packed ones come last. ---- */
 
 typedef struct kbit_module_info {
     size_t struct_size;
     const char *name; /* such as "model.layers.0.mlp.up_proj" */
     kbit_format format;
-    kbit_dtype dtype;   /* of the original weights; for int8, which records none, the model's */
+    kbit_dtype dtype;   /* of the original weights; the model's, if the format records none */
     int64_t n, k;       /* outputs and inputs: the weights are [n, k] */
-    int64_t block_size; /* 0 for int8 */
+    int64_t block_size; /* weights of a row that share a scale; 0 for LLM.int8 */
     int32_t nested;     /* 1 if the scales are nested */
     int32_t rank;       /* above 2 for stacked experts, whose leading sizes multiply to n */
     const int64_t *shape;
     uint64_t bytes;      /* of its codes, scales and state; not of the bias */
     int64_t bias_tensor; /* or -1 */
     int64_t codes_tensor;
+    /* Since 1.2. */
+    int64_t block_rows;     /* rows that share a stored scale: above 1 for blocks or a lone scale */
+    const char *scale_type; /* as safetensors spells it */
+    int32_t zero_points;    /* 1 if the model's settings call the codes asymmetric */
+    int32_t act_order;      /* 1 if they say that the inputs of a block are scattered */
 } kbit_module_info;
 
 /* The module's number, or -1 as for a tensor. */
@@ -123,17 +144,28 @@ KBIT_CHECKPOINT_API int64_t kbit_checkpoint_find_module(const kbit_checkpoint *c
 KBIT_CHECKPOINT_API kbit_status kbit_checkpoint_get_module(const kbit_checkpoint *checkpoint,
                                                            int64_t module, kbit_module_info *info);
 
-/* A module in a device's memory, ready for kbit_matmul4 or kbit_int8_linear. The library makes this
- * struct, and it does not depend on the checkpoint staying open. */
+/* ---- Layers: weights in a device's memory, and the products with them. ---- */
+
+/* The library makes this struct, and it does not depend on the checkpoint staying open. The
+ * functions below take any layer. For calling the ops yourself, just one of `weight4`,
+ * `int8_codes`, `sorted_weight4` and `dense` is set. */
 typedef struct kbit_layer {
     size_t struct_size;
     kbit_format format;
-    kbit_dtype dtype; /* of the bias */
+    kbit_dtype dtype; /* of the bias, of dense weights, and of the activations */
     int64_t n, k;
-    const kbit_weight4 *weight4; /* NULL for int8. It carries the file's own codebooks */
-    const int8_t *int8_codes;    /* [n, k]; NULL for 4-bit */
+    const kbit_weight4 *weight4; /* for kbit_matmul4. It carries the file's own codebooks */
+    const int8_t *int8_codes;    /* [n, k], for kbit_int8_linear */
     const float *int8_absmax;    /* n */
     const void *bias;            /* n, or NULL */
+    /* Since 1.2. */
+    int64_t groups;        /* the experts of a stack, with n / groups outputs each; otherwise 0 */
+    double int8_threshold; /* the model's, for kbit_int8_linear */
+    const void *dense;     /* [n, k] */
+    /* Act-order: column j of these weights is input order[j], and input i is column
+     * inverse_order[i]. Both are for kbit_gather_columns. */
+    const kbit_weight4 *sorted_weight4;
+    const int32_t *order, *inverse_order;
 } kbit_layer;
 
 /* `dtype` is that of your activations, to which the bias is converted; 0 is the module's own. The
@@ -142,8 +174,74 @@ KBIT_CHECKPOINT_API kbit_status kbit_layer_load(const kbit_checkpoint *checkpoin
                                                 kbit_device *device, kbit_dtype dtype,
                                                 const kbit_layer **layer);
 
+/* Since 1.2. The same for the module of that name, or else for its dense weights: NAME.weight, the
+ * embeddings if NAME is a head that is tied to them, or the stack of experts NAME. Those are
+ * converted to `dtype`, and transposed if the model stores them as [k, n]. */
+KBIT_CHECKPOINT_API kbit_status kbit_layer_load_named(const kbit_checkpoint *checkpoint,
+                                                      const char *name, kbit_device *device,
+                                                      kbit_dtype dtype, const kbit_layer **layer);
+
 /* Call it before the device's context is destroyed. NULL is ignored. */
 KBIT_CHECKPOINT_API void kbit_layer_destroy(const kbit_layer *layer);
+
+/* Since 1.2, as is the rest of this part. y[m, n] = x[m, k] · Wᵀ + bias. With offsets, a stack is
+ * multiplied as kbit_matmul4_grouped does it, and y has n / groups columns. */
+typedef struct kbit_layer_multiply_args {
+    size_t struct_size;
+    kbit_dtype dtype; /* the layer's */
+    uint32_t reserved;
+    int64_t m;
+    const void *x;
+    int64_t ld_x;
+    void *y;
+    int64_t ld_y;
+    const int64_t *offsets; /* optional: groups + 1, in device memory */
+} kbit_layer_multiply_args;
+
+/* dx[m, k] = dy[m, n] · W. With offsets, dy has n / groups columns. */
+typedef struct kbit_layer_backward_args {
+    size_t struct_size;
+    kbit_dtype dtype; /* the layer's */
+    uint32_t reserved;
+    int64_t m;
+    const void *dy;
+    int64_t ld_dy;
+    void *dx;
+    int64_t ld_dx;
+    const int64_t *offsets;
+} kbit_layer_backward_args;
+
+/* output[rows, k] = those rows of W, with the inputs in the model's order. */
+typedef struct kbit_layer_decode_args {
+    size_t struct_size;
+    kbit_dtype dtype; /* any; for dense weights, the layer's */
+    uint32_t reserved;
+    int64_t first_row, rows;
+    void *output;
+} kbit_layer_decode_args;
+
+/* These run on the layer's device, and follow the rules of ops.h. With the workspace that its query
+ * asks for, a call allocates nothing and can be captured in a graph. Act-order, and the backward
+ * product of LLM.int8, cannot do without: with less, their route is KBIT_ROUTE_STAGED, which
+ * allocates that memory and synchronizes. */
+KBIT_CHECKPOINT_API kbit_status kbit_layer_multiply(const kbit_layer *layer,
+                                                    const kbit_layer_multiply_args *args,
+                                                    const kbit_exec *exec);
+KBIT_CHECKPOINT_API kbit_status kbit_layer_multiply_query(const kbit_layer *layer,
+                                                          const kbit_layer_multiply_args *args,
+                                                          const kbit_exec *exec, kbit_plan *plan);
+KBIT_CHECKPOINT_API kbit_status kbit_layer_backward(const kbit_layer *layer,
+                                                    const kbit_layer_backward_args *args,
+                                                    const kbit_exec *exec);
+KBIT_CHECKPOINT_API kbit_status kbit_layer_backward_query(const kbit_layer *layer,
+                                                          const kbit_layer_backward_args *args,
+                                                          const kbit_exec *exec, kbit_plan *plan);
+KBIT_CHECKPOINT_API kbit_status kbit_layer_decode(const kbit_layer *layer,
+                                                  const kbit_layer_decode_args *args,
+                                                  const kbit_exec *exec);
+KBIT_CHECKPOINT_API kbit_status kbit_layer_decode_query(const kbit_layer *layer,
+                                                        const kbit_layer_decode_args *args,
+                                                        const kbit_exec *exec, kbit_plan *plan);
 
 /* ---- Conversion. Host memory stays below 256 MB plus twice the largest tensor. ---- */
 
@@ -207,7 +305,7 @@ enum {
 /* Zeros mean NF4 in blocks of 64 with nested scales. */
 typedef struct kbit_quantize_options {
     size_t struct_size;
-    kbit_format format;
+    kbit_format format; /* NF4, FP4 or INT8 */
     uint32_t flags;
     int64_t block_size; /* 4-bit only */
     /* Modules to leave dense besides the usual ones. Each is one or more whole parts of a path,

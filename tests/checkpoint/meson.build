@@ -21,7 +21,7 @@ checkpoint_fixture = static_library(
   build_by_default: false,
 )
 
-foreach name : ['reading', 'conversion']
+foreach name : ['reading', 'layers', 'conversion']
   test(
     name,
     executable(

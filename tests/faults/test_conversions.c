@@ -55,6 +55,18 @@ static void write_sources(void) {
                                               "{\"h.\\\\d+.mlp.c_fc\":3.0000000000000004}}");
 }
 
+static void write_packed(void) {
+    static const int32_t groups[] = {1, 0, 0, 1, 1, 0, 1, 0};
+    write_tensors("gptq/model.safetensors", (sample_tensor[]){{"m.qweight", "I32", 4, 1, 8, groups},
+                                                              {"m.qzeros", "I32", 4, 2, 1, groups},
+                                                              {"m.scales", "F16", 2, 2, 8, groups},
+                                                              {"m.g_idx", "I32", 4, 1, 8, groups},
+                                                              {"d.weight", "F32", 4, 1, 8, groups},
+                                                              {0}});
+    write_text("gptq/config.json", "{\"quantization_config\":{\"quant_method\":\"gptq\","
+                                   "\"bits\":4,\"group_size\":4}}");
+}
+
 static kbit_status quantize_to(const kbit_checkpoint *model, const char *name, kbit_format format) {
     return kbit_checkpoint_quantize(model, device, DESTINATION(name),
                                     KBIT_ARGS(kbit_quantize_options, format,
@@ -89,6 +101,26 @@ static kbit_status load_and_compare(const kbit_checkpoint *model) {
     kbit_checkpoint_close(original);
     digest = digest_bytes(0, &sums.error_squares, sizeof sums.error_squares);
     return status;
+}
+
+static kbit_status multiply_by(const kbit_checkpoint *model, const char *name, uint64_t *sum) {
+    static const uint16_t x[8] = {0x3F80, 0x4000};
+    uint16_t y[8] = {0};
+    const kbit_layer *layer;
+    TRY(kbit_layer_load_named(model, name, device, KBIT_BF16, &layer));
+    const kbit_status status = kbit_layer_multiply(
+        layer, KBIT_ARGS(kbit_layer_multiply_args, KBIT_BF16, .m = 1, .x = x, .y = y), NULL);
+    kbit_layer_destroy(layer);
+    *sum = digest_bytes(*sum, y, sizeof y);
+    return status;
+}
+
+static kbit_status multiply_by_both(const kbit_checkpoint *model) {
+    uint64_t sum = 0;
+    TRY(multiply_by(model, "m", &sum));
+    TRY(multiply_by(model, "d", &sum));
+    digest = sum;
+    return KBIT_OK;
 }
 
 static kbit_status run_job(void *user) {
@@ -159,6 +191,31 @@ static void loading_and_comparing(void **state) {
     sweep_job("nf4", load_and_compare);
 }
 
+static void loading_packed_and_dense_layers(void **state) {
+    (void)state;
+    sweep_job("gptq", multiply_by_both);
+}
+
+static void a_product_with_workspace_allocates_nothing(void **state) {
+    (void)state;
+    static float x[8], y[8], workspace[1 << 16];
+    kbit_checkpoint *model;
+    const kbit_layer *layer;
+    assert_int_equal(kbit_checkpoint_open(in_scratch("gptq").text, &model), KBIT_OK);
+    assert_int_equal(kbit_layer_load(model, 0, device, KBIT_F32, &layer), KBIT_OK);
+    const kbit_layer_multiply_args args = {sizeof args, KBIT_F32, .m = 1, .x = x, .y = y};
+    const kbit_exec exec = {sizeof exec, .workspace = workspace,
+                            .workspace_bytes = sizeof workspace};
+    for (int lends = 0; lends < 2; lends++) {
+        faults_begin((fault_plan){.kind = FAIL_ALLOCATION});
+        const kbit_status status = kbit_layer_multiply(layer, &args, lends ? &exec : NULL);
+        assert_int_equal(faults_end().calls == 0, lends);
+        assert_int_equal(status, KBIT_OK);
+    }
+    kbit_layer_destroy(layer);
+    kbit_checkpoint_close(model);
+}
+
 static kbit_status quantize_source(const kbit_checkpoint *model) {
     return quantize_to(model, "nf4", KBIT_FORMAT_NF4);
 }
@@ -166,6 +223,7 @@ static kbit_status quantize_source(const kbit_checkpoint *model) {
 static int set_up(void **state) {
     (void)state;
     write_sources();
+    write_packed();
     return kbit_context_create(KBIT_ARGS(kbit_context_options, .num_threads = 1), &context) ||
            kbit_device_open(context, "cpu", &device) || run_job(&(job){"dense", quantize_source});
 }
@@ -182,6 +240,8 @@ int main(void) {
         cmocka_unit_test(quantizing_a_file),
         cmocka_unit_test(merging_an_adapter),
         cmocka_unit_test(loading_and_comparing),
+        cmocka_unit_test(loading_packed_and_dense_layers),
+        cmocka_unit_test(a_product_with_workspace_allocates_nothing),
     };
     return cmocka_run_group_tests(tests, set_up, tear_down);
 }
