@@ -10,6 +10,8 @@ static kbit_status open_model(const char *path, kbit_checkpoint **checkpoint) {
     kbit_checkpoint_info info = {.struct_size = sizeof info};
     TRY(cli_open_model(path, checkpoint));
     TRY(kbit_checkpoint_get_info(*checkpoint, &info));
+    if (*info.refusal)
+        return kbit_set_error(KBIT_ERROR_UNSUPPORTED, "%s", info.refusal);
     if (info.module_count == 0)
         return kbit_set_error(KBIT_ERROR_FORMAT,
                               "%s has no quantized layer; make some with 'kbit quantize'", path);

@@ -8,7 +8,7 @@
 #include "cli/support/device.h"
 #include "cli/support/experts.h"
 
-enum { BITS_PER_BYTE = 8, FORMAT_TEXT_BYTES = 48, MATRICES_PER_EXPERT = 8 };
+enum { BITS_PER_BYTE = 8, FORMAT_TEXT_BYTES = 80, FORMAT_WIDTH = 15, MATRICES_PER_EXPERT = 8 };
 
 #define JSON_STYLE (JSON_ENSURE_ASCII | JSON_REAL_PRECISION(9))
 
@@ -28,7 +28,8 @@ typedef struct {
     kbit_checkpoint_info info;
     kbit_device *device;
     cli_progress progress;
-    int name_width;
+    int name_width, format_width;
+    const char *format; /* of all modules, or "mixed"; NULL if there is none */
     uint64_t bytes_done, quantized_bytes;
     int64_t parameters, quantized_parameters, rows_printed;
     uint64_t expert_bytes;
@@ -86,7 +87,37 @@ static kbit_status each_row(inspection *job, row_visitor *visit) {
     return status == KBIT_OK ? each_tensor(job, visit) : status;
 }
 
+static bool is_packed(const kbit_module_info *module) {
+    return module->format > KBIT_FORMAT_INT8;
+}
+
+/* Such as "nf4/64 nested", "fp8/128x128" or "int4/row asym". */
+static void spell_format(const kbit_module_info *module, char *text) {
+    char block[FORMAT_TEXT_BYTES / 2] = "";
+    const bool spans_row = is_packed(module) && module->block_size == module->k;
+    if (spans_row && (module->block_rows == 1 || module->block_rows == module->n))
+        snprintf(block, sizeof block, "/%s", module->block_rows == 1 ? "row" : "tensor");
+    else if (module->block_rows > 1)
+        snprintf(block, sizeof block, "/%lldx%lld", (long long)module->block_rows,
+                 (long long)module->block_size);
+    else if (module->block_size)
+        snprintf(block, sizeof block, "/%lld", (long long)module->block_size);
+    snprintf(text, FORMAT_TEXT_BYTES, "%s%s%s%s%s", kbit_format_name(module->format), block,
+             module->nested ? " nested" : "", module->zero_points ? " asym" : "",
+             module->act_order ? " act-order" : "");
+}
+
+static void note_format(inspection *job, const kbit_module_info *module) {
+    const char *name = kbit_format_name(module->format);
+    job->format = !job->format || strcmp(job->format, name) == 0 ? name : "mixed";
+    char text[FORMAT_TEXT_BYTES];
+    spell_format(module, text);
+    job->format_width = cli_widen_column(job->format_width, text);
+}
+
 static kbit_status add_to_totals(inspection *job, const row *entry) {
+    if (entry->module)
+        note_format(job, entry->module);
     /* The shape of an unknown type is not checked against the file's size. */
     if (__builtin_add_overflow(job->parameters, entry->weights, &job->parameters))
         return kbit_set_error(KBIT_ERROR_FORMAT, "the sizes overflow at tensor '%s'", entry->name);
@@ -123,6 +154,7 @@ static kbit_status survey(inspection *job) {
     if (job->original && !(job->errors = calloc(job->info.tensor_count + 1, sizeof *job->errors)))
         return out_of_memory();
     job->name_width = cli_widen_column(0, "name");
+    job->format_width = FORMAT_WIDTH;
     job->progress = cli_progress_start("comparing", NULL);
     status = each_row(job, add_to_totals);
     cli_progress_erase();
@@ -151,6 +183,22 @@ static kbit_status print_object(json_t *object, const kbit_comparison *error, si
     return printed ? KBIT_OK : out_of_memory();
 }
 
+static json_t *with_packed_keys(json_t *object, const kbit_module_info *module) {
+    if (!is_packed(module))
+        return object;
+    // clang-format off
+    json_t *keys = json_pack("{s:I, s:s, s:b, s:b}",
+        "block_rows", (json_int_t)module->block_rows,
+        "scale_type", module->scale_type,
+        "zero_points", module->zero_points,
+        "act_order", module->act_order);
+    // clang-format on
+    if (json_object_update_new(object, keys) == 0)
+        return object;
+    json_decref(object);
+    return NULL;
+}
+
 static json_t *row_as_json(const row *entry) {
     const kbit_module_info *module = entry->module;
     json_t *name = cli_json_text(entry->name);
@@ -158,7 +206,7 @@ static json_t *row_as_json(const row *entry) {
     json_t *bits = cli_json_number(bits_per_weight(entry->bytes, entry->weights));
     // clang-format off
     if (module)
-        return json_pack("{s:o, s:s, s:s, s:o, s:o, s:b, s:I, s:o}",
+        return with_packed_keys(json_pack("{s:o, s:s, s:s, s:o, s:o, s:b, s:I, s:o}",
             "name", name,
             "format", kbit_format_name(module->format),
             "dtype", kbit_dtype_name(module->dtype),
@@ -166,7 +214,7 @@ static json_t *row_as_json(const row *entry) {
             "block_size", module->block_size ? json_integer(module->block_size) : json_null(),
             "nested", module->nested,
             "bytes", (json_int_t)entry->bytes,
-            "bits_per_weight", bits);
+            "bits_per_weight", bits), module);
     return json_pack("{s:o, s:o, s:o, s:o, s:I, s:o}",
         "name", name,
         "type", cli_json_text(entry->tensor->type),
@@ -182,11 +230,18 @@ static kbit_status print_json_row(inspection *job, const row *entry) {
     return print_object(row_as_json(entry), entry->error, JSON_STYLE);
 }
 
+static json_t *text_or_null(const char *text) {
+    return text && *text ? cli_json_text(text) : json_null();
+}
+
 static kbit_status print_json(inspection *job) {
     // clang-format off
-    json_t *totals = json_pack("{s:o, s:o, s:I, s:I, s:I, s:o, s:I, s:I, s:o, s:I, s:I}",
+    json_t *totals = json_pack("{s:o, s:o, s:o, s:o, s:o, s:I, s:I, s:I, s:o, s:I, s:I, s:o, s:I, s:I}",
         "model_type", cli_json_text(job->info.model_type),
         "architecture", cli_json_text(job->info.architecture),
+        "quant_method", text_or_null(job->info.quant_method),
+        "format", text_or_null(job->format),
+        "refusal", text_or_null(job->info.refusal),
         "shard_count", (json_int_t)job->info.shard_count,
         "parameters", (json_int_t)job->parameters,
         "bytes", (json_int_t)job->info.bytes,
@@ -226,9 +281,10 @@ static void print_line(const inspection *job, const table_line *line) {
         snprintf(count, sizeof count, "  (%lld experts)", (long long)line->rows);
     const int start = number ? (int)(number - line->name) : 0;
     const int width = job->name_width - start - (number != NULL);
-    cli_line(stdout, "%.*s%s%-*s  %-15s %-16s %9s  %6s%s%s", start, line->name, number ? "*" : "",
-             width > 0 ? width : 0, number ? strchr(number, '.') : line->name, line->format,
-             line->shape.text, cli_size((double)line->bytes).text, bits, error, count);
+    cli_line(stdout, "%.*s%s%-*s  %-*s %-16s %9s  %6s%s%s", start, line->name, number ? "*" : "",
+             width > 0 ? width : 0, number ? strchr(number, '.') : line->name, job->format_width,
+             line->format, line->shape.text, cli_size((double)line->bytes).text, bits, error,
+             count);
 }
 
 static void print_lines(inspection *job) {
@@ -253,12 +309,10 @@ static kbit_status add_table_row(inspection *job, const row *entry) {
     table_line fresh = {.name = entry->name,
                         .shape = cli_shape(entry->shape, entry->rank),
                         .is_compared = entry->error != NULL};
-    if (module && module->block_size)
-        snprintf(fresh.format, sizeof fresh.format, "%s/%lld%s", kbit_format_name(module->format),
-                 (long long)module->block_size, module->nested ? " nested" : "");
+    if (module)
+        spell_format(module, fresh.format);
     else
-        snprintf(fresh.format, sizeof fresh.format, "%s",
-                 module ? kbit_format_name(module->format) : entry->tensor->type);
+        snprintf(fresh.format, sizeof fresh.format, "%s", entry->tensor->type);
     if (job->line_count == MATRICES_PER_EXPERT ||
         (job->line_count && !are_experts_of_one_layer(job->lines->name, entry->name)))
         print_lines(job);
@@ -278,13 +332,19 @@ static kbit_status add_table_row(inspection *job, const row *entry) {
 }
 
 static kbit_status print_table(inspection *job) {
-    printf("%-*s  %-15s %-16s %9s  %6s%s\n", job->name_width, "name", "format", "shape", "size",
-           "bits", job->original ? "    error" : "");
+    printf("%-*s  %-*s %-16s %9s  %6s%s\n", job->name_width, "name", job->format_width, "format",
+           "shape", "size", "bits", job->original ? "    error" : "");
     const kbit_status status = each_row(job, add_table_row);
     print_lines(job);
     putchar('\n');
     if (*job->info.model_type)
         cli_line(stdout, "model:      %s %s", job->info.model_type, job->info.architecture);
+    if (job->format && strcmp(job->format, job->info.quant_method) != 0)
+        cli_line(stdout, "format:     %s, %s", job->info.quant_method, job->format);
+    else if (*job->info.quant_method)
+        cli_line(stdout, "format:     %s", job->info.quant_method);
+    if (*job->info.refusal)
+        cli_line(stdout, "not read:   %s", job->info.refusal);
     printf("size:       %s in %lld file%s, %lld parameters", cli_size((double)job->info.bytes).text,
            (long long)job->info.shard_count, job->info.shard_count == 1 ? "" : "s",
            (long long)job->parameters);

@@ -1,6 +1,7 @@
-/* Loads one 4-bit layer of a checkpoint onto the best device, and multiplies a row of ones by it.
+/* Loads one layer of a checkpoint onto the best device, and multiplies a row of ones by it. The
+ * layer may be dense or in any format. Without a name it is the first quantized module.
  *
- *     multiply MODEL [MODULE]
+ *     multiply MODEL [LAYER]
  */
 #include <stdio.h>
 #include <stdlib.h>
@@ -21,7 +22,7 @@ static void check(kbit_status status) {
 
 int main(int argc, char **argv) {
     if (argc != 2 && argc != 3)
-        fail("usage: multiply MODEL [MODULE]");
+        fail("usage: multiply MODEL [LAYER]");
 
     kbit_context *context;
     kbit_device *device;
@@ -31,13 +32,11 @@ int main(int argc, char **argv) {
     kbit_checkpoint *model;
     const kbit_layer *layer;
     check(kbit_checkpoint_open(argv[1], &model));
-    const int64_t module = argc == 3 ? kbit_checkpoint_find_module(model, argv[2]) : 0;
-    if (module < 0)
-        fail("the model has no quantized module of that name");
-    check(kbit_layer_load(model, module, device, KBIT_F32, &layer));
+    if (argc == 3)
+        check(kbit_layer_load_named(model, argv[2], device, KBIT_F32, &layer));
+    else
+        check(kbit_layer_load(model, 0, device, KBIT_F32, &layer));
     kbit_checkpoint_close(model);
-    if (!layer->weight4)
-        fail("that layer is int8, which kbit_int8_linear multiplies");
 
     const size_t x_bytes = layer->k * sizeof(float);
     const size_t y_bytes = layer->n * sizeof(float);
@@ -53,11 +52,14 @@ int main(int argc, char **argv) {
     check(kbit_alloc(device, KBIT_MEMORY_DEVICE, x_bytes, &x));
     check(kbit_alloc(device, KBIT_MEMORY_DEVICE, y_bytes, &y));
     check(kbit_upload(device, x, host_x, x_bytes, NULL));
-    check(kbit_matmul4(device,
-                       KBIT_ARGS(kbit_matmul4_args, .dtype = KBIT_F32, .m = 1, .n = layer->n,
-                                 .k = layer->k, .x = x, .weight = layer->weight4,
-                                 .bias = layer->bias, .y = y),
-                       NULL));
+
+    const kbit_layer_multiply_args *args =
+        KBIT_ARGS(kbit_layer_multiply_args, .dtype = KBIT_F32, .m = 1, .x = x, .y = y);
+    kbit_plan plan = {.struct_size = sizeof plan};
+    check(kbit_layer_multiply_query(layer, args, NULL, &plan));
+    kbit_exec exec = {.struct_size = sizeof exec, .workspace_bytes = plan.workspace_bytes};
+    check(kbit_alloc(device, KBIT_MEMORY_DEVICE, exec.workspace_bytes, &exec.workspace));
+    check(kbit_layer_multiply(layer, args, &exec));
     check(kbit_download(device, host_y, y, y_bytes, NULL));
 
     printf("%lld x %lld %s on %s\n", (long long)layer->n, (long long)layer->k,
@@ -69,6 +71,7 @@ int main(int argc, char **argv) {
     free(host_y);
     kbit_free(device, x);
     kbit_free(device, y);
+    kbit_free(device, exec.workspace);
     kbit_layer_destroy(layer);
     kbit_context_destroy(context);
     return EXIT_SUCCESS;

@@ -43,6 +43,9 @@ typedef struct {
     double flops;   /* 0 unless it is a product */
 } bench_result;
 
+/* Makes the workspace as large as the plan asks. */
+kbit_status bench_lend(bench *b, const kbit_plan *plan);
+
 /* Lends the op its workspace and runs it, or with a plan only asks about it. */
 kbit_status bench_call(bench *b, kbit_op op, const void *args, kbit_plan *plan);
 

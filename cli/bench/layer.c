@@ -62,19 +62,15 @@ void layer_buffers_destroy(const bench *b, layer_buffers *buffers) {
 
 kbit_status layer_call(bench *b, const layer_buffers *buffers, const kbit_layer *layer,
                        kbit_plan *plan) {
-    if (layer->weight4)
-        return bench_call(b, KBIT_OP_MATMUL4,
-                          KBIT_ARGS(kbit_matmul4_args, .dtype = b->dtype, .m = buffers->m,
-                                    .n = layer->n, .k = layer->k, .x = buffers->x,
-                                    .weight = layer->weight4, .bias = layer->bias, .y = buffers->y),
-                          plan);
-    return bench_call(b, KBIT_OP_INT8_LINEAR,
-                      KBIT_ARGS(kbit_int8_linear_args, .dtype = b->dtype, .m = buffers->m,
-                                .n = layer->n, .k = layer->k, .threshold = INT8_THRESHOLD,
-                                .x = buffers->x, .w = layer->int8_codes,
-                                .w_absmax = layer->int8_absmax, .bias = layer->bias,
-                                .y = buffers->y),
-                      plan);
+    const kbit_layer_multiply_args *args =
+        KBIT_ARGS(kbit_layer_multiply_args, .dtype = b->dtype, .m = buffers->m, .x = buffers->x,
+                  .y = buffers->y);
+    if (!plan)
+        return kbit_layer_multiply(layer, args, &b->exec);
+    *plan = (kbit_plan){.struct_size = sizeof *plan};
+    TRY(kbit_layer_multiply_query(layer, args, &b->exec, plan));
+    TRY(bench_lend(b, plan));
+    return kbit_layer_multiply_query(layer, args, &b->exec, plan);
 }
 
 static kbit_status fetch_floats(const bench *b, const layer_buffers *buffers, float *values,
@@ -86,22 +82,12 @@ static kbit_status fetch_floats(const bench *b, const layer_buffers *buffers, fl
 
 static kbit_status fetch_panel(const bench *b, const layer_buffers *buffers,
                                const kbit_layer *layer, int64_t first, int64_t rows) {
-    const int64_t k = layer->k;
-    if (layer->weight4)
-        TRY(kbit_dequantize4(b->device,
-                             KBIT_ARGS(kbit_dequantize4_args, .dtype = KBIT_F32, .count = rows * k,
-                                       .first = first * k, .weight = layer->weight4,
-                                       .output = buffers->panel),
-                             &b->exec));
-    else if (k)
-        TRY(kbit_int8_dequantize(
-            b->device,
-            KBIT_ARGS(kbit_int8_dequantize_args, .dtype = KBIT_F32, .rows = rows, .columns = k,
-                      .codes = layer->int8_codes + first * k, .absmax = layer->int8_absmax + first,
-                      .y = buffers->panel),
-            &b->exec));
+    TRY(kbit_layer_decode(layer,
+                          KBIT_ARGS(kbit_layer_decode_args, .dtype = KBIT_F32, .first_row = first,
+                                    .rows = rows, .output = buffers->panel),
+                          &b->exec));
     return kbit_download(b->device, buffers->host_panel, buffers->panel,
-                         (size_t)(rows * k) * sizeof(float), b->exec.stream);
+                         (size_t)(rows * layer->k) * sizeof(float), b->exec.stream);
 }
 
 typedef struct {
@@ -124,13 +110,20 @@ static void compare_column(const layer_buffers *buffers, element_type type, int6
     }
 }
 
+/* LLM.int8 holds the input exactly, unless its threshold takes some of it for outliers. */
+static bool rounds_input(const kbit_layer *layer, kbit_activations activations) {
+    if (layer->format == KBIT_FORMAT_INT8)
+        return layer->int8_threshold > 0 && layer->int8_threshold <= INT8_STEPS * INPUT_STEP;
+    return activations == KBIT_ACTIVATIONS_INT8;
+}
+
 kbit_status layer_verify(bench *b, const layer_buffers *buffers, const kbit_layer *layer,
                          double *error, bool *right) {
     const element_type type = (element_type)b->dtype;
     const int64_t outputs = buffers->m * layer->n;
     kbit_context_options options = {.struct_size = sizeof options};
     TRY(kbit_context_get_options(kbit_device_context(b->device), &options));
-    const bool may_round = options.activations == KBIT_ACTIVATIONS_INT8 && layer->weight4;
+    const bool may_round = rounds_input(layer, options.activations);
     comparison sums = {.tolerance = may_round ? PRODUCT_INT8_TOLERANCE : product_tolerance(type),
                        .each_close = true};
     kbit_plan plan;

@@ -45,9 +45,14 @@ static int64_t experts_implied(const kbit_module_info *module) {
 }
 
 static int compare_shapes(const kbit_module_info *a, const kbit_module_info *b) {
-    const int64_t keys[][2] = {
-        {is_expert(a), is_expert(b)},   {a->format, b->format}, {a->n, b->n}, {a->k, b->k},
-        {a->block_size, b->block_size}, {a->nested, b->nested}};
+    const int64_t keys[][2] = {{is_expert(a), is_expert(b)},
+                               {a->format, b->format},
+                               {a->n, b->n},
+                               {a->k, b->k},
+                               {a->block_size, b->block_size},
+                               {a->nested, b->nested},
+                               {a->zero_points, b->zero_points},
+                               {a->act_order, b->act_order}};
     for (int i = 0; i < COUNT_OF(keys); i++)
         if (keys[i][0] != keys[i][1])
             return keys[i][0] < keys[i][1] ? -1 : 1;

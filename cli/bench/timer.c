@@ -140,18 +140,23 @@ void *bench_take(bench *b, pool_id pool, size_t bytes) {
     return memory;
 }
 
+kbit_status bench_lend(bench *b, const kbit_plan *plan) {
+    if (plan->workspace_bytes <= b->exec.workspace_bytes)
+        return KBIT_OK;
+    TRY(kbit_free(b->device, b->exec.workspace));
+    b->exec.workspace = NULL;
+    b->exec.workspace_bytes = 0;
+    TRY(kbit_alloc(b->device, KBIT_MEMORY_DEVICE, plan->workspace_bytes, &b->exec.workspace));
+    b->exec.workspace_bytes = plan->workspace_bytes;
+    return KBIT_OK;
+}
+
 kbit_status bench_call(bench *b, kbit_op op, const void *args, kbit_plan *plan) {
     if (!plan)
         return kbit_run(b->device, op, args, &b->exec);
     *plan = (kbit_plan){.struct_size = sizeof *plan};
     TRY(kbit_query(b->device, op, args, &b->exec, plan));
-    if (plan->workspace_bytes > b->exec.workspace_bytes) {
-        TRY(kbit_free(b->device, b->exec.workspace));
-        b->exec.workspace = NULL;
-        b->exec.workspace_bytes = 0;
-        TRY(kbit_alloc(b->device, KBIT_MEMORY_DEVICE, plan->workspace_bytes, &b->exec.workspace));
-        b->exec.workspace_bytes = plan->workspace_bytes;
-    }
+    TRY(bench_lend(b, plan));
     return kbit_query(b->device, op, args, &b->exec, plan);
 }
 

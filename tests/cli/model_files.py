@@ -24,6 +24,12 @@ def f32(shape, values):
     return Tensor("F32", list(shape), struct.pack(f"<{math.prod(shape)}f", *values))
 
 
+def integers(kind, values, shape=None):
+    size = {"I32": 4, "I64": 8}[kind]
+    data = b"".join((value % 256**size).to_bytes(size, "little") for value in values)
+    return Tensor(kind, shape or [len(values)], data)
+
+
 def noise(*shape, seed=0):
     generator = random.Random(seed)
     return f32(shape, [generator.gauss(0, 1) for _ in range(math.prod(shape))])

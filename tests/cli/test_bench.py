@@ -51,6 +51,21 @@ def test_every_layer_is_verified(kbit, test_data, model, dtype, rows, tolerance)
     assert_consistent(total, report)
 
 
+@pytest.mark.parametrize(
+    ("model", "formats", "layers"),
+    [
+        ("packed/gpt-oss-mxfp4", {"mxfp4"}, 2),
+        ("packed/gptq-act-order", {"int4"}, 7),
+        ("variants/ct-mixed", {"fp8", "int4", "int8w", "nvfp4"}, 7),
+    ],
+)
+def test_packed_layers_are_verified(kbit, test_data, model, formats, layers):
+    report = kbit.json(*BENCH, test_data / model, "--rows", 3)
+    assert report["ok"] and report["total"]["layers"] == layers
+    assert {row["format"] for row in report["results"]} == formats
+    assert 0 < report["total"]["error"] <= 4e-3
+
+
 def test_int8_activations_are_held_to_their_own_tolerance(kbit, test_data):
     folder = test_data / "checkpoints" / "nf4-nested"
     report = kbit.json(*BENCH, folder, "--dtype", "f32", env={"KBIT_ACTIVATIONS": "int8"})
