@@ -19,7 +19,19 @@ fuzz_support = static_library(
 # scripts/fuzz sets up a build with this flag.
 with_libfuzzer = get_option('c_args').contains('-fsanitize=fuzzer-no-link')
 
-foreach name : ['adapter', 'elf', 'index', 'pe', 'quant_state', 'safetensors', 'sysfs', 'variables']
+targets = [
+  'adapter',
+  'elf',
+  'index',
+  'packed',
+  'pe',
+  'quant_state',
+  'safetensors',
+  'sysfs',
+  'variables',
+]
+
+foreach name : targets
   program = executable(
     'fuzz-' + name,
     name + '.c',

@@ -5,7 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
-static kbit_device *cpu(void) {
+kbit_device *cpu_device(void) {
     static kbit_context *context;
     static kbit_device *device;
     if (!context)
@@ -59,8 +59,8 @@ bool convert_model(const kbit_checkpoint *model, const char *adapter) {
         KBIT_ARGS(kbit_dequantize_options, .lora_adapter = adapter);
     const bool written =
         accepted(adapter || info_of(model).module_count
-                     ? kbit_checkpoint_dequantize(model, cpu(), destination, options)
-                     : kbit_checkpoint_quantize(model, cpu(), destination, NULL));
+                     ? kbit_checkpoint_dequantize(model, cpu_device(), destination, options)
+                     : kbit_checkpoint_quantize(model, cpu_device(), destination, NULL));
     EXPECT(written == (access(out.text, F_OK) == 0));
     EXPECT(access(in_scratch(".out.kbit-partial").text, F_OK) != 0);
     scratch_remove("out");
@@ -76,7 +76,7 @@ static uint64_t read_tensor(const kbit_checkpoint *model, int64_t number) {
     EXPECT(kbit_checkpoint_read_tensor(model, number, 0, tensor.bytes, bytes) == KBIT_OK);
     free(bytes);
     kbit_comparison sums = {.struct_size = sizeof sums};
-    accepted(kbit_checkpoint_compare(model, number, model, cpu(), &sums));
+    accepted(kbit_checkpoint_compare(model, number, model, cpu_device(), &sums));
     return tensor.bytes;
 }
 

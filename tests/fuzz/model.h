@@ -11,6 +11,8 @@ typedef struct {
     const void *data; /* NULL for zeros */
 } sample_tensor;
 
+kbit_device *cpu_device(void);
+
 /* A safetensors file in the scratch folder. A tensor without a name ends the list. */
 void write_tensors(const char *name, const sample_tensor *tensors);
 
