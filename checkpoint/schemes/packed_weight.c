@@ -4,7 +4,7 @@
 #include "checkpoint/schemes/packed.h"
 #include "common/numerics/formats.h"
 
-enum { E4M3_NAN = 0x7F };
+enum { E4M3_NAN = 0x7F, E4M3_SIGN = 0x80 };
 
 /* A module on its way, as it is after the steps so far. */
 typedef struct {
@@ -166,17 +166,14 @@ static kbit_status spread(const host_weight *weight, void *items, size_t size) {
 }
 
 static bool has_nan(const uint8_t *codes, int64_t count) {
-    uint8_t largest = 0;
-    for (int64_t i = 0; i < count; i++)
-        largest = (codes[i] & E4M3_NAN) > largest ? codes[i] & E4M3_NAN : largest;
-    return largest == E4M3_NAN;
+    return memchr(codes, E4M3_NAN, count) || memchr(codes, E4M3_SIGN | E4M3_NAN, count);
 }
 
 /* A kernel may take a NaN code for a number, so the scale of its block becomes the NaN. */
 static kbit_status mark_nans(host_weight *weight) {
     const int64_t k = weight->module->k;
     for (int64_t i = 0; i < weight->module->n * k; i++) {
-        if (!has_nan(&weight->values.codes[i], 1))
+        if ((weight->values.codes[i] & E4M3_NAN) != E4M3_NAN)
             continue;
         const int64_t block = i / k * row_blocks(weight) + i % k / weight->block_size;
         TRY(kbit_convert((char *)weight->values.scales + block * scale_size(weight),

@@ -240,6 +240,39 @@ static void dense_layers_multiply(void **state) {
     kbit_checkpoint_close(model);
 }
 
+static void a_large_int8_layer_goes_backward_in_panels(void **state) {
+    enum { N = 1 << 17, K = 70, SCALE_BYTES = N * sizeof(float) };
+    const scratch_path path = in_scratch(*state, "int8");
+    char header[256];
+    const uint64_t length =
+        snprintf(header, sizeof header,
+                 "{\"m.SCB\":{\"dtype\":\"F32\",\"shape\":[%d],\"data_offsets\":[0,%d]},"
+                 "\"m.weight\":{\"dtype\":\"I8\",\"shape\":[%d,%d],\"data_offsets\":[%d,%d]}}",
+                 N, SCALE_BYTES, N, K, SCALE_BYTES, SCALE_BYTES + N * K);
+    uint64_t seed = 3;
+    float *data = malloc(SCALE_BYTES + N * K);
+    for (int i = 0; i < N; i++)
+        data[i] = (float)(1 + i % 3);
+    for (int i = 0; i < N * K; i++)
+        ((uint8_t *)(data + N))[i] = (uint8_t)test_random(&seed);
+    FILE *file = fopen(path.text, "wb");
+    fwrite(&length, sizeof length, 1, file);
+    fputs(header, file);
+    fwrite(data, 1, SCALE_BYTES + N * K, file);
+    fclose(file);
+    free(data);
+
+    const kbit_layer *layer = load_named(*state, path.text, "m");
+    kbit_plan plan = {.struct_size = sizeof plan};
+    assert_ok(kbit_layer_backward_query(
+        layer, KBIT_ARGS(kbit_layer_backward_args, .dtype = KBIT_F32), NULL, &plan));
+    assert_true(plan.workspace_bytes < sizeof(float) * N * K);
+    float *weights = decode(layer);
+    expect_product(layer, weights, true, true, NULL, &seed);
+    free(weights);
+    kbit_layer_destroy(layer);
+}
+
 static void packed_layers_keep_their_stored_form(void **state) {
     static const struct {
         const char *folder;
@@ -365,6 +398,7 @@ int main(void) {
         cmocka_unit_test(variants_decode_and_multiply),
         cmocka_unit_test(every_module_multiplies),
         cmocka_unit_test(dense_layers_multiply),
+        cmocka_unit_test(a_large_int8_layer_goes_backward_in_panels),
         cmocka_unit_test(packed_layers_keep_their_stored_form),
         cmocka_unit_test(a_program_from_before_packed_modules_sees_none),
         cmocka_unit_test(the_plan_tells_of_missing_workspace),
