@@ -32,7 +32,7 @@
     X(gemv4_m16_packed8, matmul_params)                                                            \
     X(gemv4_single, matmul_params)                                                                 \
     X(gemv4_batch, matmul_params)                                                                  \
-    X(gemv4_batch_packed, matmul_params)                                                           \
+    X(gemv4_single_packed, matmul_params)                                                          \
     X(matmul_tile, matmul_params)                                                                  \
     X(matmul_tile_packed, matmul_params)                                                           \
     X(gather_columns, matmul_params)

@@ -90,16 +90,17 @@ kbit_status gpu_multiply(gpu_device *device, const matmul_params *params, kbit_c
     if (is_forward4 && suits_gemv(params))
         return multiply_gemv(device, *params, call);
     const bool packed = IS_PACKED(params->weight);
-    if (is_forward4 && !params->offsets && params->m <= RAGGED_MOST_ROWS) {
-        const bool single = params->m == 1;
-        call->kernel = packed ? "gemv4_batch_packed" : single ? "gemv4_single" : "gemv4_batch";
-        GPU_LAUNCH(device, call,
-                   packed   ? GPU_KERNEL_gemv4_batch_packed
-                   : single ? GPU_KERNEL_gemv4_single
-                            : GPU_KERNEL_gemv4_batch,
-                   gpu_divide_up(params->m, RAGGED_BATCH) *
-                       gpu_divide_up(params->width, RAGGED_WIDTH),
+    const bool is_ragged_gemv = is_forward4 && !params->offsets;
+    const int64_t strips = gpu_divide_up(params->width, RAGGED_WIDTH);
+    if (is_ragged_gemv && packed && params->m <= RAGGED_BATCH) {
+        call->kernel = "gemv4_single_packed";
+        GPU_LAUNCH(device, call, GPU_KERNEL_gemv4_single_packed, params->m * strips,
                    GPU_ANY_RESIDENT, params);
+    } else if (is_ragged_gemv && !packed && params->m <= RAGGED_MOST_ROWS) {
+        const bool single = params->m == 1;
+        call->kernel = single ? "gemv4_single" : "gemv4_batch";
+        GPU_LAUNCH(device, call, single ? GPU_KERNEL_gemv4_single : GPU_KERNEL_gemv4_batch,
+                   gpu_divide_up(params->m, RAGGED_BATCH) * strips, GPU_ANY_RESIDENT, params);
     } else {
         call->kernel = packed ? "matmul_tile_packed" : "matmul_tile";
         GPU_LAUNCH(device, call, packed ? GPU_KERNEL_matmul_tile_packed : GPU_KERNEL_matmul_tile,

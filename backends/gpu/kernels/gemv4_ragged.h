@@ -85,9 +85,10 @@ KB_KERNEL(gemv4_batch, matmul_params, 2) {
     ragged_gemv4(KB_PARAMS, false, RAGGED_BATCH, &shared);
 }
 
-KB_KERNEL(gemv4_batch_packed, matmul_params, 2) {
+/* With a batch, this would spill on Intel's Arc A-series. */
+KB_KERNEL(gemv4_single_packed, matmul_params, 2) {
     KB_SHARED ragged_shared shared;
-    ragged_gemv4(KB_PARAMS, true, RAGGED_BATCH, &shared);
+    ragged_gemv4(KB_PARAMS, true, 1, &shared);
 }
 
 #endif
