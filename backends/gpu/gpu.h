@@ -32,6 +32,13 @@ typedef struct {
     kbit_status (*matmul4_multi)(gpu_device *device, const matmul_params *products, int count,
                                  kbit_call *call);
     uint32_t matmul4_traits; /* matmul4 is asked only about weights within these */
+    /* Optional, for KBIT_EXEC_INT8_ACTIVATIONS: whether int8_product is so much faster that it
+     * pays to round both operands, a tuned kernel that rounds them, and whether int8_product takes
+     * a low-rank term. */
+    bool (*gains_from_rounding)(gpu_device *device, const matmul_params *params,
+                                const kbit_call *call);
+    kbit_status (*round_lines)(gpu_device *device, const rounding_params *params, kbit_call *call);
+    bool int8_adds_term;
     /* For the codebooks' tables. */
     const kbit_runtime_table *runtime;
 } gpu_backend;
@@ -54,6 +61,11 @@ void gpu_codebook_destroy(void *device, void *state);
 
 /* Logs why a tuned kernel gives way, and returns KBIT_ERROR_UNSUPPORTED. */
 kbit_status gpu_decline(const gpu_device *device, const char *kernel, const char *reason);
+
+/* Whether a product is large enough for int8 to pay, on a GPU where that has not been measured. */
+static inline bool gpu_outweighs_rounding(const matmul_params *product) {
+    return product->m >= 1024 && product->width >= 1024 && product->k >= 512;
+}
 
 static inline int64_t gpu_divide_up(int64_t a, int64_t b) {
     return a / b + (a % b != 0);

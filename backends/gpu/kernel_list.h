@@ -35,7 +35,8 @@
     X(gemv4_single_packed, matmul_params)                                                          \
     X(matmul_tile, matmul_params)                                                                  \
     X(matmul_tile_packed, matmul_params)                                                           \
-    X(gather_columns, matmul_params)
+    X(gather_columns, matmul_params)                                                               \
+    X(round_lines, rounding_params)
 
 #define GPU_INT8_KERNELS(X)                                                                        \
     X(int8_flag, int8_params)                                                                      \

@@ -6,6 +6,7 @@ gpu_planner_sources = files(
   'plan_int8.c',
   'plan_matmul.c',
   'plan_optimizer.c',
+  'plan_rounded.c',
 )
 gpu_self_test_sources = files('self_test.c')
 

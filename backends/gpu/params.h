@@ -185,7 +185,32 @@ typedef struct {
     int64_t ld_codes, ld_w, ld_product, ld_x, ld_y;
     float threshold;
     int32_t dtype;
+    /* A low-rank term, as in matmul_params. Only without outliers, and with int8_adds_term. */
+    uint32_t rank, transposed;
+    KB_GLOBAL const void *low;
+    KB_GLOBAL const void *adapter;
+    int64_t ld_low, ld_adapter;
 } int8_product_params;
+
+#define ROTATION 64       /* values that are rotated together */
+#define ROUNDING_STRIP 64 /* lines that a group takes at once */
+#define ROUNDING_MOST_BANDS 16
+
+/* Rounds lines [first, first + lines) of an operand to int8; see plan_rounded.c. */
+typedef struct {
+    weight_params weight;
+    KB_GLOBAL const void *x; /* used instead of `weight` if it is set */
+    KB_GLOBAL int8_t *codes; /* [lines, ld_codes], aligned; a line is padded to whole rotations */
+    KB_GLOBAL float *absmax; /* lines */
+    KB_GLOBAL uint32_t *partials; /* [bands, lines], between two launches */
+    int64_t first, lines, length, ld, ld_codes;
+    int32_t dtype;
+    uint32_t transposed;      /* a line is a column */
+    uint32_t follows_weights; /* the launch before rounds them, and has waited for x */
+    uint32_t bands;           /* parts of a line that are worked on apart */
+    uint32_t measures;        /* the first of two launches */
+    uint32_t reserved;
+} rounding_params;
 
 /* Tensors per launch: as many as the backend's kernel parameters hold. */
 #ifndef GPU_STEP_TENSORS

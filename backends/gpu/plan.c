@@ -20,6 +20,10 @@ kbit_status gpu_decline(const gpu_device *device, const char *kernel, const char
     return KBIT_ERROR_UNSUPPORTED;
 }
 
+kbit_status gpu_leave_to_core(const gpu_device *device, const char *what) {
+    return device->host->fail(KBIT_ERROR_UNSUPPORTED, "no kernel fuses %s in this call", what);
+}
+
 void *gpu_want_workspace(kbit_call *call, int64_t bytes) {
     const size_t start = call->workspace_wanted;
     call->workspace_wanted +=

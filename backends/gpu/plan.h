@@ -54,6 +54,14 @@ kbit_status gpu_multiply(gpu_device *device, const matmul_params *params, kbit_c
 kbit_status gpu_multiply_int8(gpu_device *device, const int8_product_params *params,
                               kbit_call *call);
 
+/* A product that is not grouped, with int8 activations. The second is only for those that the first
+ * accepts. It declines without workspace, and a low-rank term that it cannot add. */
+bool gpu_would_round(gpu_device *device, const matmul_params *product, const kbit_call *call);
+kbit_status gpu_multiply_rounded(gpu_device *device, const matmul_params *product, kbit_call *call);
+
+/* Declines a call, so that the core runs its parts one by one. */
+kbit_status gpu_leave_to_core(const gpu_device *device, const char *what);
+
 codebook_params gpu_codebook_params(const void *codebook_state);
 weight_params gpu_weight_params(const kbit_weight4 *weight, int64_t row_length);
 

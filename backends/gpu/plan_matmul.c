@@ -125,10 +125,6 @@ kbit_status gpu_multiply(gpu_device *device, const matmul_params *params, kbit_c
     .rank = (uint32_t)gpu_min((args)->rank, INT32_MAX), .low = (args)->low,                        \
     .ld_low = (args)->ld_low, .adapter = (args)->name, .ld_adapter = (args)->ld_##name
 
-static kbit_status leave_to_core(const gpu_device *device, const char *what) {
-    return device->host->fail(KBIT_ERROR_UNSUPPORTED, "no kernel fuses %s in this call", what);
-}
-
 static kbit_status multiply_with_term(gpu_device *device, const matmul_params *params,
                                       kbit_call *call) {
     if (!params->rank)
@@ -136,7 +132,24 @@ static kbit_status multiply_with_term(gpu_device *device, const matmul_params *p
     const kbit_status status = call->tier > 0 && device->backend->matmul4_low_rank
                                    ? device->backend->matmul4_low_rank(device, params, call)
                                    : KBIT_ERROR_UNSUPPORTED;
-    return status == KBIT_ERROR_UNSUPPORTED ? leave_to_core(device, "the low-rank term") : status;
+    return status == KBIT_ERROR_UNSUPPORTED ? gpu_leave_to_core(device, "the low-rank term")
+                                            : status;
+}
+
+/* Without its workspace, a product that would be rounded runs as it is, and asks for enough. */
+static kbit_status multiply_ungrouped(gpu_device *device, const matmul_params *params,
+                                      kbit_call *call) {
+    if (!gpu_would_round(device, params, call))
+        return multiply_with_term(device, params, call);
+    kbit_status status = gpu_multiply_rounded(device, params, call);
+    const size_t wanted = call->workspace_wanted;
+    if (status != KBIT_ERROR_UNSUPPORTED || !wanted)
+        return status;
+    call->workspace_wanted = 0;
+    status = multiply_with_term(device, params, call);
+    if (call->workspace_wanted < wanted)
+        call->workspace_wanted = wanted;
+    return status;
 }
 
 kbit_status gpu_matmul(void *device, const kbit_matmul_args *args, kbit_call *call) {
@@ -175,26 +188,29 @@ static matmul_params forward_params(const kbit_matmul4_args *args) {
 
 kbit_status gpu_matmul4(void *device, const kbit_matmul4_args *args, kbit_call *call) {
     const matmul_params params = forward_params(args);
-    return multiply_with_term(device, &params, call);
+    return multiply_ungrouped(device, &params, call);
 }
 
 kbit_status gpu_matmul4_multi(void *device, const kbit_matmul4_multi_args *args, kbit_call *call) {
     gpu_device *gpu = device;
     matmul_params products[KBIT_MOST_PRODUCTS];
-    for (int i = 0; i < args->count; i++)
+    for (int i = 0; i < args->count; i++) {
         products[i] = forward_params(args->products[i]);
+        if (gpu_would_round(gpu, &products[i], call))
+            return gpu_leave_to_core(gpu, "rounded products");
+    }
     const kbit_status status =
         call->tier > 0 && gpu->backend->matmul4_multi
             ? gpu->backend->matmul4_multi(gpu, products, (int)args->count, call)
             : KBIT_ERROR_UNSUPPORTED;
-    return status == KBIT_ERROR_UNSUPPORTED ? leave_to_core(gpu, "the products") : status;
+    return status == KBIT_ERROR_UNSUPPORTED ? gpu_leave_to_core(gpu, "the products") : status;
 }
 
 kbit_status gpu_matmul4_backward(void *device, const kbit_matmul4_backward_args *args,
                                  kbit_call *call) {
     const matmul_params params = {BACKWARD_FIELDS(args), WEIGHT_FIELDS(args),
                                   LOW_RANK_FIELDS(args, down), .groups = 1};
-    return multiply_with_term(device, &params, call);
+    return multiply_ungrouped(device, &params, call);
 }
 
 kbit_status gpu_matmul4_grouped(void *device, const kbit_matmul4_grouped_args *args,

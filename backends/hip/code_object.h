@@ -10,6 +10,7 @@ typedef struct {
     const char *family; /* of a generic target: how its chips' names begin, separated by spaces */
     int wave_size;
     bool has_matrix_kernels;
+    bool has_fast_int8; /* its matrix units multiply int8 at twice the rate of f16 */
     size_t bytes, packed_bytes;
     const char *packed;
 } hip_code_object;

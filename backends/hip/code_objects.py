@@ -37,6 +37,8 @@ FAMILIES = {
     "gfx12-5-generic": ("gfx125",),
 }
 TARGETS = [*CHIPS, *FAMILIES]
+# CDNA 3 and 4, and RDNA 4. Earlier matrix units multiply int8 no faster than f16.
+FAST_INT8 = ("gfx94", "gfx95", "gfx9-4", "gfx120", "gfx12-generic")
 
 
 def object_version(target: str) -> int:
@@ -135,6 +137,7 @@ def table_entry(path: Path) -> str:
         "family": '"' + " ".join(FAMILIES.get(target, ())) + '"',
         "wave_size": 64 if target.startswith("gfx9") else 32,
         "has_matrix_kernels": int(b"kbit_matrix_" in image),
+        "has_fast_int8": int(target.startswith(FAST_INT8)),
         "bytes": len(image),
         "packed_bytes": len(packed),
         "packed": f'"{escaped}"',

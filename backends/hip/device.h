@@ -64,5 +64,7 @@ kbit_status hip_launch(const hip_device *device, int kernel, uint32_t groups, co
 kbit_status tuned_prepare(hip_device *device);
 kbit_status tuned_matmul4(gpu_device *device, const matmul_params *product, kbit_call *call);
 kbit_status tuned_int8(gpu_device *device, const int8_product_params *product, kbit_call *call);
+bool tuned_gains_from_rounding(gpu_device *device, const matmul_params *product,
+                               const kbit_call *call);
 
 #endif

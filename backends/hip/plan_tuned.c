@@ -124,6 +124,12 @@ kbit_status tuned_matmul4(gpu_device *device, const matmul_params *product, kbit
                                                   : KBIT_ERROR_UNSUPPORTED;
 }
 
+bool tuned_gains_from_rounding(gpu_device *device, const matmul_params *product,
+                               const kbit_call *call) {
+    return may_use(device, call, HIP_TIER_MATRIX) && ((hip_device *)device)->code->has_fast_int8 &&
+           gpu_outweighs_rounding(product);
+}
+
 kbit_status tuned_int8(gpu_device *device, const int8_product_params *product, kbit_call *call) {
     if (prefers_dot(device, call, product->m))
         return dot_int8(device, product, call);

@@ -23,6 +23,7 @@ static const gpu_backend backend = {
     .matmul4 = tuned_matmul4,
     .int8_product = tuned_int8,
     .matmul4_traits = TRAIT_LOW_NIBBLE_FIRST | TRAIT_BYTE_SCALES | TRAIT_NESTED_OFFSETS,
+    .gains_from_rounding = tuned_gains_from_rounding,
     .runtime = &hip_runtime,
 };
 

@@ -55,6 +55,7 @@ extern const kbit_runtime_table xpu_runtime;
 
 /* plan_xmx.c: the tuned hooks of gpu_backend. */
 kbit_status xpu_matmul4(gpu_device *gpu, const matmul_params *product, kbit_call *call);
+bool xpu_gains_from_rounding(gpu_device *gpu, const matmul_params *product, const kbit_call *call);
 kbit_status xpu_int8_product(gpu_device *gpu, const int8_product_params *product, kbit_call *call);
 
 #endif

@@ -77,6 +77,13 @@ kbit_status xpu_matmul4(gpu_device *gpu, const matmul_params *product, kbit_call
                                     : gpu_decline(gpu, "xmx4", "it is switched off");
 }
 
+/* Every XMX engine multiplies int8 at twice the rate of f16. */
+bool xpu_gains_from_rounding(gpu_device *gpu, const matmul_params *product, const kbit_call *call) {
+    (void)gpu;
+    (void)call;
+    return gpu_outweighs_rounding(product);
+}
+
 kbit_status xpu_int8_product(gpu_device *gpu, const int8_product_params *product, kbit_call *call) {
     return is_usable(gpu, XMX_INT8) ? launch_int8(gpu, product, call)
                                     : gpu_decline(gpu, "xmx_int8", "it is switched off");

@@ -48,6 +48,7 @@ static const gpu_backend backend = {
     .matmul4 = xpu_matmul4,
     .int8_product = xpu_int8_product,
     .matmul4_traits = TRAIT_LOW_NIBBLE_FIRST | TRAIT_BYTE_SCALES | TRAIT_NESTED_OFFSETS,
+    .gains_from_rounding = xpu_gains_from_rounding,
     .runtime = &xpu_runtime,
 };
 

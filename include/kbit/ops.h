@@ -50,9 +50,11 @@ enum {
     KBIT_EXEC_CONSTANT_WEIGHTS = 1 << 1,
     /* Skips asking the driver whether the device can reach each operand. */
     KBIT_EXEC_TRUST_POINTERS = 1 << 2,
-    /* Lets a forward 4-bit product round its activations and decoded weights to int8 where that is
-     * faster, for a relative error of up to 2e-2 on random data. Other ops ignore it, and so may a
-     * backend. */
+    /* Lets a product with low-bit weights round its activations and decoded weights to int8 where
+     * that is faster, for a relative error of up to 2e-2 on random data. Since 1.2 that includes
+     * the backward product. A low-rank term is not rounded. Other ops ignore the flag, and so may a
+     * backend. A GPU rounds only large products that are not grouped, and needs workspace for it.
+     */
     KBIT_EXEC_INT8_ACTIVATIONS = 1 << 3,
 };
 

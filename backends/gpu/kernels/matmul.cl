@@ -5,6 +5,7 @@
 #include "backends/gpu/kernels/gather.h"
 #include "backends/gpu/kernels/gemv4.h"
 #include "backends/gpu/kernels/gemv4_ragged.h"
+#include "backends/gpu/kernels/round_lines.h"
 
 #define TILE_K 32
 #define TILE_PITCH (MATMUL_TILE + 4)
