@@ -162,7 +162,7 @@ void run_large(check_case *c, target *t) {
                    .t = t,
                    .boundary = chosen ? chosen : (int64_t)1 << 31,
                    .count = (int)smaller(c->buffer_count, MAX_LARGE_BUFFERS),
-                   .exec = {.struct_size = sizeof r.exec},
+                   .exec = {.struct_size = sizeof r.exec, .flags = KBIT_EXEC_NO_VENDOR},
                    .plan = {.struct_size = sizeof r.plan}};
     if (c->suite->device_lost || !fits(&r))
         return;

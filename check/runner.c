@@ -39,6 +39,7 @@ typedef struct {
     check_case *c;
     target *t;
     run_mode mode;
+    bool by_vendor; /* every other run keeps to kbit's own kernels */
     kbit_exec exec;
     uint8_t *base; /* the image on the device */
     const char *kernel;
@@ -95,6 +96,7 @@ static kbit_status plan_run(run *r, kbit_plan *plan) {
         r->exec.num_threads = r->c->threads;
     if (r->mode == MODE_CONSTANT_WEIGHTS)
         r->exec.flags = KBIT_EXEC_CONSTANT_WEIGHTS;
+    r->exec.flags |= r->by_vendor ? KBIT_EXEC_PREFER_VENDOR : KBIT_EXEC_NO_VENDOR;
     if (r->c->int8_activations)
         r->exec.flags |= KBIT_EXEC_INT8_ACTIVATIONS;
     if (r->mode == MODE_SIDE_STREAM || r->mode == MODE_GRAPH)
@@ -359,8 +361,11 @@ static kbit_status run_and_judge(run *r) {
     return KBIT_OK;
 }
 
-static run run_mode_of(check_case *c, target *t, run_mode mode, kbit_plan *plan) {
-    run r = {.suite = c->suite, .c = c, .t = t, .mode = mode};
+static run run_and_record(run r, run_mode mode, kbit_plan *plan) {
+    check_case *c = r.c;
+    target *t = r.t;
+    r.mode = mode;
+    r.problem[0] = '\0';
     char parameters[CHECK_LINE_SIZE];
     kbit_status status = plan_run(&r, plan);
     if (c->suite->device_lost)
@@ -372,6 +377,22 @@ static run run_mode_of(check_case *c, target *t, run_mode mode, kbit_plan *plan)
     snprintf(parameters, sizeof parameters, "%s %s", mode_names[mode], c->text);
     suite_record(c->suite, t, c->op, r.kernel, parameters, r.problem[0] ? r.problem : NULL);
     return r;
+}
+
+static run run_mode_of(check_case *c, target *t, run_mode mode, kbit_plan *plan) {
+    return run_and_record((run){.suite = c->suite, .c = c, .t = t}, mode, plan);
+}
+
+static void run_on_streams(const run *fastest, kbit_plan *plan) {
+    const target *t = fastest->t;
+    if (!fastest->c->work || !first_sight(fastest, SEEN_ON_STREAM))
+        return;
+    if (t->side_stream)
+        run_and_record(*fastest, MODE_SIDE_STREAM, plan);
+    if (t->has_graphs && plan->route != KBIT_ROUTE_STAGED)
+        run_and_record(*fastest, MODE_GRAPH, plan);
+    if (t->has_paged_memory && fastest->c->op == KBIT_OP_OPTIMIZER_STEP)
+        run_and_record(*fastest, MODE_PAGED, plan);
 }
 
 static bool reads_weights(kbit_op op) {
@@ -400,14 +421,24 @@ static void run_on_target(check_case *c, target *t) {
         run_mode_of(c, t, MODE_CONSTANT_WEIGHTS, &plan);
     if (quick)
         run_mode_of(c, t, MODE_SEPARATE, &plan);
-    if (!c->work || !first_sight(&fastest, SEEN_ON_STREAM))
+    run_on_streams(&fastest, &plan);
+}
+
+/* The route is the same in every tier. */
+static void run_by_vendor(check_case *c, target *t) {
+    run own = {.suite = c->suite, .c = c, .t = t, .mode = MODE_WORKSPACE};
+    run r = own;
+    kbit_plan plan;
+    r.by_vendor = true;
+    if (!reads_weights(c->op) || plan_run(&own, &plan) || plan_run(&r, &plan) ||
+        strcmp(r.kernel, own.kernel) == 0)
         return;
-    if (t->side_stream)
-        run_mode_of(c, t, MODE_SIDE_STREAM, &plan);
-    if (t->has_graphs && plan.route != KBIT_ROUTE_STAGED)
-        run_mode_of(c, t, MODE_GRAPH, &plan);
-    if (t->has_paged_memory && c->op == KBIT_OP_OPTIMIZER_STEP)
-        run_mode_of(c, t, MODE_PAGED, &plan);
+    if (c->suite->options->set != CHECK_SPARSE) {
+        r = run_and_record(r, MODE_WORKSPACE, &plan);
+        run_on_streams(&r, &plan);
+    } else if (first_sight(&r, SEEN_KERNEL)) {
+        run_and_record(r, MODE_SEPARATE, &plan);
+    }
 }
 
 static bool run_on_cpu(check_case *c) {
@@ -425,7 +456,13 @@ void case_run(check_case *c) {
     check_suite *suite = c->suite;
     suite->has_verified = false;
     suite->has_cpu_result = c->matches_cpu && suite->cpu.device && run_on_cpu(c);
-    for (int i = 0; i < suite->target_count; i++)
-        if (suite->selected[i])
-            (c->tiles.values ? run_large : run_on_target)(c, &suite->targets[i]);
+    target *last = NULL;
+    for (int i = 0; i < suite->target_count; i++) {
+        if (suite->selected[i]) {
+            last = &suite->targets[i];
+            (c->tiles.values ? run_large : run_on_target)(c, last);
+        }
+    }
+    if (last && !c->tiles.values)
+        run_by_vendor(c, last);
 }

@@ -12,6 +12,7 @@ common_dep = declare_dependency(
     'numerics/codebooks.c',
     'numerics/formats.c',
     'numerics/optimizer_rule.c',
+    'platform/route_profile.c',
     windows ? ['platform/dxgi_windows.c'] : [
       'platform/amd_sysfs.c',
       'platform/device_access.c',

@@ -6,7 +6,7 @@
 
 enum {
     KNOWN_FLAGS = KBIT_EXEC_NO_STAGING | KBIT_EXEC_CONSTANT_WEIGHTS | KBIT_EXEC_TRUST_POINTERS |
-                  KBIT_EXEC_INT8_ACTIVATIONS,
+                  KBIT_EXEC_INT8_ACTIVATIONS | KBIT_EXEC_NO_VENDOR | KBIT_EXEC_PREFER_VENDOR,
     WORKSPACE_SLACK = KBIT_WORKSPACE_ALIGNMENT - 1,
 };
 
@@ -97,6 +97,8 @@ static kbit_status serve(request *call, const void *args, const kbit_exec *exec,
         call->exec.num_threads = call->device->context->options.num_threads;
     if (call->device->context->options.activations == KBIT_ACTIVATIONS_INT8)
         call->exec.flags |= KBIT_EXEC_INT8_ACTIVATIONS;
+    if (call->device->context->options.flags & KBIT_CONTEXT_NO_VENDOR)
+        call->exec.flags |= KBIT_EXEC_NO_VENDOR;
     TRY(request_read(call, args));
     return call->op == KBIT_OP_MATMUL4_MULTI ? serve_multi(call, plan) : serve_request(call, plan);
 }

@@ -85,10 +85,11 @@ kbit_status serve_part(const request *whole, kbit_device *device, kbit_op op, co
     part.device = device;
     part.op = op;
     part.query = query;
-    /* A part's weights may be what the part before it wrote, so they are never constant. */
+    /* A part's weights may be what the part before it wrote, so they are never constant.
+     * The workspace is the whole's, so there is none for the vendor route. */
     part.exec = (kbit_exec){.stream = device == whole->device ? whole->exec.stream : NULL,
                             .num_threads = whole->exec.num_threads,
-                            .flags = KBIT_EXEC_TRUST_POINTERS};
+                            .flags = KBIT_EXEC_TRUST_POINTERS | KBIT_EXEC_NO_VENDOR};
     TRY(request_read(&part, args));
     return serve_natively(&part, plan);
 }

@@ -10,6 +10,9 @@ extern const char os_directory_separator;
 /* NULL if the variable is unset, or the process is setuid. */
 const char *os_variable(const char *name);
 
+/* kbit's folder in the user's cache, to be freed; "" if there is none, and NULL without memory. */
+char *os_cache_folder(void);
+
 /* The absolute directory that holds libkbit; "" if it cannot be found. */
 const char *os_library_directory(void);
 

@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <limits.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -34,6 +35,16 @@ const char *os_library_directory(void) {
 
 const char *os_variable(const char *name) {
     return secure_getenv(name);
+}
+
+char *os_cache_folder(void) {
+    const char *cache = os_variable("XDG_CACHE_HOME");
+    const bool is_set = cache && cache[0] == '/';
+    const char *base = is_set ? cache : os_variable("HOME");
+    char *folder;
+    if (!base || base[0] != '/')
+        return strdup("");
+    return asprintf(&folder, "%s%s/kbit", base, is_set ? "" : "/.cache") < 0 ? NULL : folder;
 }
 
 char *os_next_path(char **list) {

@@ -42,6 +42,14 @@ const char *os_variable(const char *name) {
     return windows_variable(name);
 }
 
+char *os_cache_folder(void) {
+    const char *base = os_variable("LOCALAPPDATA");
+    char *folder;
+    if (!base || !*base)
+        return strdup("");
+    return asprintf(&folder, "%s\\kbit", base) < 0 ? NULL : folder;
+}
+
 /* As in PATH, quotes are dropped, and a semicolon between them is part of the name. */
 char *os_next_path(char **list) {
     char *entry = *list;

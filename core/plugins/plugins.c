@@ -95,7 +95,8 @@ static kbit_status create_instance(plugin_file *plugin) {
                         .fail = kbit_set_error,
                         .set_remedy = host_set_remedy,
                         .sysroot = options->sysroot,
-                        .num_threads = options->num_threads};
+                        .num_threads = options->num_threads,
+                        .cache_folder = options->cache_folder};
     error_clear();
     int32_t count = 0;
     kbit_status status = plugin->table.create(host, &plugin->instance, &count);

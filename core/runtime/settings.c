@@ -6,7 +6,10 @@
 #include "core/os/os.h"
 #include "core/runtime/context.h"
 
-enum { KNOWN_FLAGS = KBIT_CONTEXT_IGNORE_ENVIRONMENT | KBIT_CONTEXT_NO_INSTALLED_PLUGINS };
+enum {
+    KNOWN_FLAGS =
+        KBIT_CONTEXT_IGNORE_ENVIRONMENT | KBIT_CONTEXT_NO_INSTALLED_PLUGINS | KBIT_CONTEXT_NO_VENDOR
+};
 
 static bool is_blank(const char *text) {
     char word[WORD_CAPACITY];
@@ -102,6 +105,12 @@ static char *copy_setting(const kbit_context_options *options, const char *given
     return strdup(value ? value : "");
 }
 
+static char *choose_cache_folder(const kbit_context_options *options) {
+    if (options->cache_folder)
+        return strdup(options->cache_folder);
+    return options->flags & KBIT_CONTEXT_IGNORE_ENVIRONMENT ? strdup("") : os_cache_folder();
+}
+
 kbit_status settings_resolve(kbit_context *context, const kbit_context_options *given) {
     kbit_context_options options = {.struct_size = sizeof options};
     if (given)
@@ -119,8 +128,10 @@ kbit_status settings_resolve(kbit_context *context, const kbit_context_options *
     options.plugin_path = copy_setting(&options, options.plugin_path, "KBIT_PLUGIN_PATH");
     options.kernels = copy_setting(&options, options.kernels, "KBIT_KERNELS");
     options.sysroot = copy_setting(&options, options.sysroot, "KBIT_SYSROOT");
+    options.cache_folder = choose_cache_folder(&options);
     context->options = options;
-    if (!options.backend || !options.plugin_path || !options.kernels || !options.sysroot)
+    if (!options.backend || !options.plugin_path || !options.kernels || !options.sysroot ||
+        !options.cache_folder)
         return OUT_OF_MEMORY();
     return KBIT_OK;
 }
@@ -130,4 +141,5 @@ void settings_release(kbit_context *context) {
     free((char *)context->options.plugin_path);
     free((char *)context->options.kernels);
     free((char *)context->options.sysroot);
+    free((char *)context->options.cache_folder);
 }

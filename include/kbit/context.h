@@ -38,6 +38,10 @@ enum {
     KBIT_CONTEXT_IGNORE_ENVIRONMENT = 1 << 0,
     /* Searches only plugin_path, not the plugins installed beside the library. */
     KBIT_CONTEXT_NO_INSTALLED_PLUGINS = 1 << 1,
+    /* Since 1.2. As if every call had KBIT_EXEC_NO_VENDOR: for a program with its own dense
+     * product.
+     */
+    KBIT_CONTEXT_NO_VENDOR = 1 << 2,
 };
 
 /* A field that is set wins over its variable. Strings are copied. */
@@ -55,6 +59,9 @@ typedef struct kbit_context_options {
     uint64_t memory_budget; /* most bytes of kbit_alloc per device at one time; 0 is no limit */
     kbit_activations activations; /* KBIT_ACTIVATIONS */
     uint32_t reserved;
+    /* Since 1.2. Where the profiles of `kbit tune` are read; "" is nowhere. By default it is `kbit`
+     * in XDG_CACHE_HOME, in ~/.cache, or on Windows in LOCALAPPDATA. */
+    const char *cache_folder;
 } kbit_context_options;
 
 /* Lists the plugin files and loads none of them. `options` may be NULL. */

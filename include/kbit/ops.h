@@ -56,6 +56,11 @@ enum {
      * backend. A GPU rounds only large products that are not grouped, and needs workspace for it.
      */
     KBIT_EXEC_INT8_ACTIVATIONS = 1 << 3,
+    /* Since 1.2. A backend may hand a large product to its vendor's library, which it then loads.
+     * The first flag keeps the call on kbit's own kernels. The second takes the vendor route at any
+     * size, where there is one and its workspace is lent. The first wins over the second. */
+    KBIT_EXEC_NO_VENDOR = 1 << 4,
+    KBIT_EXEC_PREFER_VENDOR = 1 << 5,
 };
 
 /* What the caller lends to one op. A NULL kbit_exec means all defaults. */

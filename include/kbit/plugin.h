@@ -23,6 +23,7 @@ typedef struct kbit_host {
     const char *sysroot; /* put this before /sys and /proc; "" by default */
     int32_t num_threads; /* the context's setting; 0 leaves it to the plugin */
     uint32_t reserved;
+    const char *cache_folder; /* since 1.2: the context's; "" or NULL is none */
 } kbit_host;
 
 /* What a plugin sees of a codebook. The core owns it. */

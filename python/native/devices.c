@@ -6,8 +6,12 @@ enum { LARGEST_CODEBOOK = 256 };
 /* Never destroyed: tensors may point into its memory until the process ends. */
 static kbit_context *context;
 
+/* The vendor route is the framework's own matmul, so the library must not start a second. */
 static kbit_status create_context(void) {
-    return context ? KBIT_OK : kbit_context_create(NULL, &context);
+    return context
+               ? KBIT_OK
+               : kbit_context_create(
+                     KBIT_ARGS(kbit_context_options, .flags = KBIT_CONTEXT_NO_VENDOR), &context);
 }
 
 static PyObject *open_device(PyObject *Py_UNUSED(module), PyObject *args) {

@@ -394,8 +394,74 @@ static void an_accumulated_product_is_rounded_once(void **state) {
     assert_near(*download_as(ELEMENT_BF16, args->y, 1), 1, 0);
 }
 
+static double *product_by(kbit_op op, const void *args, const void *y, int64_t count,
+                          uint32_t route) {
+    kbit_exec exec = {sizeof exec, .flags = route};
+    kbit_plan plan = {.struct_size = sizeof plan};
+    kbit_graph *graph;
+    if (kbit_stream_create(device, &exec.stream) != KBIT_OK || !exec.stream)
+        skip();
+    exec.workspace_bytes = (size_t)80 << 20;
+    exec.workspace = on_device(1, exec.workspace_bytes);
+    assert_ok(kbit_fill(device, (void *)y, FILL_NAN, (size_t)count * sizeof(uint16_t), NULL));
+    assert_ok(kbit_stream_synchronize(device, NULL));
+    assert_ok(kbit_graph_begin(device, exec.stream));
+    assert_ok(kbit_run(device, op, args, &exec));
+    assert_ok(kbit_graph_end(device, exec.stream, &graph));
+    assert_ok(kbit_graph_launch(graph, exec.stream));
+    assert_ok(kbit_stream_synchronize(device, exec.stream));
+    assert_ok(kbit_query(device, op, args, &exec, &plan));
+    print_message("%s ran on %s\n", kbit_op_name(op), plan.kernel);
+    kbit_graph_destroy(graph);
+    kbit_stream_destroy(device, exec.stream);
+    return download_as(ELEMENT_F16, y, count);
+}
+
+static void assert_routes_agree(kbit_op op, const void *args, const void *y, int64_t count) {
+    const double *by_vendor = product_by(op, args, y, count, KBIT_EXEC_PREFER_VENDOR);
+    const double *fused = product_by(op, args, y, count, KBIT_EXEC_NO_VENDOR);
+    assert_near(relative_error(by_vendor, fused, count), 0, product_tolerance(ELEMENT_F16));
+}
+
+/* The harness's weights all fit one panel. The first product here is also the first that needs the
+ * vendor's library, which must then load during the capture. */
+static void the_vendor_route_joins_its_panels(void **state) {
+    (void)state;
+    const int64_t m = 40, n = 4099, k = 8200, tall = 3700;
+    kbit_device_info info = {.struct_size = sizeof info};
+    assert_ok(kbit_device_get_info(device, &info));
+    if (strcmp(info.backend, "cuda") != 0)
+        skip();
+    uint64_t *bits = on_host(n * k, 1);
+    random_stream random = {1};
+    for (int64_t i = 0; i < n * k / 8; i++)
+        bits[i] = random_bits(&random);
+    const void *codes = upload(bits, n * k, 1);
+    const float *scales = upload_as(ELEMENT_F32, normal_values(n * k / 32, 0.01), n * k / 32);
+    const void *x = upload_as(ELEMENT_F16, normal_values(m * k, 1), m * k);
+    void *y = on_device(tall * (n + 1), sizeof(uint16_t));
+    const kbit_weight4 weights[] = {
+        {sizeof *weights, KBIT_NF4, .block_size = BLOCK, codes, scales},
+        {sizeof *weights, KBIT_INT4, .block_size = 128, codes, .row_length = k, scales, KBIT_F32}};
+    for (int i = 0; i < COUNT_OF(weights); i++) {
+        assert_routes_agree(
+            KBIT_OP_MATMUL4,
+            KBIT_ARGS(kbit_matmul4_args, KBIT_F16, .m = m, n, k, x, .weight = &weights[i], .y = y),
+            y, m * n);
+        assert_routes_agree(KBIT_OP_MATMUL4_BACKWARD,
+                            KBIT_ARGS(kbit_matmul4_backward_args, KBIT_F16, .m = m, n, k, x,
+                                      .weight = &weights[i], y),
+                            y, m * k);
+    }
+    assert_routes_agree(KBIT_OP_INT8_LINEAR,
+                        KBIT_ARGS(kbit_int8_linear_args, KBIT_F16, .m = tall, .n = n + 1, .k = 64,
+                                  .threshold = 3.2, .x = x, .w = codes, .w_absmax = scales, .y = y),
+                        y, tall * (n + 1));
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(the_vendor_route_joins_its_panels),
         cmocka_unit_test(an_odd_count_is_padded_with_the_code_of_zero),
         cmocka_unit_test(zeros_come_back_as_zeros),
         cmocka_unit_test(blocks_run_across_rows),
