@@ -26,6 +26,13 @@ cuda_planner_sources = files(
   'tile/choice.c',
   'tile/plan.c',
 )
+cuda_vendor_sources = files(
+  'vendor/crossovers.c',
+  'vendor/gemm.c',
+  'vendor/launch.c',
+  'vendor/products.c',
+  'vendor/routes.c',
+)
 
 foreach variant, toolkit : cuda_toolkits
   # Prints the toolkit's folders, the architectures that the option stands for, and its release.
@@ -67,6 +74,7 @@ foreach variant, toolkit : cuda_toolkits
     'gemv': [files('gemv/gemv.cu'), cuda_codes],
     'split_f32': [files('tile/split_f32.cu'), cuda_codes],
     'tile_mma': [files('tile/mma.cu'), cuda_codes],
+    'vendor': [files('vendor/kernels.cu'), cuda_codes],
   }
   foreach family, source : gpu_kernel_sources
     family_args = [
@@ -124,6 +132,7 @@ foreach variant, toolkit : cuda_toolkits
     'runtime.c',
     'sensors.c',
     'tensor_map.c',
+    cuda_vendor_sources,
     cuda_planner_sources,
     gpu_planner_sources,
     gpu_self_test_sources,

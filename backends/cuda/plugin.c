@@ -2,7 +2,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "backends/cuda/device.h"
+#include "backends/cuda/vendor/vendor.h"
 #include "backends/cuda/weights/traits.h"
 
 enum { AMPERE = 80, HOPPER = 90 };
@@ -21,7 +21,7 @@ static const char *const tiers[] = {"portable", "turing", "mma", "wgmma", NULL};
 
 typedef struct {
     int count;
-    cuda_device devices[];
+    vendor_device devices[];
 } cuda_instance;
 
 #define DECLARE_KERNEL(name, type) extern const void *const cuda_kernel_##name;
@@ -142,15 +142,17 @@ static kbit_status create(const kbit_host *host, void **instance, int32_t *devic
     cuda->count = count;
     bool any_usable = false;
     for (int i = 0; i < count; i++) {
-        describe(&cuda->devices[i], host, i);
-        cuda->devices[i].driver = driver;
-        any_usable = any_usable || code_for(cuda->devices[i].architecture);
+        describe(&cuda->devices[i].cuda, host, i);
+        cuda->devices[i].cuda.driver = driver;
+        any_usable = any_usable || code_for(cuda->devices[i].cuda.architecture);
     }
     if (!any_usable) {
-        const kbit_status status = refuse_architecture(&cuda->devices[0]);
+        const kbit_status status = refuse_architecture(&cuda->devices[0].cuda);
         free(cuda);
         return status;
     }
+    for (int i = 0; i < count; i++)
+        vendor_start(&cuda->devices[i]);
     *instance = cuda;
     *device_count = count;
     return KBIT_OK;
@@ -158,13 +160,15 @@ static kbit_status create(const kbit_host *host, void **instance, int32_t *devic
 
 static void destroy(void *instance) {
     cuda_instance *cuda = instance;
-    for (int i = 0; i < cuda->count; i++)
-        gpu_release(&cuda->devices[i].gpu);
+    for (int i = 0; i < cuda->count; i++) {
+        vendor_stop(&cuda->devices[i]);
+        gpu_release(&cuda->devices[i].cuda.gpu);
+    }
     free(cuda);
 }
 
 static kbit_status get_device(void *instance, int32_t index, void **state, kbit_device_info *info) {
-    cuda_device *device = &((cuda_instance *)instance)->devices[index];
+    cuda_device *device = &((cuda_instance *)instance)->devices[index].cuda;
     struct cudaDeviceProp properties;
     const kbit_status status =
         cuda_check(device, cudaGetDeviceProperties(&properties, index), "read its properties");
@@ -191,6 +195,8 @@ static kbit_status load_kernels(cuda_device *device) {
     kbit_status status = KBIT_OK;
     for (int kernel = 0; status == KBIT_OK && kernel < GPU_KERNEL_COUNT; kernel++)
         status = cuda_load_kernel(device, *portable_kernels[kernel], 0);
+    if (status == KBIT_OK)
+        status = vendor_load_kernels((vendor_device *)device);
     return status == KBIT_OK ? cuda_load_tuned_kernels(device) : status;
 }
 
@@ -264,9 +270,10 @@ const kbit_plugin *kbit_plugin_entry(uint32_t abi_major, uint32_t abi_minor) {
         .codebook_create = create_codebook,
         .codebook_destroy = gpu_codebook_destroy,
         .runtime = &cuda_runtime,
-        .ops = &gpu_ops,
+        .ops = &vendor_ops,
     };
     (void)abi_major;
     (void)abi_minor;
+    vendor_fill_ops();
     return &plugin;
 }

@@ -31,3 +31,51 @@ test(
   ),
   suite: 'backends',
 )
+
+# The vendor route needs no GPU either. Its stand-in asks for the library of CUDA 12 alone, so that
+# an installed one of CUDA 13 stays out.
+fake_cublaslt = shared_library(
+  'cublasLt',
+  'fake_cublaslt.c',
+  meson.project_source_root() / 'check/numbers.c',
+  soversion: 12,
+  include_directories: includes,
+  dependencies: libm,
+)
+vendor_plugin = shared_module(
+  'vendor-plugin',
+  'vendor_kernels.c',
+  'vendor_plugin.c',
+  cuda_vendor_sources,
+  meson.project_source_root() / 'backends/gpu/codebook.c',
+  meson.project_source_root() / 'backends/gpu/plan.c',
+  meson.project_source_root() / 'check/numbers.c',
+  c_args: [
+    '-isystem' + cuda_include_dir,
+    '-fno-strict-aliasing',
+    '-DVENDOR_PANEL_BYTES=49152',
+    '-DVENDOR_LIBRARIES="libcublasLt.so.12"',
+    '-DCPU_PLUGIN_PATH="@0@"'.format(cpu_plugin.full_path()),
+  ],
+  link_args: '-Wl,--wrap=gpu_weight_params',
+  dependencies: [common_dep, threads, dependency('dl')],
+  gnu_symbol_visibility: 'hidden',
+)
+test(
+  'cuda-vendor',
+  executable(
+    'test-vendor',
+    'test_vendor.c',
+    c_args: [
+      '-DVENDOR_PLUGIN_PATH="@0@"'.format(vendor_plugin.full_path()),
+      '-DFAKE_LIBRARY_PATH="@0@"'.format(fake_cublaslt.full_path()),
+    ],
+    dependencies: [cmocka, check_dep, threads, dependency('dl')],
+    link_with: core_fixture,
+  ),
+  # Meson would put the fake's folder on the library path.
+  env: {'MALLOC_PERTURB_': '0', 'LD_LIBRARY_PATH': ''},
+  depends: [cpu_plugin, vendor_plugin, fake_cublaslt],
+  suite: 'backends',
+  timeout: 300,
+)
