@@ -10,6 +10,7 @@
     X(inspect, "list a model's tensors, formats, bits per weight and error") \
     X(check, "run every op of a backend against the reference") \
     X(bench, "time the main ops, or every quantized layer of a model") \
+    X(tune, "time the routes of large products, and store the crossovers") \
     X(doctor, "report what was found, what failed, why, and the remedy") \
     X(devices, "list devices with their memory, load, temperature and power") \
     /* end of the list */

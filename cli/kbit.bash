@@ -7,6 +7,7 @@ _kbit_values() {
     --type) echo nf4 fp4 int8 ;;
     --dtype) echo bf16 f16 f32 ;;
     --block-size) echo 32 64 128 256 512 1024 2048 4096 ;;
+    --format) echo nf4 fp4 mxfp4 int4 nvfp4 fp8 int8 ;;
     --backend) echo auto cpu cuda hip xpu ;;
     --against | --merge-lora) return 1 ;;
     --*) [[ $1 == *"  $2 "[A-Z]* ]] ;;

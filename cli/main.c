@@ -21,7 +21,7 @@ static void print_usage(FILE *stream) {
         fprintf(stream, "  %-12s%s\n", entry->name, entry->summary);
     fputs("\n'kbit COMMAND --help' lists a command's options. 'kbit --version' gives the release.\n"
           "'python -m kbit compare' measures what quantizing cost.\n"
-          "'python -m kbit tune' times the routes of PyTorch's products on this GPU.\n",
+          "'python -m kbit tune' does for PyTorch's products what 'tune' does for the library's.\n",
           stream);
 }
 
@@ -29,7 +29,7 @@ static int run_command(int argc, char **argv) {
     for (const command *entry = commands; entry->name; entry++)
         if (strcmp(argv[0], entry->name) == 0)
             return entry->run(argc, argv);
-    if (strcmp(argv[0], "compare") == 0 || strcmp(argv[0], "tune") == 0) {
+    if (strcmp(argv[0], "compare") == 0) {
         cli_fail("%s needs PyTorch, so it is in the Python package: python -m kbit %s", argv[0],
                  argv[0]);
         return EXIT_USAGE;

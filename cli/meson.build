@@ -31,6 +31,7 @@ cli_dependencies += checkpoint_dep
 cli_sources += files('bench.c', 'bench/layer.c', 'bench/model.c', 'bench/ops.c')
 cli_sources += files('bench/report.c', 'bench/timer.c')
 cli_dependencies += threads
+cli_sources += files('tune.c', 'tune/timing.c', 'tune/store_@0@.c'.format(os))
 
 kbit_command = executable(
   'kbit',

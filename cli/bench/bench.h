@@ -64,6 +64,16 @@ void bench_report(const bench *b, const char *label, const bench_result *result,
                   json_t *fields);
 json_t *bench_result_json(const bench *b, const bench_result *result, json_t *fields);
 
+/* An op on `k` values has m = n = 1. */
+typedef struct {
+    kbit_op op;
+    int64_t m, n, k;
+    const int64_t *offsets; /* for the grouped product */
+} bench_workload;
+
+/* The step for a bench_workload that is a product, with new weights from the pools each time. */
+kbit_status bench_product_step(bench *b, const void *work, int64_t index, kbit_plan *plan);
+
 kbit_status bench_ops(bench *b);
 
 /* Adds its own keys to `document`. A layer with a wrong result is counted, not an error. */

@@ -6,13 +6,6 @@
 
 enum { BLOCK4 = 64, MOST_CALLS = 32, HIDDEN = 4096, EXPERTS = 32 };
 
-/* An op on `k` values has m = n = 1. */
-typedef struct {
-    kbit_op op;
-    int64_t m, n, k;
-    const int64_t *offsets; /* for the grouped product */
-} workload;
-
 static size_t value_bytes(const bench *b, int64_t count) {
     return (size_t)count * kbit_dtype_size(b->dtype);
 }
@@ -45,8 +38,8 @@ static kbit_weight4 take_weight(bench *b, int64_t count) {
 }
 
 /* Activations stay in the same place, as they would come from the layer before. */
-static kbit_status product_step(bench *b, const void *work, int64_t index, kbit_plan *plan) {
-    const workload *w = work;
+kbit_status bench_product_step(bench *b, const void *work, int64_t index, kbit_plan *plan) {
+    const bench_workload *w = work;
     const void *x = b->pools[POOL_VALUES];
     void *y = b->pools[POOL_OUTPUT];
     (void)index;
@@ -91,7 +84,7 @@ static kbit_status adam_step(bench *b, int64_t count, kbit_plan *plan) {
 }
 
 static kbit_status streaming_step(bench *b, const void *work, int64_t index, kbit_plan *plan) {
-    const workload *w = work;
+    const bench_workload *w = work;
     const int64_t count = w->k;
     (void)index;
     switch (w->op) {
@@ -150,7 +143,7 @@ static double bytes_per_value(const bench *b, kbit_op op) {
     }
 }
 
-static kbit_status measure(bench *b, workload w, bool is_product) {
+static kbit_status measure(bench *b, bench_workload w, bool is_product) {
     const int64_t groups = w.offsets ? EXPERTS : 1;
     bench_result result = {.bytes = bytes_per_value(b, w.op) * (double)(groups * w.n * w.k)};
     const int64_t calls = smaller((int64_t)((double)b->pool_bytes / result.bytes) + 2, MOST_CALLS);
@@ -160,7 +153,7 @@ static kbit_status measure(bench *b, workload w, bool is_product) {
         result.bytes += (double)value_bytes(b, w.m * (w.n + w.k));
         result.flops = 2.0 * (double)(w.m * w.n * w.k);
     }
-    TRY(bench_time(b, is_product ? product_step : streaming_step, &w, calls, true, &result));
+    TRY(bench_time(b, is_product ? bench_product_step : streaming_step, &w, calls, true, &result));
     if (is_product)
         snprintf(label, sizeof label, "%-16s %" PRId64 "x%" PRId64 " m=%" PRId64, name, w.n, w.k,
                  w.m);
@@ -183,7 +176,8 @@ static kbit_status measure_experts(bench *b, int64_t rows_each) {
     kbit_status status = kbit_upload(b->device, memory, offsets, sizeof offsets, b->exec.stream);
     if (!status)
         status = measure(
-            b, (workload){KBIT_OP_MATMUL4_GROUPED, EXPERTS * rows_each, 768, 2048, memory}, true);
+            b, (bench_workload){KBIT_OP_MATMUL4_GROUPED, EXPERTS * rows_each, 768, 2048, memory},
+            true);
     kbit_free(b->device, memory);
     return status;
 }
@@ -195,7 +189,7 @@ kbit_status bench_ops(bench *b) {
     const bool is_cpu = b->info.kind == KBIT_DEVICE_CPU;
     const int64_t batch = is_cpu ? 128 : 1024;
     const int64_t wide = is_cpu ? HIDDEN : 14336;
-    const workload products[] = {
+    const bench_workload products[] = {
         {KBIT_OP_MATMUL4, 1, is_cpu ? 14336 : HIDDEN, HIDDEN, NULL},
         {KBIT_OP_MATMUL4, 1, wide, HIDDEN, NULL},
         {KBIT_OP_MATMUL4, 4, wide, HIDDEN, NULL},
@@ -214,6 +208,7 @@ kbit_status bench_ops(bench *b) {
     /* Two calls' worth of the widest operand fit in a pool. */
     const int64_t blocks = (int64_t)(b->pool_bytes / 2 / value_bytes(b, KBIT_STATE_BLOCK));
     for (int i = 0; i < COUNT_OF(streaming); i++)
-        TRY(measure(b, (workload){streaming[i], 1, 1, blocks * KBIT_STATE_BLOCK, NULL}, false));
+        TRY(measure(b, (bench_workload){streaming[i], 1, 1, blocks * KBIT_STATE_BLOCK, NULL},
+                    false));
     return KBIT_OK;
 }

@@ -6,6 +6,7 @@
 #include "cli/doctor/doctor.h"
 #include "cli/os/child.h"
 #include "cli/support/output.h"
+#include "cli/tune/tune.h"
 
 #define UNDEFINED_SYMBOL "undefined symbol: "
 
@@ -66,6 +67,22 @@ static json_t *describe_plugin(kbit_context *context, int plugin) {
                      "warnings");
 }
 
+/* "vendor" is null on a device with one route, and "profile" where the defaults hold. */
+static json_t *describe_routes(kbit_device *device, json_t *warnings) {
+    static route_profile profile;
+    kbit_device_info info = {.struct_size = sizeof info};
+    const char *vendor = tune_vendor_kernel(device);
+    kbit_device_get_info(device, &info);
+    route_profile_load(&profile, vendor ? tune_cache_folder(device) : "", &info);
+    if (profile.fault) {
+        char warning[2 * ROUTE_PATH_SIZE];
+        snprintf(warning, sizeof warning, ROUTE_PROFILE_WARNING, profile.path, profile.fault);
+        json_array_append_new(warnings, cli_json_text(warning));
+    }
+    return json_pack("{so so}", "vendor", cli_json_text(vendor), "profile",
+                     cli_json_text(profile.count ? profile.path : NULL));
+}
+
 static void probe_plugin(probe_run *probe, int plugin) {
     kbit_context *context = probe->context;
     json_t *warnings = probe->warnings = json_array();
@@ -82,6 +99,7 @@ static void probe_plugin(probe_run *probe, int plugin) {
         json_t *facts = inventory_describe(device);
         if (kbit_device_prepare(device) == KBIT_OK) {
             working++;
+            json_object_set_new(facts, "routes", describe_routes(device, warnings));
         } else {
             set_text(facts, "error", kbit_last_error());
             set_text(entry, "reason", kbit_last_error());

@@ -33,10 +33,23 @@ static cli_quantity memory_of(const json_t *entry) {
     return bytes > 0 ? cli_size(bytes) : (cli_quantity){"memory unknown"};
 }
 
+/* A CPU has one route by nature, so it gets no line for that. */
+static void print_routes(const json_t *device) {
+    const json_t *routes = json_object_get(device, "routes");
+    const char *profile = member_text(routes, "profile");
+    if (*member_text(routes, "vendor"))
+        cli_line(stdout, "    routes   in C, fused and %s, chosen by %s",
+                 member_text(routes, "vendor"),
+                 *profile ? profile : "the defaults until `kbit tune` is run");
+    else if (routes && !member_is(device, "kind", "cpu"))
+        print_detail("routes", "in C, fused only, so no profile is in use");
+}
+
 static void print_device(const json_t *device) {
     cli_line(stdout, "    %-8s %s (%s), %s", member_text(device, "id"), member_text(device, "name"),
              member_text(device, "arch"), memory_of(device).text);
     print_list("tiers", json_object_get(device, "tiers"));
+    print_routes(device);
 }
 
 static void print_plugin_warning(const json_t *warning) {

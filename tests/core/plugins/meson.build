@@ -48,6 +48,7 @@ test_plugins = [
     dependencies: dependency('dl'),
     gnu_symbol_visibility: 'hidden',
   ),
+  shared_module('two-routes', 'two_routes.c', name_prefix: '', include_directories: public_includes),
 ]
 foreach name, arguments : stubs
   test_plugins += shared_module(
