@@ -1,4 +1,4 @@
-"""The installed kbit against the stored baseline, the frozen 1.0 headers, and those of a future."""
+"""The installed kbit against the stored baseline, the released headers, and those of a future."""
 
 import gzip
 import re
@@ -11,6 +11,7 @@ import pytest
 
 HERE = Path(__file__).parent
 FROZEN = HERE / "1.0"
+RELEASES = sorted(HERE.glob("1.*"))
 # A minor version may use up a reserved field, and add ops.
 MAY_CHANGE = re.compile(r".*\.reserved\d*|KBIT_OP_COUNT|KBIT_ABI_MINOR")
 
@@ -31,7 +32,11 @@ def describe(install, need):
 
 @pytest.fixture(scope="module")
 def promised(describe):
-    return interface.facts(interface.describe(FROZEN, libraries=None))
+    """The facts of every release. One that a later release changed is that of the earliest."""
+    facts = {}
+    for release in reversed(RELEASES):
+        facts |= interface.facts(interface.describe(release, libraries=None))
+    return facts
 
 
 def differences(xml, folder):
@@ -57,7 +62,7 @@ def test_the_baseline_holds(describe, tmp_path):
     assert not report, f"{report}\nIf that is meant, run: python3 tests/abi/interface.py BUILD_DIR"
 
 
-def test_what_1_0_promised_holds(describe, promised):
+def test_what_each_release_promised_holds(describe, promised):
     assert broken_promises(promised, describe()) == {}
 
 
@@ -67,6 +72,7 @@ def test_what_1_0_promised_holds(describe, promised):
         ("    void *log_user;\n", "    void *log_user, *inserted;\n", "kbit_context_options"),
         ("int32_t query; ", "float query; ", "kbit_call"),
         ("NO_STAGING = 1 << 0", "NO_STAGING = 1 << 20", "KBIT_EXEC_NO_STAGING"),
+        ("int32_t priority;", "int64_t priority;", "kbit_plugin"),
         ("kbit_layer_destroy(", "kbit_layer_free(", "kbit_layer_destroy"),
         ("void *dst, uint8_t value,", "void *dst, int64_t value,", "kbit_fill"),
     ],
@@ -77,8 +83,8 @@ def test_both_notice_a_break(install, describe, promised, tmp_path, old, new, cu
     assert any(name.startswith(culprit) for name in broken_promises(promised, xml))
 
 
-def plugin(install, folder, source, headers):
-    install.compile(folder / "kbit-other.so", "-shared", "-fPIC", source, f"-I{headers}")
+def plugin(install, folder, source, headers, *flags):
+    install.compile(folder / "kbit-other.so", "-shared", "-fPIC", source, f"-I{headers}", *flags)
     return {"KBIT_PLUGIN_PATH": folder, "KBIT_BACKEND": "other"}
 
 
@@ -109,6 +115,16 @@ def test_a_plugin_of_1_0_is_passed_over_for_mxfp4(install, tmp_path, rebuilt):
     program = install.program(tmp_path / "program", HERE / "mxfp4_program.c", f"-I{current}")
     variables = plugin(install, tmp_path, HERE / "older_plugin.c", current if rebuilt else FROZEN)
     assert install.run(program, env=variables) == "of 1.0, 18\n"
+
+
+@pytest.mark.parametrize("rebuilt", [False, True])
+def test_a_plugin_of_1_1_is_passed_over_for_row_formats(install, tmp_path, rebuilt):
+    """It writes nothing, so each case that reached it would fail."""
+    headers = install.prefix / "include" if rebuilt else HERE / "1.1"
+    variables = plugin(install, tmp_path, HERE / "older_plugin.c", headers, "-DUNDERSTOOD_MINOR=1")
+    check = ("check", "--sparse", "--op", "matmul4", "--format")
+    assert install.kbit.json(*check, "int4,nvfp4,fp8,int8", env=variables)["passed"]
+    assert install.kbit.json(*check, "mxfp4", env=variables, status=1)["failed"]
 
 
 def as_next_minor(text):
