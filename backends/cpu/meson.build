@@ -11,7 +11,8 @@ cpu_deps = [common_dep, dependency('openmp'), libdl, threads]
 cpu_parts = {'portable': {'sources': files('kernels/loops.c', 'kernels/portable.c'), 'args': []}}
 cpu_tiers = ['portable']
 cpu_tier_choice = files('kernels/tiers_generic.c')
-cpu_vector_sources = files('kernels/loops.c', 'vector/codec.c', 'vector/codec4.c', 'vector/product.c')
+cpu_any_width_sources = files('vector/codec.c', 'vector/packed_dots.c', 'vector/strips.c')
+cpu_vector_sources = [cpu_any_width_sources, files('kernels/loops.c', 'vector/codec4.c', 'vector/product.c')]
 if host_machine.cpu_family() == 'x86_64'
   subdir('x86')
 elif host_machine.cpu_family() == 'aarch64'
@@ -41,6 +42,7 @@ cpu_plugin = shared_module(
   'ops/blockwise.c',
   'product/choice.c',
   'product/dots.c',
+  'product/dots_input.c',
   'ops/gather.c',
   'ops/int8_codec.c',
   'ops/int8_matmul.c',
@@ -50,6 +52,8 @@ cpu_plugin = shared_module(
   'product/panel.c',
   'plugin.c',
   'product/product.c',
+  'product/scales.c',
+  'product/strips.c',
   'threads/run.c',
   'os/system_@0@.c'.format(system_name),
   'product/tiles.c',

@@ -23,7 +23,7 @@ QEMU = {
     "x86_64": ["qemu-x86_64"],
     "aarch64": ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-E", ARM_LIBRARIES],
 }
-OPS = 16
+OPS = 18
 PRODUCTS = ("matmul4", "int8_linear")
 
 

@@ -12,13 +12,23 @@ CPU_INLINE uint16x8_t round_pair(vf first, vf second) {
 }
 
 CPU_INLINE void decode_group(void *dst, kbit_dtype dtype, const code4_table *table,
-                             const uint8_t *codes, float scale) {
+                             const uint8_t *codes, code_group group) {
     (void)dtype;
-    const vf *values = table->values;
-    decode_group_to_halves(dst,
-                           planes_of_halves(round_pair(values[0] * scale, values[1] * scale),
-                                            round_pair(values[2] * scale, values[3] * scale)),
-                           codes);
+    vf values[GROUP_VECTORS];
+    if (has_byte_codes(group.kind)) {
+        decode_byte_group(values, codes, group);
+        UNROLLED_FOR (int64_t i = 0; i < GROUP_VECTORS; i += 2)
+            vst1q_u16((uint16_t *)dst + i * LANES, round_pair(values[i], values[i + 1]));
+        return;
+    }
+    half_planes tables[2];
+    UNROLLED_FOR (int64_t half = 0; half < 2; half++) {
+        UNROLLED_FOR (int64_t i = 0; i < CODES4 / LANES; i++)
+            values[i] = v_weights(table->values[i], group, half);
+        tables[half] =
+            planes_of_halves(round_pair(values[0], values[1]), round_pair(values[2], values[3]));
+    }
+    decode_group_to_halves(dst, tables, codes, group.kind);
 }
 
 static void decode4_for_tiles(void *dst, int64_t dst_stride, const cpu_weight4 *weight,

@@ -13,13 +13,6 @@ enum {
     INT8_PREFETCH_BYTES = 4096,
 };
 
-/* Calls `function` with a constant number of rows as its first argument. */
-#define CALL_WITH_ROWS(function, rows, ...)                                                        \
-    ((rows) == 1   ? function(1, __VA_ARGS__)                                                      \
-     : (rows) == 2 ? function(2, __VA_ARGS__)                                                      \
-     : (rows) == 3 ? function(3, __VA_ARGS__)                                                      \
-                   : function(DOT_ROWS, __VA_ARGS__))
-
 /* A step is one group: its even codes, then its odd ones. */
 typedef struct {
     int64_t parts; /* vectors that each of those halves decodes to */
@@ -72,13 +65,13 @@ CPU_INLINE void dot4_rows(int x_rows, dot4_style style, const code4_table *table
 }
 
 CPU_INLINE void multiply_dot4(const cpu_dot4 *dot, code4_table table, dot4_style style) {
-    CALL_WITH_ROWS(dot4_rows, dot->x_rows, style, &table, *dot);
+    WITH_DOT_ROWS(dot->x_rows, dot4_rows(ROWS, style, &table, *dot));
 }
 
 /* For a decoder that reads only the upper halves. */
 CPU_INLINE code4_table bf16_table(const float *values) {
     code4_table table = v_table(values);
-    table.upper = rounded_table(&table, KBIT_BF16, 1.0F);
+    table.upper = rounded_table(&table, KBIT_BF16, (code_group){.scales = {1.0F}}, 0);
     return table;
 }
 
@@ -87,7 +80,8 @@ CPU_INLINE cpu_dot4_kernel dot4_kernel(kbit_dtype dtype, void (*arrange)(void *,
     return (cpu_dot4_kernel){.name = CPU_TIER_NAME "-dots",
                              .max_rows = DOT4_MAX_ROWS,
                              .step = CODE_GROUP,
-                             .dtype = dtype,
+                             .step_bytes = CODE_GROUP * dtype_bytes(dtype),
+                             .finest_scale_shift = GROUP_SHIFT,
                              .arrange = arrange,
                              .multiply = multiply};
 }

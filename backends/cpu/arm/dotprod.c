@@ -17,7 +17,8 @@ CPU_INLINE vi add_products(vi sums, int8x16_t w, int8x16_t x) {
 
 static void dot_int8(int32_t *sums, int64_t sums_stride, const int8_t *x, int64_t x_stride,
                      int x_rows, const int8_t *w, int64_t count) {
-    CALL_WITH_ROWS(dot_int8_rows, x_rows, add_products, sums, sums_stride, x, x_stride, w, count);
+    WITH_DOT_ROWS(x_rows,
+                  dot_int8_rows(ROWS, add_products, sums, sums_stride, x, x_stride, w, count));
 }
 
 void cpu_fill_dotprod(cpu_kernels *kernels) {

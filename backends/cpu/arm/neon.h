@@ -43,6 +43,14 @@ CPU_INLINE void v_store_codes8(uint8_t *dst, const vu codes[GROUP_VECTORS]) {
     vst1q_u8(dst + VECTOR_BYTES, pack_bytes(codes + GROUP_VECTORS / 2));
 }
 
+CPU_INLINE vf v_fma(vf a, vf b, vf c) {
+    return vfmaq_f32(c, a, b);
+}
+
+CPU_INLINE float v_sum(vf values) {
+    return vaddvq_f32(values);
+}
+
 CPU_INLINE vi v_max(vi a, vi b) {
     return vmaxq_s32(a, b);
 }
@@ -65,6 +73,22 @@ CPU_INLINE vf v_gather(const float *table, const uint32_t indices[LANES]) {
 
 CPU_INLINE vf v_look_up8(const float *values, const uint8_t *codes) {
     return (vf){values[codes[0]], values[codes[1]], values[codes[2]], values[codes[3]]};
+}
+
+CPU_INLINE vu v_load_bytes(const uint8_t *codes) {
+    uint32_t word;
+    memcpy(&word, codes, sizeof word);
+    return vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(word))));
+}
+
+/* int8 values as pairs of int16. */
+CPU_INLINE vu v_load_pairs(const int8_t *src) {
+    return (vu)vmovl_s8(vld1_s8(src));
+}
+
+CPU_INLINE void v_widen_f16(vf values[2], vh halves) {
+    values[0] = vcvt_f32_f16(vget_low_f16(vreinterpretq_f16_u16(halves)));
+    values[1] = vcvt_high_f32_f16(vreinterpretq_f16_u16(halves));
 }
 
 /* One byte, then the next, of 16 values of 16 bits. */
@@ -96,11 +120,12 @@ CPU_INLINE code4_table v_table(const float *values) {
     return table;
 }
 
-/* The codebook times a scale, rounded to a 16-bit type. */
-CPU_INLINE half_planes rounded_table(const code4_table *table, kbit_dtype dtype, float scale) {
+/* The weights of half a group for each code, rounded to a 16-bit type. */
+CPU_INLINE half_planes rounded_table(const code4_table *table, kbit_dtype dtype, code_group group,
+                                     int64_t half) {
     uint16x4_t halves[CODES4 / LANES];
     UNROLLED_FOR (int i = 0; i < CODES4 / LANES; i++)
-        halves[i] = round_to_halves(dtype, table->values[i] * scale);
+        halves[i] = round_to_halves(dtype, v_weights(table->values[i], group, half));
     return planes_of_halves(vcombine_u16(halves[0], halves[1]), vcombine_u16(halves[2], halves[3]));
 }
 
@@ -129,16 +154,19 @@ CPU_INLINE uint8x16x2_t load_nibbles(const uint8_t *codes) {
     return (uint8x16x2_t){{bytes >> 4, bytes & 0xf}};
 }
 
-CPU_INLINE uint8x16x2_t load_codes_in_order(const uint8_t *codes) {
+CPU_INLINE uint8x16x2_t load_codes_in_order(const uint8_t *codes, group_kind kind) {
     const uint8x16x2_t nibbles = load_nibbles(codes);
-    return vzipq_u8(nibbles.val[0], nibbles.val[1]);
+    const bool high_first = kind == GROUP_HIGH_FIRST;
+    return vzipq_u8(nibbles.val[!high_first], nibbles.val[high_first]);
 }
 
-CPU_INLINE void decode_group_to_halves(uint16_t *dst, half_planes table, const uint8_t *codes) {
-    const uint8x16x2_t ordered = load_codes_in_order(codes);
+/* There is a table for each half of the group. */
+CPU_INLINE void decode_group_to_halves(uint16_t *dst, const half_planes tables[2],
+                                       const uint8_t *codes, group_kind kind) {
+    const uint8x16x2_t ordered = load_codes_in_order(codes, kind);
     UNROLLED_FOR (int half = 0; half < 2; half++, dst += CODE_GROUP / 2) {
         uint16x8_t values[2];
-        look_up_halves(values, table, ordered.val[half]);
+        look_up_halves(values, tables[half], ordered.val[half]);
         vst1q_u16(dst, values[0]);
         vst1q_u16(dst + CODE_GROUP / 4, values[1]);
     }

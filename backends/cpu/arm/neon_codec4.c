@@ -139,17 +139,27 @@ static void quantize4(uint8_t *codes, float *absmax, const void *src, kbit_dtype
 
 /* For a 16-bit type the codebook is scaled and rounded, which is fewer values than the group. */
 CPU_INLINE void decode_group(void *dst, kbit_dtype dtype, const code4_table *table,
-                             const uint8_t *codes, float scale) {
-    if (dtype != KBIT_F32) {
-        decode_group_to_halves(dst, rounded_table(table, dtype, scale), codes);
+                             const uint8_t *codes, code_group group) {
+    if (has_byte_codes(group.kind)) {
+        vf values[GROUP_VECTORS];
+        decode_byte_group(values, codes, group);
+        UNROLLED_FOR (int64_t i = 0; i < GROUP_VECTORS; i++)
+            v_store(dst, dtype, i * LANES, values[i]);
         return;
     }
-    const uint8x16x2_t ordered = load_codes_in_order(codes);
+    if (dtype != KBIT_F32) {
+        const half_planes tables[2] = {rounded_table(table, dtype, group, 0),
+                                       rounded_table(table, dtype, group, 1)};
+        decode_group_to_halves(dst, tables, codes, group.kind);
+        return;
+    }
+    const uint8x16x2_t ordered = load_codes_in_order(codes, group.kind);
     UNROLLED_FOR (int64_t half = 0; half < 2; half++) {
         vf values[GROUP_VECTORS / 2];
         look_up_floats(values, table, ordered.val[half]);
         UNROLLED_FOR (int64_t i = 0; i < GROUP_VECTORS / 2; i++)
-            v_store(dst, KBIT_F32, half * CODE_GROUP / 2 + i * LANES, values[i] * scale);
+            v_store(dst, KBIT_F32, half * CODE_GROUP / 2 + i * LANES,
+                    v_weights(values[i], group, half));
     }
 }
 

@@ -86,5 +86,6 @@ void cpu_fill_neon_product(cpu_kernels *kernels) {
     kernels->product.tile_f32 = tile_kernel(WORD_F32, tile_f32);
     kernels->product.tile_bf16 = kernels->product.tile_f32;
     kernels->product.dot4_f32 = dot4_kernel(KBIT_F32, arrange_for_f32, dot4_f32);
+    kernels->product.dot4_f16 = kernels->product.dot4_f32;
     kernels->product.dot4_bf16 = dot4_kernel(KBIT_F32, arrange_for_f32, dot4_bf16);
 }

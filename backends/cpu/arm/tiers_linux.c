@@ -7,13 +7,15 @@
 #include "backends/cpu/kernels/portable.h"
 #include "backends/cpu/vector/vector.h"
 
-const char *const cpu_tier_names[] = {"portable", "neon", "dotprod", "bfdot", NULL};
+const char *cpu_tier_names[] = {"portable", "neon", "dotprod", "bfdot", NULL};
 
 /* loops.c is not built again: every aarch64 compiler already vectorises it with NEON. */
 static void fill_neon(cpu_kernels *kernels) {
     cpu_fill_codec_neon(kernels);
     cpu_fill_neon_codec4(kernels);
     cpu_fill_neon_product(kernels);
+    cpu_fill_packed_dots_neon(kernels);
+    cpu_fill_strips_neon(kernels);
     cpu_fill_neon_int8(kernels);
 }
 

@@ -18,10 +18,11 @@ typedef struct {
     cpu_optimizer_kernels optimizer;
 } cpu_kernels;
 
-enum { CPU_MAX_TIERS = 5 };
+enum { CPU_MAX_TIERS = 6 };
 
-/* This architecture's tiers, from "portable" upwards; ends with NULL. */
-extern const char *const cpu_tier_names[];
+/* This architecture's tiers, from "portable" upwards; ends with NULL. It does not change once the
+ * plugin is loaded. */
+extern const char *cpu_tier_names[];
 
 /* Fills one table for each tier that runs on this processor, and returns how many do. */
 int cpu_kernels_init(cpu_kernels tiers[CPU_MAX_TIERS]);

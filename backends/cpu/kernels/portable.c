@@ -123,8 +123,8 @@ void portable_decode4_run(void *dst, kbit_dtype dtype, const cpu_weight4 *weight
     }
 }
 
-static void decode4(void *dst, kbit_dtype dtype, int64_t dst_stride, const cpu_weight4 *weight,
-                    const cpu_region *region) {
+void portable_decode4(void *dst, kbit_dtype dtype, int64_t dst_stride, const cpu_weight4 *weight,
+                      const cpu_region *region) {
     for (int64_t row = 0; row < region->rows; row++)
         portable_decode4_run(output_at(dst, dtype, row * dst_stride), dtype, weight,
                              region->first + row * region->stride, region->columns);
@@ -199,6 +199,16 @@ static cpu_tile_kernel tile_kernel(cpu_word word, void (*multiply)(const cpu_til
                              .multiply = multiply};
 }
 
+void portable_scales(float *scales, const cpu_weight4 *weight, weight4_block first, int64_t count) {
+    for (int64_t i = 0; i < count; i++, first.number++)
+        scales[i] = weight4_scale(weight, first);
+}
+
+void portable_zeros(float *zeros, const uint8_t *zero_points, int64_t count) {
+    for (int64_t i = 0; i < count; i++)
+        zeros[i] = (float)(zero_points[i] - INT4_ZERO);
+}
+
 static void nested_scales(float *scales, const cpu_weight4 *weight, int64_t first, int64_t count) {
     for (int64_t i = 0; i < count; i++)
         scales[i] = weight4_flat_scale(weight, first + i);
@@ -211,7 +221,9 @@ void cpu_fill_portable(cpu_kernels *kernels) {
         .values.narrow = portable_narrow,
         .values.transpose = portable_transpose,
         .codec.quantize4 = portable_quantize4,
-        .codec.decode4 = decode4,
+        .codec.decode4 = portable_decode4,
+        .codec.scales = portable_scales,
+        .codec.zeros = portable_zeros,
         .codec.nested_scales = nested_scales,
         .codec.quantize8 = quantize8,
         .codec.decode8 = portable_decode8,

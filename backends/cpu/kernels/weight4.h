@@ -1,4 +1,4 @@
-/* 4-bit weights as the kernels read them, and the plugin's one decoder of their scales. */
+/* Low-bit weights as the kernels read them, and the plugin's one decoder of their scales. */
 #ifndef KBIT_CPU_KERNELS_WEIGHT4_H
 #define KBIT_CPU_KERNELS_WEIGHT4_H
 
@@ -7,7 +7,11 @@
 #include "common/numerics/formats.h"
 
 enum {
-    CODE_GROUP = KBIT_BLOCK4_MIN, /* values that share a scale whatever the block size */
+    CODE_GROUP = KBIT_BLOCK4_MIN, /* values that vector kernels decode at a time */
+    GROUP_SHIFT = 5,
+    HALF_GROUP = CODE_GROUP / 2,
+    WHOLE_ROW_SHIFT = 30,
+    SPARE_SCALES = 2 * MAX_LANES,
 };
 
 /* A number for each nested block, or with a mask of 0, one for all of them. */
@@ -30,15 +34,20 @@ typedef struct {
     kbit_dtype scale_dtype;
     const uint8_t *scale_codes, *zero_points;
     const float *scale_values;
+    kbit_codebook_id scale_codebook; /* E4M3 or E8M0 if those are its values, or else 0 */
     nested_terms factors, offsets;
     uint32_t traits;
     int block_shift; /* without TRAIT_ROW_BLOCKS */
     int64_t block_size;
     int64_t row_length, row_blocks; /* with it */
+    double blocks_per_value;        /* the same */
+    int64_t blocks;                 /* that the call may read */
 } cpu_weight4;
 
-/* The traits that 1.1 had. */
-#define FLAT_TRAITS (TRAIT_LOW_NIBBLE_FIRST | TRAIT_BYTE_SCALES | TRAIT_NESTED_OFFSETS)
+/* The bytes of that many codes. */
+CPU_INLINE int64_t weight4_bytes(const cpu_weight4 *weight, int64_t values) {
+    return values >> !(weight->traits & TRAITS_OF_BYTE_CODES);
+}
 
 /* The block of a value, its row, and how many values the block has from that one on. */
 typedef struct {
@@ -55,6 +64,11 @@ CPU_INLINE weight4_block weight4_block_of(const cpu_weight4 *weight, int64_t val
                            min64(size - column % size, weight->row_length - column)};
 }
 
+CPU_INLINE float weight4_row_factor(const cpu_weight4 *weight, int64_t row) {
+    return weight->factors.values[(uint64_t)row & weight->factors.mask];
+}
+
+/* For a weight with no traits but TRAIT_BYTE_SCALES and TRAIT_NESTED_OFFSETS. */
 CPU_INLINE float weight4_flat_scale(const cpu_weight4 *weight, int64_t block) {
     if (weight->scales)
         return ((const float *)weight->scales)[block];
@@ -67,7 +81,7 @@ CPU_INLINE float weight4_scale(const cpu_weight4 *weight, weight4_block block) {
         return load_value(weight->scales, weight->scale_dtype, block.number);
     if (weight->traits & TRAIT_ROW_BLOCKS)
         return weight->scale_values[weight->scale_codes[block.number]] *
-               weight->factors.values[(uint64_t)block.row & weight->factors.mask];
+               weight4_row_factor(weight, block.row);
     return weight4_flat_scale(weight, block.number);
 }
 
@@ -80,17 +94,36 @@ CPU_INLINE bool weight4_fits(const cpu_weight4 *weight, uint32_t traits) {
     return !(weight->traits & ~traits);
 }
 
-/* Whole rows and whole blocks both hold a multiple of 2^this values. */
-CPU_INLINE int weight4_scale_shift(const cpu_weight4 *weight, int64_t row_values) {
-    return (int)min64(weight->block_shift, __builtin_ctzll((unsigned long long)row_values));
+/* How a product sees the scales: as one for each 2^shift values of a row. */
+typedef struct {
+    int shift;
+    int64_t per_row;
+    bool is_stored; /* or else some are repeats */
+} weight4_grid;
+
+CPU_INLINE weight4_grid weight4_grid_of(const cpu_weight4 *weight, int64_t row_values) {
+    const int64_t size = weight->block_size;
+    const bool has_rows = weight->traits & TRAIT_ROW_BLOCKS;
+    if (has_rows && weight->row_blocks == 1 && size > HALF_GROUP)
+        return (weight4_grid){WHOLE_ROW_SHIFT, 1, true};
+    const int shift = __builtin_ctzll((unsigned long long)(has_rows ? size : size | row_values));
+    return (weight4_grid){shift, ceil_div(row_values, (int64_t)1 << shift), size >> shift == 1};
 }
 
-CPU_INLINE void weight4_prefetch_scale(const cpu_weight4 *weight, int64_t value) {
-    const int64_t block = value >> weight->block_shift;
+CPU_INLINE void weight4_prefetch_block(const cpu_weight4 *weight, int64_t block) {
     if (weight->scales)
         prefetch_at(weight->scales, block * dtype_bytes(weight->scale_dtype));
     else
         prefetch_at(weight->scale_codes, block);
+    if (weight->zero_points)
+        prefetch_at(weight->zero_points, block);
+}
+
+/* With row blocks this is an estimate, which spares a division. */
+CPU_INLINE void weight4_prefetch_scale(const cpu_weight4 *weight, int64_t value) {
+    weight4_prefetch_block(weight, weight->traits & TRAIT_ROW_BLOCKS
+                                       ? (int64_t)((double)value * weight->blocks_per_value)
+                                       : value >> weight->block_shift);
 }
 
 #endif

@@ -1,11 +1,23 @@
 /* The 4-bit and 8-bit codecs. */
 #include "backends/cpu/ops/ops.h"
+#include "common/numerics/codebooks.h"
 
 static nested_terms terms_of(const float *for_each, const float *for_all) {
     return for_each ? (nested_terms){for_each, UINT64_MAX} : (nested_terms){for_all, 0};
 }
 
-cpu_weight4 cpu_weight4_from(const kbit_weight4 *weight) {
+static kbit_codebook_id standard_scale_codebook(const kbit_weight4 *weight) {
+    const weight_format *format = format_of(weight->type);
+    if (!(format->traits & TRAIT_BYTE_SCALES))
+        return 0;
+    const float *standard = standard_codebooks[format->scale_codebook].values;
+    // NOLINTNEXTLINE(bugprone-suspicious-memory-comparison): the tables hold NaNs
+    const int differs =
+        memcmp(weight->nested_codebook->values, standard, CODEBOOK8_SIZE * sizeof *standard);
+    return differs ? 0 : format->scale_codebook;
+}
+
+cpu_weight4 cpu_weight4_from(const kbit_weight4 *weight, int64_t count) {
     static const float one = 1.0F;
     const float *offset =
         weight->device_nested_offset ? weight->device_nested_offset : &weight->nested_offset;
@@ -17,6 +29,7 @@ cpu_weight4 cpu_weight4_from(const kbit_weight4 *weight) {
         .zero_points = weight->zero_points,
         .scale_codes = weight->scale_codes,
         .scale_values = weight->nested_codebook ? weight->nested_codebook->values : NULL,
+        .scale_codebook = standard_scale_codebook(weight),
         .factors = terms_of(weight->nested_absmax, &one),
         .offsets = terms_of(weight->nested_offsets, offset),
         .traits = weight_traits(weight),
@@ -27,6 +40,9 @@ cpu_weight4 cpu_weight4_from(const kbit_weight4 *weight) {
     };
     if (weight->factors)
         resolved.factors = (nested_terms){weight->factors, weight->factor_per_row ? UINT64_MAX : 0};
+    if (count > 0)
+        resolved.blocks = weight4_block_of(&resolved, count - 1).number + 1;
+    resolved.blocks_per_value = (double)resolved.row_blocks / (double)max64(weight->row_length, 1);
     return resolved;
 }
 
@@ -120,19 +136,24 @@ static void dequantize4_spans(const void *context, int64_t first, int64_t end, i
     (void)thread;
     const dequantize4_job *job = context;
     const kbit_dequantize4_args *args = job->args;
-    const int64_t start = first * TASK_VALUES;
-    const cpu_region region = {.first = args->first + start,
-                               .rows = 1,
-                               .columns = min64(end * TASK_VALUES, args->count) - start};
-    job->kernels->codec.decode4(output_at(args->output, args->dtype, start), args->dtype, 0,
-                                &job->weight, &region);
+    const int64_t row_length =
+        job->weight.traits & TRAIT_ROW_BLOCKS ? job->weight.row_length : INT64_MAX;
+    const int64_t stop = min64(end * TASK_VALUES, args->count);
+    cpu_region region = {.rows = 1};
+    for (int64_t at = first * TASK_VALUES; at < stop; at += region.columns) {
+        region.first = args->first + at;
+        region.columns = min64(stop - at, row_length - region.first % row_length);
+        job->kernels->codec.decode4(output_at(args->output, args->dtype, at), args->dtype, 0,
+                                    &job->weight, &region);
+    }
 }
 
 kbit_status cpu_dequantize4(void *device, const kbit_dequantize4_args *args, kbit_call *call) {
     const cpu_run run = cpu_run_begin(device, call);
     if (call->query)
         return KBIT_OK;
-    const dequantize4_job job = {run.kernels, args, cpu_weight4_from(args->weight)};
+    const dequantize4_job job = {run.kernels, args,
+                                 cpu_weight4_from(args->weight, args->first + args->count)};
     cpu_parallel(&run, ceil_div(args->count, TASK_VALUES), 2, dequantize4_spans, &job);
     return KBIT_OK;
 }

@@ -74,10 +74,9 @@ static void describe(group_product *group, const cpu_run *run, const kbit_matmul
     *group =
         (group_product){.args = *args, .has_codes = weight != NULL, .result.kernels = run->kernels};
     if (weight) {
-        group->weight = cpu_weight4_from(weight);
-        group->may_round = run->call->flags & KBIT_EXEC_INT8_ACTIVATIONS &&
-                           args->layout == KBIT_LAYOUT_NK &&
-                           weight4_fits(&group->weight, ROUNDED_TRAITS);
+        group->weight = cpu_weight4_from(weight, max64(args->groups, 1) * args->n * args->k);
+        group->may_round =
+            run->call->flags & KBIT_EXEC_INT8_ACTIVATIONS && args->layout == KBIT_LAYOUT_NK;
     }
     aim_at_group(group, 0, 0, args->m);
 }

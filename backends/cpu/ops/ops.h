@@ -19,7 +19,7 @@
 CPU_OPS(CPU_DECLARE_OP)
 #undef CPU_DECLARE_OP
 
-/* The result points into `weight`, and reads none of its data. */
-cpu_weight4 cpu_weight4_from(const kbit_weight4 *weight);
+/* For the first `count` values. The result points into `weight`, and reads none of its data. */
+cpu_weight4 cpu_weight4_from(const kbit_weight4 *weight, int64_t count);
 
 #endif

@@ -1,4 +1,5 @@
-/* Whether a product runs as dot products or in tiles, and which products run together. */
+/* Whether a product runs as dot products, in strips or in tiles, and which products run together.
+ */
 #include "backends/cpu/product/product.h"
 
 static bool is_empty(const cpu_product *product) {
@@ -8,8 +9,9 @@ static bool is_empty(const cpu_product *product) {
 static cpu_product_plan plan_together(const cpu_run *run, cpu_products products) {
     if (is_empty(products.each))
         return (cpu_product_plan){.kernel = run->kernels->tier};
-    const cpu_product_plan dots = cpu_dots_plan(run, products);
-    return dots.kernel ? dots : cpu_tiles_plan(run, products);
+    const cpu_product_plan few = products.each->weights.transposed ? cpu_strips_plan(run, products)
+                                                                   : cpu_dots_plan(run, products);
+    return few.kernel ? few : cpu_tiles_plan(run, products);
 }
 
 static void run_together(const cpu_run *run, cpu_products products, char *scratch) {
@@ -17,6 +19,8 @@ static void run_together(const cpu_run *run, cpu_products products, char *scratc
         return;
     if (cpu_dots_plan(run, products).kernel)
         cpu_dots_run(run, products, scratch);
+    else if (cpu_strips_plan(run, products).kernel)
+        cpu_strips_run(run, products, scratch);
     else
         cpu_tiles_run(run, products, scratch);
 }
@@ -29,6 +33,11 @@ void cpu_product_run(const cpu_run *run, const cpu_product *product, char *scrat
     run_together(run, (cpu_products){product, 1}, scratch);
 }
 
+static bool is_same_form(cpu_input_form a, cpu_input_form b) {
+    return a.kernel == b.kernel && a.swaps_pairs == b.swaps_pairs && a.has_halves == b.has_halves &&
+           a.sums_shift == b.sums_shift;
+}
+
 /* Cuts the list wherever the input form changes, and returns the number of parts. */
 static int64_t split_by_form(const cpu_run *run, cpu_products products, cpu_products *parts) {
     int64_t count = 0;
@@ -36,7 +45,7 @@ static int64_t split_by_form(const cpu_run *run, cpu_products products, cpu_prod
     for (int64_t i = 0; i < products.count; i++) {
         const cpu_input_form form =
             products.count > 1 ? cpu_product_plan_for(run, products.each + i).form : last;
-        if (i == 0 || form.kernel != last.kernel || form.swaps_pairs != last.swaps_pairs)
+        if (i == 0 || !is_same_form(form, last))
             parts[count++] = (cpu_products){products.each + i, 0};
         parts[count - 1].count++;
         last = form;

@@ -1,66 +1,45 @@
 /* Products of a few rows, whose cost is reading the weights.
  *
  * A thread takes a band of consecutive rows of weights, which is one run of memory, and prefetches
- * the next band as it goes. 4-bit codes are decoded in registers in whatever order is cheapest;
+ * the next band as it goes. Codes are decoded in registers in whatever order is cheapest;
  * the activations are put into that order once. */
-#include "backends/cpu/product/product.h"
+#include "backends/cpu/product/dots.h"
 
 enum {
     BAND_ROWS = 16,
-    MAX_STEP = 8 * MAX_LANES,
-    SLICE_BYTES = 16 << 10, /* of activations, to stay in the first-level cache */
-
+    SLICE_BYTES = 20 << 10, /* of activations, to stay in the first-level cache */
     MIN_TASK_WEIGHTS = 1 << 16,
+    DOTS_THREADS_SCRATCH = 48 << 20,
 };
 
 typedef struct {
     const cpu_kernels *kernels;
-    const cpu_dot4_kernel *kernel;
-    const cpu_matrix_dot4_kernel *matrix; /* if the kernel is of that kind */
     cpu_products products;
-    const cpu_product *product; /* the first, for what they share */
-    bool swaps_pairs;
-    int64_t row_bytes, shared_bytes, thread_bytes;
-    char *scratch;
+    dots_input input;
+    int64_t zeros_at, thread_bytes; /* a thread's scratch starts with the scales of a band */
 } dots_job;
 
-static void choose_kernel(dots_job *job) {
-    const cpu_kernels *kernels = job->kernels;
-    const cpu_product *product = job->product;
-    const cpu_matrix_dot4_kernel *matrix = &kernels->product.matrix_dot4_bf16;
-    if (cpu_product_rounds(kernels, product)) {
-        job->kernel = &kernels->product.rounded.dots;
-    } else if (product->activations.dtype != KBIT_BF16) {
-        job->kernel = &kernels->product.dot4_f32;
-    } else if (matrix->dots.name) {
-        job->matrix = matrix;
-        job->kernel = &matrix->dots;
-    } else {
-        job->kernel = &kernels->product.dot4_bf16;
+static dots_job plan_job(const cpu_run *run, cpu_products products) {
+    dots_job job = {.kernels = run->kernels, .products = products};
+    if (products.each->weights.kind != OPERAND_CODES4)
+        return job;
+    job.input = cpu_dots_input_for(run->kernels, products.each);
+    int64_t row_scales = 0;
+    bool has_zeros = false;
+    for (int64_t i = 0; i < products.count; i++) {
+        const cpu_weight4 *weight = products.each[i].weights.data;
+        row_scales = max64(row_scales, weight4_grid_of(weight, products.each->k).per_row);
+        has_zeros |= weight->traits & TRAIT_ZERO_POINTS;
     }
+    const int64_t bytes = (BAND_ROWS * row_scales + SPARE_SCALES) * (int64_t)sizeof(float);
+    scratch_part(&job.thread_bytes, bytes);
+    job.zeros_at = scratch_part(&job.thread_bytes, has_zeros ? bytes : 0);
+    return job;
 }
 
-static dots_job plan_codes4(const cpu_run *run, cpu_products products) {
-    const cpu_product *product = products.each;
-    const cpu_weight4 *weight = product->weights.data;
-    dots_job job = {.kernels = run->kernels,
-                    .products = products,
-                    .product = product,
-                    .swaps_pairs = weight->traits & TRAIT_LOW_NIBBLE_FIRST};
-    choose_kernel(&job);
-    const cpu_dot4_kernel *kernel = job.kernel;
-    if (product->m > kernel->max_rows || product->k % CODE_GROUP || product->k > MAX_USUAL_K ||
-        !weight4_fits(weight, FLAT_TRAITS))
-        return (dots_job){0};
-    job.row_bytes = round_up(product->k, kernel->step) * dtype_bytes(kernel->dtype);
-    job.shared_bytes = product->m * job.row_bytes;
-    int64_t row_scales = 0;
-    for (int64_t i = 0; i < products.count; i++)
-        row_scales =
-            max64(row_scales,
-                  product->k >> weight4_scale_shift(products.each[i].weights.data, product->k));
-    scratch_part(&job.thread_bytes, (BAND_ROWS * row_scales + MAX_LANES) * (int64_t)sizeof(float));
-    return job;
+/* With very many threads and scales, their buffers would pass the limit on scratch. */
+static int threads_for(const cpu_run *run, const dots_job *job) {
+    return (int)min64(run->threads, DOTS_THREADS_SCRATCH / max64(job->thread_bytes, 1));
 }
 
 cpu_product_plan cpu_dots_plan(const cpu_run *run, cpu_products products) {
@@ -68,134 +47,139 @@ cpu_product_plan cpu_dots_plan(const cpu_run *run, cpu_products products) {
     cpu_product_plan plan = {0};
     if (product->weights.transposed || product->k == 0)
         return plan;
-    if (product->weights.kind == OPERAND_CODES4) {
-        const dots_job job = plan_codes4(run, products);
-        plan.kernel = job.kernel ? job.kernel->name : NULL;
-        plan.scratch_bytes = job.shared_bytes + run->threads * job.thread_bytes;
-        plan.form = (cpu_input_form){job.kernel, job.swaps_pairs};
-    } else if (product->weights.kind == OPERAND_INT8) {
-        if (product->m <= DOT_ROWS)
-            plan.kernel = run->kernels->product.dot_int8.name;
-    }
+    if (product->weights.kind == OPERAND_INT8 && product->m <= DOT_ROWS)
+        plan.kernel = run->kernels->product.dot_int8.name;
+    const dots_job job = plan_job(run, products);
+    if (job.input.all.kernel)
+        plan = (cpu_product_plan){job.input.all.kernel->name,
+                                  job.input.bytes + threads_for(run, &job) * job.thread_bytes,
+                                  job.input.form};
     return plan;
 }
 
-static void arrange_step(const dots_job *job, void *arranged, int64_t row, int64_t at) {
-    const cpu_operand *x = &job->product->activations;
-    const int64_t count = min64(job->kernel->step, job->product->k - at);
-    float values[MAX_STEP];
-    job->kernels->values.widen(values, input_at(x->data, x->dtype, x->first + row * x->stride + at),
-                               x->dtype, count);
-    memset(values + count, 0, (size_t)(job->kernel->step - count) * sizeof *values);
-    /* The kernels take the high nibble first, so the other order swaps its factors instead. */
-    for (int64_t i = 0; job->swaps_pairs && i < count; i += 2) {
-        const float even = values[i];
-        values[i] = values[i + 1];
-        values[i + 1] = even;
-    }
-    job->kernel->arrange(arranged, values);
+static void prefetch_scales(const cpu_weight4 *weight, int64_t first, int64_t count) {
+    const int64_t per_line = CACHE_LINE / (weight->scales ? dtype_bytes(weight->scale_dtype) : 1);
+    for (int64_t at = 0; at < count; at += per_line)
+        weight4_prefetch_block(weight, first + at);
 }
 
-/* Rows go in sets of DOT_ROWS, each laid out as cpu_dot4.x. */
-static void arrange_for_vectors(const void *context, int64_t first, int64_t end, int thread) {
-    (void)thread;
-    const dots_job *job = context;
-    const int64_t step = job->kernel->step;
-    for (int64_t row = 0; row < job->product->m; row++) {
-        const int64_t set = row - row % DOT_ROWS;
-        const int64_t set_rows = min64(DOT_ROWS, job->product->m - set);
-        for (int64_t at = first * step; at < end * step; at += step)
-            arrange_step(job,
-                         output_at(job->scratch + set * job->row_bytes, job->kernel->dtype,
-                                   at * set_rows + (row - set) * step),
-                         row, at);
-    }
+/* A power of two, so that a slice starts a block or lies within one. */
+static int64_t slice_length(const cpu_dot4_kernel *kernel, int x_rows) {
+    int64_t steps = 1;
+    while (2 * steps * kernel->step_bytes * x_rows <= SLICE_BYTES)
+        steps *= 2;
+    return steps * kernel->step;
 }
 
-static void arrange_for_matrix(const void *context, int64_t first, int64_t end, int thread) {
-    (void)thread;
-    const dots_job *job = context;
-    const int64_t rows = job->product->m;
-    const int64_t words = job->kernel->step * dtype_bytes(job->kernel->dtype) / 4;
-    _Alignas(CACHE_LINE) uint32_t arranged[MAX_LANES][MAX_STEP];
-    for (int64_t step = first; step < end; step++) {
-        for (int64_t row = 0; row < rows; row++)
-            arrange_step(job, arranged[row], row, step * job->kernel->step);
-        job->kernels->values.transpose((uint32_t *)job->scratch + step * words * rows, rows,
-                                       arranged, MAX_STEP, rows, words);
+/* The part of a band's call that concerns the set which starts at `row`. */
+static cpu_dot4 set_of(const dots_input *input, const dots_rows *rows, cpu_dot4 band, int64_t row) {
+    band.x = input->scratch + rows->at + row * rows->row_bytes;
+    band.x_rows = (int)min64(rows->set_rows, input->product->m - row);
+    band.sums += row * band.sums_stride;
+    return band;
+}
+
+static void multiply_set(const dots_input *input, const dots_rows *rows, const cpu_weight4 *weight,
+                         const cpu_dot4 *band, int64_t row) {
+    const cpu_dot4_kernel *kernel = rows->kernel;
+    const int64_t k = band->k;
+    cpu_dot4 dot = set_of(input, rows, *band, row);
+    const int64_t slice = input->matrix ? k : slice_length(kernel, dot.x_rows);
+    for (int64_t at = 0; at < k; at += slice) {
+        if (at)
+            dot.x = (const char *)dot.x + slice / kernel->step * kernel->step_bytes * dot.x_rows;
+        dot.codes = band->codes + weight4_bytes(weight, at);
+        dot.scales = band->scales + (at >> dot.scale_shift);
+        dot.first_block = band->first_block + (at >> dot.scale_shift);
+        dot.k = min64(slice, k - at);
+        dot.upcoming = band->upcoming + weight4_bytes(weight, at * dot.rows);
+        kernel->multiply(&dot);
     }
 }
 
-static void prefetch_scales(const cpu_weight4 *weight, int64_t first, int64_t values) {
-    const int64_t per_line = weight->scales ? CACHE_LINE / (int64_t)sizeof(float) : CACHE_LINE;
-    for (int64_t at = 0; at < values; at += per_line << weight->block_shift)
-        weight4_prefetch_scale(weight, first + at);
-}
-
-static void multiply_codes4_band(const dots_job *job, const cpu_product *product,
-                                 const cpu_sums *sums, float *scales) {
-    const cpu_dot4_kernel *kernel = job->kernel;
-    const cpu_weight4 *weight = product->weights.data;
-    const int64_t k = product->k;
-    const int scale_shift = weight4_scale_shift(weight, k);
-    const int64_t first = product->weights.first + sums->column * k;
-    const int64_t band_values = sums->columns * k;
-    const bool stay_nested = job->matrix && !weight->scales && !weight->traits &&
-                             weight->block_shift == job->matrix->nested_block_shift &&
-                             sums->columns == MAX_LANES && k % kernel->step == 0;
-    if (!stay_nested) {
-        const int64_t count = band_values >> scale_shift;
-        cpu_decode_scales(job->kernels, scales, weight, first, scale_shift, count);
-        memset(scales + count, 0, MAX_LANES * sizeof *scales);
+static void multiply_sets(const dots_input *input, const cpu_weight4 *weight,
+                          const cpu_dot4 *band) {
+    const int64_t m = input->product->m;
+    for (int64_t row = 0; row < m; row += input->all.set_rows) {
+        const uint32_t set_mask = (1U << min64(input->all.set_rows, m - row)) - 1;
+        if (~input->declined_mask >> row & set_mask)
+            multiply_set(input, &input->all, weight, band, row);
     }
-    prefetch_scales(weight, first + band_values, band_values);
-    const bool is_last = sums->column + 2 * sums->columns > product->n;
-    const uint8_t *upcoming = weight->codes + (first + (is_last ? 0 : band_values)) / 2;
-    cpu_dot4 dot = {.values = weight->values,
-                    .code_stride = k / 2,
-                    .scale_stride = k >> scale_shift,
-                    .scale_shift = scale_shift,
-                    .rows = sums->columns,
-                    .sums_stride = sums->stride,
-                    .nested = stay_nested ? weight : NULL,
-                    .first_block = first >> weight->block_shift};
-    const int64_t set_rows = job->matrix ? product->m : DOT_ROWS;
-    for (int64_t set = 0; set < product->m; set += set_rows) {
-        dot.x_rows = (int)min64(set_rows, product->m - set);
-        dot.sums = (float *)sums->values + set * sums->stride;
-        /* A power of two, so that a slice starts a block or lies within one. */
-        const int64_t slice = job->matrix ? k
-                                          : SLICE_BYTES / dtype_bytes(kernel->dtype) /
-                                                (dot.x_rows > 2 ? DOT_ROWS : dot.x_rows);
-        for (int64_t at = 0; at < k; at += slice) {
-            dot.codes = weight->codes + (first + at) / 2;
-            dot.scales = scales + (at >> scale_shift);
-            dot.k = min64(slice, k - at);
-            dot.x = input_at(job->scratch + set * job->row_bytes, kernel->dtype, at * dot.x_rows);
-            dot.upcoming = upcoming + at * dot.rows / 2;
-            kernel->multiply(&dot);
+    for (int64_t row = 0; input->declined_mask >> row; row++) {
+        if (input->declined_mask >> row & 1) {
+            memset(band->sums + row * band->sums_stride, 0, BAND_ROWS * sizeof *band->sums);
+            multiply_set(input, &input->declined, weight, band, row);
         }
     }
+    for (int64_t row = 0; input->form.sums_shift && row < m; row += input->all.set_rows) {
+        const cpu_dot4 dot = set_of(input, &input->all, *band, row);
+        input->kernels->product.subtract_zeros(
+            &dot, (const float *)(input->scratch + input->sums_at) + row * input->row_sums);
+    }
 }
 
-static void multiply_int8_band(const dots_job *job, const cpu_sums *sums) {
-    const cpu_operand *x = &job->product->activations;
-    const cpu_operand *w = &job->product->weights;
+static void multiply_codes_band(const dots_job *job, const cpu_product *product,
+                                const cpu_sums *sums, int thread) {
+    const dots_input *input = &job->input;
+    const cpu_weight4 *weight = product->weights.data;
+    const int64_t k = product->k;
+    const weight4_grid grid = weight4_grid_of(weight, k);
+    const cpu_region region = {.first = product->weights.first + sums->column * k,
+                               .stride = k,
+                               .rows = sums->columns,
+                               .columns = k};
+    const int64_t next = region.first + region.rows * k;
+    const int64_t first_block = weight4_block_of(weight, region.first).number;
+    const int64_t next_block = weight4_block_of(weight, next).number;
+    char *own = input->scratch + input->bytes + thread * job->thread_bytes;
+    float *scales = (float *)own;
+    float *zeros = weight->zero_points ? (float *)(own + job->zeros_at) : NULL;
+    const bool stay_nested = product->m <= input->all.kernel->max_nested_rows && !weight->scales &&
+                             !weight->traits && weight->block_shift == USUAL_SCALE_SHIFT &&
+                             sums->columns == MAX_LANES && k % input->all.kernel->step == 0;
+    if (!stay_nested)
+        cpu_decode_scales(job->kernels, scales, zeros, weight, grid, &region);
+    prefetch_scales(weight, next_block, next_block - first_block);
+    const bool is_last = sums->column + 2 * sums->columns > product->n;
+    const cpu_dot4 band = {
+        .values = weight->values,
+        .codes = weight->codes + weight4_bytes(weight, region.first),
+        .code_stride = weight4_bytes(weight, k),
+        .scales = scales,
+        .zeros = zeros,
+        .scale_stride = grid.per_row,
+        .scale_shift = grid.shift,
+        .rows = sums->columns,
+        .k = k,
+        .sums = sums->values,
+        .sums_stride = sums->stride,
+        .upcoming = weight->codes + weight4_bytes(weight, is_last ? region.first : next),
+        .nested = stay_nested ? weight : NULL,
+        .first_block = first_block,
+    };
+    multiply_sets(input, weight, &band);
+}
+
+static void multiply_int8_band(const dots_job *job, const cpu_product *product,
+                               const cpu_sums *sums) {
+    const cpu_operand *x = &product->activations;
+    const cpu_operand *w = &product->weights;
     for (int64_t i = 0; i < sums->columns; i++)
         job->kernels->product.dot_int8.multiply(
             (int32_t *)sums->values + i, sums->stride, (const int8_t *)x->data + x->first,
             x->stride, (int)sums->rows,
-            (const int8_t *)w->data + w->first + (sums->column + i) * w->stride, job->product->k);
+            (const int8_t *)w->data + w->first + (sums->column + i) * w->stride, product->k);
 }
 
 static void multiply_bands(const void *context, int64_t first, int64_t end, int thread) {
     const dots_job *job = context;
+    const cpu_matrix_dot4_kernel *matrix = job->input.matrix;
     union {
         float real[MAX_LANES * BAND_ROWS];
         int32_t whole[MAX_LANES * BAND_ROWS];
     } values;
-    if (job->matrix)
-        job->matrix->begin((int)job->product->m);
+    if (matrix)
+        matrix->begin((int)job->products.each->m);
     for (int64_t band = first; band < end; band++) {
         int64_t column;
         const cpu_product *product = cpu_find_block(job->products, BAND_ROWS, band, &column);
@@ -205,29 +189,23 @@ static void multiply_bands(const void *context, int64_t first, int64_t end, int 
                                .column = column,
                                .columns = min64(BAND_ROWS, product->n - column)};
         memset(&values, 0, (size_t)product->m * BAND_ROWS * sizeof(float));
-        if (job->kernel)
-            multiply_codes4_band(
-                job, product, &sums,
-                (float *)(job->scratch + job->shared_bytes + thread * job->thread_bytes));
+        if (job->input.all.kernel)
+            multiply_codes_band(job, product, &sums, thread);
         else
-            multiply_int8_band(job, &sums);
+            multiply_int8_band(job, product, &sums);
         cpu_add_low_rank(job->kernels, product, &sums);
         product->finish(product->context, &sums);
     }
-    if (job->matrix)
-        job->matrix->end();
+    if (matrix)
+        matrix->end();
 }
 
 void cpu_dots_run(const cpu_run *run, cpu_products products, char *scratch) {
-    const cpu_product *product = products.each;
-    dots_job job = {.kernels = run->kernels, .products = products, .product = product};
-    if (product->weights.kind == OPERAND_CODES4)
-        job = plan_codes4(run, products);
-    job.scratch = scratch;
-    if (job.kernel)
-        cpu_parallel(run, ceil_div(product->k, job.kernel->step),
-                     grain_for(product->m * job.kernel->step),
-                     job.matrix ? arrange_for_matrix : arrange_for_vectors, &job);
-    cpu_parallel(run, cpu_column_blocks(products, BAND_ROWS),
-                 ceil_div(MIN_TASK_WEIGHTS, BAND_ROWS * product->k), multiply_bands, &job);
+    dots_job job = plan_job(run, products);
+    cpu_run team = *run;
+    team.threads = threads_for(run, &job);
+    if (job.input.all.kernel)
+        cpu_dots_prepare(&team, &job.input, scratch);
+    cpu_parallel(&team, cpu_column_blocks(products, BAND_ROWS),
+                 ceil_div(MIN_TASK_WEIGHTS, BAND_ROWS * products.each->k), multiply_bands, &job);
 }

@@ -92,17 +92,13 @@ void cpu_panel_fetch(const cpu_kernels *kernels, uint32_t *panel, cpu_word word,
 static void round_codes(const cpu_kernels *kernels, uint32_t *panel, const cpu_operand *operand,
                         const cpu_region *region) {
     const cpu_weight4 weight = *(const cpu_weight4 *)operand->data;
-    float values[MAX_PANEL_ROWS * MAX_ROW_SCALES + MAX_LANES];
-    const int shift = weight4_scale_shift(&weight, operand->stride);
-    const int64_t count = ceil_div(region->columns, (int64_t)1 << shift);
-    for (int64_t row = 0; row < region->rows; row++) {
+    float values[MAX_PANEL_ROWS * MAX_ROW_SCALES + SPARE_SCALES];
+    const weight4_grid grid = weight4_grid_of(&weight, operand->stride);
+    for (int64_t row = 0; row < region->rows; row++)
         weight4_prefetch_scale(&weight, region->first + region->ahead + row * region->ahead_stride);
-        cpu_decode_scales(kernels, values + row * count, &weight,
-                          region->first + row * region->stride, shift, count);
-    }
-    memset(values + region->rows * count, 0, MAX_LANES * sizeof *values);
+    const int64_t count = cpu_decode_scales(kernels, values, NULL, &weight, grid, region);
     kernels->product.rounded.round_codes(panel, kernels->product.rounded.tile.word, &weight, region,
-                                         &(cpu_scale_rows){values, count, shift});
+                                         &(cpu_scale_rows){values, count, grid.shift});
 }
 
 void cpu_panel_round(const cpu_kernels *kernels, uint32_t *panel, const cpu_operand *operand,

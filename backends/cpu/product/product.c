@@ -43,18 +43,7 @@ bool cpu_product_rounds(const cpu_kernels *kernels, const cpu_product *product) 
     const bool gains = product->activations.dtype != KBIT_BF16 ||
                        product->m < rounded->bf16_first || product->m > rounded->bf16_last;
     return product->may_round && rounded->tile.name && gains && product->k > 0 &&
-           product->k % CODE_GROUP == 0 && product->k <= MAX_USUAL_K;
-}
-
-void cpu_decode_scales(const cpu_kernels *kernels, float *scales, const cpu_weight4 *weight,
-                       int64_t first, int shift, int64_t count) {
-    const int64_t block = first >> weight->block_shift;
-    if (shift != weight->block_shift) {
-        for (int64_t i = 0; i < count; i++)
-            scales[i] = weight4_flat_scale(weight, (first + (i << shift)) >> weight->block_shift);
-    } else if (weight->scales) {
-        memcpy(scales, (const float *)weight->scales + block, (size_t)count * sizeof *scales);
-    } else {
-        kernels->codec.nested_scales(scales, weight, block, count);
-    }
+           product->k % CODE_GROUP == 0 && product->k <= MAX_USUAL_K &&
+           weight4_fits(product->weights.data, ROUNDED_TRAITS) &&
+           weight4_grid_of(product->weights.data, product->k).shift >= GROUP_SHIFT;
 }

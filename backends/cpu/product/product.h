@@ -1,5 +1,6 @@
 /* Every matrix product is result[m, n] = activations[m, K] · weights[n, K]ᵀ, and runs in
- * one of two ways: in tiles (tiles.c), or for a few rows, as dot products (dots.c). */
+ * tiles (tiles.c). A few rows run as dot products (dots.c), or with transposed weights, in strips
+ * (strips.c). */
 #ifndef KBIT_CPU_PRODUCT_H
 #define KBIT_CPU_PRODUCT_H
 
@@ -58,6 +59,21 @@ void cpu_store_sums(const void *context, const cpu_sums *sums);
 /* Adds a product's low-rank term to sums that are still in the cache. */
 void cpu_add_low_rank(const cpu_kernels *kernels, const cpu_product *product, const cpu_sums *sums);
 
+/* A product's own operands, or those of its low-rank term. */
+typedef struct {
+    const cpu_operand *activations, *weights;
+    int64_t k;
+    bool is_first;
+} product_term;
+
+CPU_INLINE product_term main_term(const cpu_product *product) {
+    return (product_term){&product->activations, &product->weights, product->k, true};
+}
+
+CPU_INLINE product_term low_rank_term(const cpu_product *product) {
+    return (product_term){&product->low, &product->up, product->rank, false};
+}
+
 /* Products with the same activations, m and k. */
 typedef struct {
     const cpu_product *each;
@@ -73,7 +89,8 @@ const cpu_product *cpu_find_block(cpu_products products, int64_t block_columns, 
 /* What the activations are prepared for. Products that agree in it run as one. */
 typedef struct {
     const void *kernel;
-    bool swaps_pairs;
+    bool swaps_pairs, has_halves;
+    int sums_shift; /* of the runs of x that are summed, for zero points; or else 0 */
 } cpu_input_form;
 
 typedef struct {
@@ -93,9 +110,11 @@ kbit_status cpu_products_op(cpu_run *run, cpu_products products);
 /* Whether the product uses cpu_kernels.rounded. */
 bool cpu_product_rounds(const cpu_kernels *kernels, const cpu_product *product);
 
-/* The scales of `count` runs of 2^shift values, from value `first`. */
-void cpu_decode_scales(const cpu_kernels *kernels, float *scales, const cpu_weight4 *weight,
-                       int64_t first, int shift, int64_t count);
+/* The scales of a region as [rows][count], and unless `zeros` is NULL, its zeros. Each needs room
+ * for SPARE_SCALES more, of which MAX_LANES become 0. The region's stride is the row length, and it
+ * starts on the grid or lies within one of its cells. Returns `count`. */
+int64_t cpu_decode_scales(const cpu_kernels *kernels, float *scales, float *zeros,
+                          const cpu_weight4 *weight, weight4_grid grid, const cpu_region *region);
 
 /* These take products that are not empty, and have one input form. */
 cpu_product_plan cpu_tiles_plan(const cpu_run *run, cpu_products products);
@@ -104,5 +123,9 @@ void cpu_tiles_run(const cpu_run *run, cpu_products products, char *scratch);
 /* The plan's kernel is NULL if dot products do not suit. */
 cpu_product_plan cpu_dots_plan(const cpu_run *run, cpu_products products);
 void cpu_dots_run(const cpu_run *run, cpu_products products, char *scratch);
+
+/* The same for strips. A transposed product is always alone. */
+cpu_product_plan cpu_strips_plan(const cpu_run *run, cpu_products products);
+void cpu_strips_run(const cpu_run *run, cpu_products products, char *scratch);
 
 #endif

@@ -116,7 +116,7 @@ cpu_product_plan cpu_tiles_plan(const cpu_run *run, cpu_products products) {
     const tiles_job job = plan_job(run, products);
     return (cpu_product_plan){job.kernel->name,
                               job.shared_bytes + threads_for(run, &job) * job.thread_bytes,
-                              {job.kernel, false}};
+                              {.kernel = job.kernel}};
 }
 
 static uint32_t *thread_buffer(const tiles_job *job, int thread, int64_t offset) {
@@ -131,17 +131,6 @@ static uint32_t *shared_vector(const tiles_job *job, int64_t slice, int64_t vect
 static uint32_t *vector_notes(const tiles_job *job, int64_t slice, int64_t vector) {
     return (uint32_t *)(job->scratch + job->notes_at) +
            (slice * job->vectors + vector) * NOTE_WORDS * job->kernel->lanes;
-}
-
-/* A product's own operands, or those of its low-rank term. */
-typedef struct {
-    const cpu_operand *activations, *weights;
-    int64_t k;
-    bool is_first;
-} product_term;
-
-static product_term main_term(const cpu_product *product) {
-    return (product_term){&product->activations, &product->weights, product->k, true};
 }
 
 static cpu_panel_part slice_part(const tiles_job *job, product_term term, int64_t slice) {
@@ -320,8 +309,7 @@ static void multiply_block(const tiles_job *job, const result_block *block, int 
         multiply_slice(job, block, main_term(product), slice,
                        shared_vector(job, slice, block->vector));
     if (!job->rounds)
-        pack_and_multiply(
-            job, block, (product_term){&product->low, &product->up, product->rank, false}, packed);
+        pack_and_multiply(job, block, low_rank_term(product), packed);
     finish_block(job, block);
 }
 

@@ -1,7 +1,7 @@
 /* Conversions and the 8-bit codec, with the same bits as the portable tier. */
 #include "backends/cpu/vector/codec.h"
 
-#include "backends/cpu/kernels/portable.h"
+#include "backends/cpu/vector/scales.h"
 #include "backends/cpu/vector/vector.h"
 
 enum { SEARCH_VALUES = 256 };
@@ -118,10 +118,24 @@ static void nested_scales(float *scales, const cpu_weight4 *weight, int64_t firs
     decode_nested_scales(v_look_up8, scales, weight, first, count);
 }
 
+static void stored_scales(float *scales, const cpu_weight4 *weight, weight4_block block,
+                          int64_t count) {
+    decode_scales(scales, weight, block, count);
+}
+
+static void zeros_of(float *zeros, const uint8_t *zero_points, int64_t count) {
+    int64_t at = 0;
+    for (; at + LANES <= count; at += LANES)
+        v_store(zeros, KBIT_F32, at, v_zeros(zero_points + at));
+    portable_zeros(zeros + at, zero_points + at, count - at);
+}
+
 void TIERED(cpu_fill_codec)(cpu_kernels *kernels) {
     kernels->values.widen = widen;
     kernels->values.narrow = narrow;
     kernels->codec.quantize8 = quantize8;
+    kernels->codec.scales = stored_scales;
+    kernels->codec.zeros = zeros_of;
     kernels->codec.nested_scales = nested_scales;
     kernels->codec.decode8 = decode8;
 }

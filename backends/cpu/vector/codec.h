@@ -4,21 +4,6 @@
 
 #include CPU_VECTOR_HEADER
 
-/* Runs `call` with a constant DTYPE. */
-#define WITH_DTYPE(dtype, call)                                                                    \
-    do {                                                                                           \
-        if ((dtype) == KBIT_F32) {                                                                 \
-            const kbit_dtype DTYPE = KBIT_F32;                                                     \
-            call;                                                                                  \
-        } else if ((dtype) == KBIT_BF16) {                                                         \
-            const kbit_dtype DTYPE = KBIT_BF16;                                                    \
-            call;                                                                                  \
-        } else {                                                                                   \
-            const kbit_dtype DTYPE = KBIT_F16;                                                     \
-            call;                                                                                  \
-        }                                                                                          \
-    } while (0)
-
 /* Of whole groups. */
 CPU_INLINE uint32_t largest_magnitude(const void *src, kbit_dtype dtype, int64_t count) {
     vu largest = {0};

@@ -94,9 +94,12 @@ static void quantize4(uint8_t *codes, float *absmax, const void *src, kbit_dtype
 }
 
 CPU_INLINE void decode_group(void *dst, kbit_dtype dtype, const code4_table *table,
-                             const uint8_t *codes, float scale) {
+                             const uint8_t *codes, code_group group) {
     vf values[GROUP_VECTORS];
-    v_decode_group(values, table, codes, scale);
+    if (has_byte_codes(group.kind))
+        decode_byte_group(values, codes, group);
+    else
+        v_decode_group(values, table, codes, group);
     UNROLLED_FOR (int64_t i = 0; i < GROUP_VECTORS; i++)
         v_store(dst, dtype, i * LANES, values[i]);
 }

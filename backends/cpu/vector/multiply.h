@@ -4,7 +4,7 @@
 
 #include CPU_VECTOR_HEADER
 
-enum { INT8_PREFETCH_BYTES = 4096 };
+enum { INT8_PREFETCH_BYTES = 4096, STEP_IS_BLOCK = STEP == 1 << USUAL_SCALE_SHIFT };
 
 /* sums + the dot product of each word of `weights` with that of `x`. Real and whole sums keep
  * their own types throughout: with casts in the loop, gcc copies and spills them. */
@@ -67,20 +67,19 @@ CPU_INLINE cpu_tile_kernel tile_kernel(const char *name, cpu_word word,
     return (cpu_tile_kernel){name, word, TILE_ROWS, LANES, 1, multiply, NULL, NULL};
 }
 
-/* Runs `call` with a constant ROWS. */
-#define WITH_DOT_ROWS(rows, call)                                                                  \
-    switch (rows) {                                                                                \
-        DOT_ROWS_CASE(1, call)                                                                     \
-        DOT_ROWS_CASE(2, call)                                                                     \
-        DOT_ROWS_CASE(3, call)                                                                     \
-        DOT_ROWS_CASE(DOT_ROWS, call)                                                              \
-    }
-#define DOT_ROWS_CASE(rows, call)                                                                  \
-    case rows: {                                                                                   \
-        const int ROWS = rows;                                                                     \
-        call;                                                                                      \
-        break;                                                                                     \
-    }
+/* A step of activations is arranged into `parts` vectors. */
+CPU_INLINE cpu_dot4_kernel dot4_kernel(const char *name, int64_t max_rows, int64_t parts,
+                                       void (*arrange)(void *, const float *),
+                                       void (*multiply)(const cpu_dot4 *)) {
+    return (cpu_dot4_kernel){.name = name,
+                             .max_rows = max_rows,
+                             .step = STEP,
+                             .step_bytes = parts * VECTOR_BYTES,
+                             .finest_scale_shift = GROUP_SHIFT - 1,
+                             .max_nested_rows = STEP_IS_BLOCK,
+                             .arrange = arrange,
+                             .multiply = multiply};
+}
 
 /* Adds the products of one vector of codes, times `scales`, to each row's sums. */
 typedef void (*dot4_stepper)(int x_rows, vf sums[DOT_ROWS], const code4_table *table, vu codes,
@@ -90,6 +89,7 @@ typedef struct {
     int parts; /* vectors that a step decodes to */
     void (*decode)(vu *values, const code4_table *table, vu codes, int half);
     real_product product;
+    const uint8_t *order_for_halves;
     /* Optional, in place of those two; the sums then count in `unit`. */
     dot4_stepper step;
     float unit;
@@ -121,6 +121,11 @@ CPU_INLINE void dot4_step(dot4_style style, int x_rows, vf sums[DOT_ROWS], const
     }
 }
 
+CPU_INLINE vu ordered_codes(dot4_style style, vu codes) {
+    return v_in_register(style.order_for_halves ? v_reorder_groups(codes, style.order_for_halves)
+                                                : codes);
+}
+
 CPU_INLINE void dot4_rows(dot4_style style, int x_rows, const code4_table *table, cpu_dot4 dot) {
     const vu first_codes = v_lane_numbers() * CODES_PER_LANE;
     const vu lane_scales = first_codes >> dot.scale_shift;
@@ -135,7 +140,7 @@ CPU_INLINE void dot4_rows(dot4_style style, int x_rows, const code4_table *table
         for (int64_t at = 0; at < whole; at += STEP, codes += VECTOR_BYTES) {
             const float *scale = scales + (at >> dot.scale_shift);
             prefetch_at(codes, ahead);
-            dot4_step(style, x_rows, sums, table, v_load_words(codes),
+            dot4_step(style, x_rows, sums, table, ordered_codes(style, v_load_words(codes)),
                       one_scale ? (vf)v_splat(f32_bits(*scale))
                                 : v_permute(v_load(scale, KBIT_F32, 0), lane_scales),
                       x);
@@ -147,7 +152,8 @@ CPU_INLINE void dot4_rows(dot4_style style, int x_rows, const code4_table *table
             const vf last =
                 v_permute(v_load(scales, KBIT_F32, whole >> dot.scale_shift), lane_scales);
             prefetch_at(codes, ahead);
-            dot4_step(style, x_rows, sums, table, v_load_groups(codes, dot.k - whole),
+            dot4_step(style, x_rows, sums, table,
+                      ordered_codes(style, v_load_groups(codes, dot.k - whole)),
                       (vf)((vi)last & inside), x);
         }
         if (x_rows == 1)
@@ -158,8 +164,42 @@ CPU_INLINE void dot4_rows(dot4_style style, int x_rows, const code4_table *table
     }
 }
 
-CPU_INLINE void multiply_dot4(const cpu_dot4 *dot, code4_table table, dot4_style style){
-    WITH_DOT_ROWS(dot->x_rows, dot4_rows(style, ROWS, &table, *dot))}
+/* For one row of x. The vector units are the limit, and this leaves most of a nested scale's
+ * decoding to the others. */
+CPU_INLINE void dot4_nested_rows(dot4_style style, const code4_table *table, cpu_dot4 dot) {
+    const cpu_weight4 weight = *dot.nested;
+    const vf offset = (vf)v_splat(f32_bits(nested_term(weight.offsets, 0)));
+    for (int64_t row = 0; row < dot.rows; row++) {
+        const uint8_t *codes = dot.codes + row * dot.code_stride;
+        const int64_t ahead = dot.upcoming + row * (dot.k / 2) - codes;
+        const vu *x = dot.x;
+        vf sums[DOT_ROWS] = {{0}};
+        int64_t block = dot.first_block + row * dot.scale_stride;
+        for (const int64_t last = block + dot.k / STEP; block < last;) {
+            const vf factor = (vf)v_splat(f32_bits(nested_term(weight.factors, block)));
+            const int64_t end = min64((block | (KBIT_NESTED_BLOCK - 1)) + 1, last);
+            for (; block < end; block++, codes += VECTOR_BYTES, x += style.parts) {
+                const vf code =
+                    (vf)v_splat(f32_bits(weight.scale_values[weight.scale_codes[block]]));
+                prefetch_at(codes, ahead);
+                dot4_step(style, 1, sums, table, v_in_register(v_load_words(codes)),
+                          v_fma(code, factor, offset), x);
+            }
+        }
+        dot.sums[row] += v_sum(sums[0] + sums[1]) * (style.step ? style.unit : 1.0F);
+    }
+}
+
+CPU_INLINE void multiply_dot4(const cpu_dot4 *dot, code4_table table, dot4_style style) {
+    if (STEP_IS_BLOCK && dot->nested) {
+        dot4_nested_rows(style, &table, *dot);
+    } else if (style.order_for_halves && dot->scale_shift == GROUP_SHIFT - 1) {
+        WITH_DOT_ROWS(dot->x_rows, dot4_rows(style, ROWS, &table, *dot));
+    } else {
+        style.order_for_halves = NULL;
+        WITH_DOT_ROWS(dot->x_rows, dot4_rows(style, ROWS, &table, *dot));
+    }
+}
 
 /* `order` is as v_step_order. */
 CPU_INLINE void arrange_f32(float *restrict arranged, const float *restrict x,

@@ -37,9 +37,11 @@ static void arrange(void *arranged, const float *x) {
 }
 
 static void dot4(const cpu_dot4 *dot) {
-    multiply_dot4(
-        dot, v_table(dot->values),
-        (dot4_style){.parts = CODES_PER_LANE, .decode = v_decode_step, .product = product_of_f32});
+    multiply_dot4(dot, v_table(dot->values),
+                  (dot4_style){.parts = CODES_PER_LANE,
+                               .decode = v_decode_step,
+                               .product = product_of_f32,
+                               .order_for_halves = v_step_halves()});
 }
 
 CPU_INLINE vu product_of_int8(vu sums, const int8_t *w, const int8_t *x) {
@@ -58,7 +60,7 @@ void TIERED(cpu_fill_product)(cpu_kernels *kernels) {
     kernels->product.tile_bf16 = kernels->product.tile_f32;
     kernels->product.tile_int8 = tile_kernel(CPU_TIER_NAME "-tiles", WORD_I16, multiply_i16);
     kernels->product.dot4_f32 =
-        (cpu_dot4_kernel){CPU_TIER_NAME "-dots", DOT4_MAX_ROWS, STEP, KBIT_F32, arrange, dot4};
-    kernels->product.dot4_bf16 = kernels->product.dot4_f32;
+        dot4_kernel(CPU_TIER_NAME "-dots", DOT4_MAX_ROWS, CODES_PER_LANE, arrange, dot4);
+    kernels->product.dot4_f32.order_for_halves = v_step_halves();
     kernels->product.dot_int8 = (cpu_dot_int8_kernel){CPU_TIER_NAME "-dots", dot_int8};
 }

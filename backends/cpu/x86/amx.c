@@ -140,6 +140,7 @@ void cpu_fill_amx(cpu_kernels *kernels) {
     kernels->product.rounded.tile = amx_kernel(WORD_I8, multiply_rounded);
     kernels->product.rounded.tile.name = "amx-int8-tiles";
     kernels->product.rounded.tile.word_step = STEP_WORDS;
+    kernels->product.strip.max_bf16_rows = SIDE;
     kernels->product.rounded.dots.max_rows = DOT_ROWS;
     kernels->product.rounded.bf16_first = FEWEST_ROWS_FOR_MATRIX_DOTS;
     kernels->product.rounded.bf16_last = SIDE;

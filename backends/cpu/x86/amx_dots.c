@@ -11,12 +11,13 @@ enum {
     STEP_TILES = STEP / CODE_GROUP,
     RING = 2,
     FIRST_WEIGHT_TILE = 1,
-    USUAL_SCALE_SHIFT = 6,
+    STEP_SHIFT = 7,
     A_AND_B_OR_C = 0xea,
 };
 
-/* About half a unit of bf16, so that cutting the low bits off a product rounds it. */
-#define HALF_UNIT_MORE 1.0028F
+/* About half a unit of bf16, so that cutting the low bits off a product rounds it. Its products
+ * with small whole numbers are exact. */
+#define HALF_UNIT_MORE 0x1.00b8p0F
 
 typedef vu step_buffer[STEP_TILES][SIDE];
 
@@ -41,24 +42,24 @@ typedef struct {
 } decoder;
 
 /* Each 64 bits of a decoded group come from 16 bits of its codes, from their two halves in turn.
- * Both bytes of a value get its nibble times four, and so pick the upper half of an f32. */
+ * Both bytes of a value get its nibble times four, and so pick the upper half of an f32. The next
+ * bit tells the halves of the group apart. */
 CPU_INLINE decoder decoder_for(const float *values) {
     const vu lanes = v_lane_numbers();
     decoder d = {.values = v_load(values, KBIT_F32, 0) * HALF_UNIT_MORE,
                  .starts = (lanes / 4 * 16 + lanes % 2 * 8) * 0x01010101U + 0x3e3e0202U,
                  .nibble_bits = v_splat(0x3c3c3c3cU),
-                 .upper_bytes = v_splat(0x03020302U)};
+                 .upper_bytes = 0x03020302U + lanes / 2 % 2 * 0x40404040U};
     /* Or else gcc builds them anew for each row. */
     __asm__("" : "+v"(d.starts), "+v"(d.nibble_bits), "+v"(d.upper_bytes));
     return d;
 }
 
-CPU_INLINE vu decode_group(const decoder *d, const uint8_t *codes, vf table) {
+CPU_INLINE __m512i table_indices(const decoder *d, const uint8_t *codes) {
     const __m512i windows =
         _mm512_multishift_epi64_epi8((__m512i)d->starts, broadcast_group(codes));
-    const __m512i indices = _mm512_ternarylogic_epi32(windows, (__m512i)d->nibble_bits,
-                                                      (__m512i)d->upper_bytes, A_AND_B_OR_C);
-    return (vu)_mm512_permutexvar_epi8(indices, (__m512i)table);
+    return _mm512_ternarylogic_epi32(windows, (__m512i)d->nibble_bits, (__m512i)d->upper_bytes,
+                                     A_AND_B_OR_C);
 }
 
 static void arrange(void *arranged, const float *x) {
@@ -101,18 +102,33 @@ typedef struct {
     int scale_shift;
     const cpu_weight4 *nested; /* a weight with no traits, whose scales are decoded here */
     float offset;
+    bool has_zeros, has_one_scale, in_halves;
 } step_form;
 
-/* The codebook times the scale of a group. `first` is the step's first scale or block. */
+/* The codebook times the scale of half a group. `first` is the step's first scale or block. */
 CPU_INLINE vf group_table(const cpu_dot4 *dot, const decoder *d, step_form form, uint64_t first,
-                          int64_t group) {
-    const int64_t within = group * CODE_GROUP >> form.scale_shift;
+                          int64_t half) {
+    const int64_t within = form.has_one_scale ? 0 : half * HALF_GROUP >> form.scale_shift;
+    if (form.has_zeros)
+        return v_fma(X86(set1_ps)((dot->zeros + first)[within]), X86(set1_ps)(-HALF_UNIT_MORE),
+                     d->values) *
+               (dot->scales + first)[within];
     if (!form.nested)
         return d->values * (dot->scales + first)[within];
     const float code = form.nested->scale_values[(form.nested->scale_codes + first)[within]];
     return v_fma(X86(set1_ps)(code),
                  d->values * form.nested->factors.values[first / KBIT_NESTED_BLOCK],
                  d->values * form.offset);
+}
+
+CPU_INLINE vu decode_group(const cpu_dot4 *dot, const decoder *d, step_form form,
+                           const uint8_t *codes, uint64_t first, int64_t group) {
+    const __m512i indices = table_indices(d, codes + group * CODE_GROUP / 2);
+    const __m512i table = (__m512i)group_table(dot, d, form, first, 2 * group);
+    if (!form.in_halves)
+        return (vu)_mm512_permutexvar_epi8(indices, table);
+    return (vu)_mm512_permutex2var_epi8(table, indices,
+                                        (__m512i)group_table(dot, d, form, first, 2 * group + 1));
 }
 
 CPU_INLINE void advance(const cpu_dot4 *dot, step_buffer *ring, const decoder *d, int64_t step,
@@ -125,8 +141,7 @@ CPU_INLINE void advance(const cpu_dot4 *dot, step_buffer *ring, const decoder *d
         vu decoded[STEP_TILES] = {{0}};
         UNROLLED_FOR (int64_t group = 0; group < STEP_TILES; group++) {
             if (row < form.rows && group < form.groups)
-                decoded[group] = decode_group(d, codes + group * CODE_GROUP / 2,
-                                              group_table(dot, d, form, scale, group));
+                decoded[group] = decode_group(dot, d, form, codes, scale, group);
         }
         UNROLLED_FOR (int64_t group = 0; group < STEP_TILES; group++)
             (*buffer)[group][row] = decoded[group];
@@ -142,6 +157,9 @@ CPU_INLINE void advance(const cpu_dot4 *dot, step_buffer *ring, const decoder *d
     }
 }
 
+#define WHOLE_STEP(...)                                                                            \
+    ((step_form){.rows = SIDE, .groups = STEP_TILES, .scale_shift = __VA_ARGS__})
+
 CPU_INLINE void advance_all(const cpu_dot4 *dot, step_buffer *ring) {
     const decoder d = decoder_for(dot->values);
     const int64_t whole_steps = dot->rows == SIDE ? dot->k / STEP : 0;
@@ -150,18 +168,31 @@ CPU_INLINE void advance_all(const cpu_dot4 *dot, step_buffer *ring) {
         const float offset = nested_term(nested.offsets, 0);
         for (int64_t step = 0; step < whole_steps; step++)
             advance(dot, ring, &d, step,
-                    (step_form){SIDE, STEP_TILES, USUAL_SCALE_SHIFT, &nested, offset});
+                    WHOLE_STEP(USUAL_SCALE_SHIFT, .nested = &nested, .offset = offset));
         return;
     }
+    const int shift = dot->scale_shift;
     for (int64_t step = 0; step * STEP < dot->k; step++) {
-        if (step >= whole_steps)
+        if (step >= whole_steps || (dot->zeros && shift < GROUP_SHIFT))
             advance(dot, ring, &d, step,
-                    (step_form){dot->rows, (dot->k - step * STEP) / CODE_GROUP, dot->scale_shift,
-                                NULL, 0});
-        else if (dot->scale_shift == USUAL_SCALE_SHIFT)
-            advance(dot, ring, &d, step, (step_form){SIDE, STEP_TILES, USUAL_SCALE_SHIFT, NULL, 0});
+                    (step_form){.rows = dot->rows,
+                                .groups = (dot->k - step * STEP) / CODE_GROUP,
+                                .scale_shift = shift,
+                                .has_zeros = dot->zeros != NULL,
+                                .in_halves = true});
+        else if (dot->zeros && shift >= STEP_SHIFT)
+            advance(dot, ring, &d, step,
+                    WHOLE_STEP(shift, .has_zeros = true, .has_one_scale = true));
+        else if (dot->zeros)
+            advance(dot, ring, &d, step, WHOLE_STEP(shift, .has_zeros = true));
+        else if (shift >= STEP_SHIFT)
+            advance(dot, ring, &d, step, WHOLE_STEP(shift, .has_one_scale = true));
+        else if (shift == USUAL_SCALE_SHIFT)
+            advance(dot, ring, &d, step, WHOLE_STEP(USUAL_SCALE_SHIFT));
+        else if (shift == GROUP_SHIFT)
+            advance(dot, ring, &d, step, WHOLE_STEP(GROUP_SHIFT));
         else
-            advance(dot, ring, &d, step, (step_form){SIDE, STEP_TILES, dot->scale_shift, NULL, 0});
+            advance(dot, ring, &d, step, WHOLE_STEP(GROUP_SHIFT - 1, .in_halves = true));
     }
 }
 
@@ -182,5 +213,6 @@ static void multiply(const cpu_dot4 *given) {
 
 void cpu_fill_amx_dots(cpu_kernels *kernels) {
     kernels->product.matrix_dot4_bf16 = (cpu_matrix_dot4_kernel){
-        {"amx-dots", SIDE, STEP, KBIT_BF16, arrange, multiply}, USUAL_SCALE_SHIFT, begin, end};
+        dot4_kernel("amx-dots", SIDE, STEP_TILES, arrange, multiply), begin, end};
+    kernels->product.matrix_dot4_bf16.dots.max_nested_rows = SIDE;
 }

@@ -127,6 +127,15 @@ CPU_INLINE vf v_gather8(const float *values, const uint8_t *codes) {
     return v_look_up8(values, codes);
 }
 
+CPU_INLINE vu v_load_bytes(const uint8_t *codes) {
+    return (vu)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)codes));
+}
+
+CPU_INLINE void v_widen_f16(vf values[2], vh halves) {
+    values[0] = _mm256_cvtph_ps(_mm256_castsi256_si128((__m256i)halves));
+    values[1] = _mm256_cvtph_ps(_mm256_extracti128_si256((__m256i)halves, 1));
+}
+
 /* int8 values as pairs of int16, and the sum of the products of two such pairs. */
 CPU_INLINE vu v_load_pairs(const int8_t *src) {
     return (vu)_mm256_cvtepi8_epi16(_mm_loadu_si128((const void *)src));
@@ -189,24 +198,37 @@ CPU_INLINE void look_up_bytes(vu values[4], const code4_table *table, __m256i co
 
 /* CODE_GROUP values in their stored order. */
 CPU_INLINE void v_decode_group(vf values[GROUP_VECTORS], const code4_table *table,
-                               const uint8_t *codes, float scale) {
+                               const uint8_t *codes, code_group group) {
     const __m256i spread = _mm256_setr_epi16(-256, -255, -252, -251, -248, -247, -244, -243, -254,
                                              -253, -250, -249, -246, -245, -242, -241);
     const __m256i bytes = _mm256_shuffle_epi8(
         _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)codes)), spread);
     /* Each 16 bits hold a byte; the product copies its low nibble to the top. */
     const __m256i nibbles =
-        _mm256_srli_epi16(_mm256_mullo_epi16(bytes, _mm256_set1_epi16(0x1001)), 4);
+        group.kind == GROUP_HIGH_FIRST
+            ? _mm256_srli_epi16(_mm256_mullo_epi16(bytes, _mm256_set1_epi16(0x1001)), 4)
+            : _mm256_and_si256(bytes | _mm256_slli_epi16(bytes, 4), _mm256_set1_epi8(0xf));
     vu words[GROUP_VECTORS];
     look_up_bytes(words, table, nibbles);
     UNROLLED_FOR (int i = 0; i < GROUP_VECTORS; i++)
-        values[i] = (vf)words[i] * scale;
+        values[i] = v_weights((vf)words[i], group, i / 2);
 }
 
 /* Fewer than STEP codes, in whole groups, and then zeros. */
 CPU_INLINE vu v_load_groups(const uint8_t *codes, int64_t count) {
     (void)count;
     return (vu)_mm256_zextsi128_si256(_mm_loadu_si128((const void *)codes));
+}
+
+/* Or else gcc loads the words again for each use. */
+CPU_INLINE vu v_in_register(vu words) {
+    __asm__("" : "+x"(words));
+    return words;
+}
+
+CPU_INLINE vu v_reorder_groups(vu codes, const uint8_t order[CODE_GROUP / 2]) {
+    return (vu)_mm256_shuffle_epi8((__m256i)codes,
+                                   v_repeat_128(_mm_loadu_si128((const void *)order)));
 }
 
 CPU_INLINE __m256i step_nibbles(vu codes, int half) {
@@ -221,6 +243,35 @@ CPU_INLINE void v_decode_step(vu values[4], const code4_table *table, vu codes, 
 /* Which of the step's values that puts into a lane of its vector number `part`. */
 CPU_INLINE int v_step_order(int part, int lane) {
     return 2 * (16 * (lane / 4) + 4 * (part % 4) + lane % 4) + part / 4;
+}
+
+/* Its cpu_dot4_kernel.order_for_halves. */
+CPU_INLINE const uint8_t *v_step_halves(void) {
+    static const uint8_t order[] = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+    return order;
+}
+
+/* The same for a codebook of 16-bit values, which decode to pairs. */
+CPU_INLINE code4_table v_table_of_halves(const uint32_t values[CODES4]) {
+    return v_table_of_words(v_load_words(values), v_load_words(values + LANES));
+}
+
+CPU_INLINE void v_decode_pairs(vu pairs[2], const code4_table *table, vu codes, int half) {
+    const __m256i nibbles = step_nibbles(codes, half);
+    const __m256i low = _mm256_shuffle_epi8(table->planes[0], nibbles);
+    const __m256i high = _mm256_shuffle_epi8(table->planes[1], nibbles);
+    pairs[0] = (vu)_mm256_unpacklo_epi8(low, high);
+    pairs[1] = (vu)_mm256_unpackhi_epi8(low, high);
+}
+
+/* Parts 0 to 3 are the first values of the pairs, and the others the second. */
+CPU_INLINE int v_pair_order(int part, int lane) {
+    return 2 * (16 * (lane / 4) + 8 * (part % 2) + 2 * (lane % 4) + part / 4) + part / 2 % 2;
+}
+
+CPU_INLINE const uint8_t *v_pair_halves(void) {
+    static const uint8_t order[] = {0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};
+    return order;
 }
 
 #endif

@@ -97,18 +97,23 @@ CPU_INLINE vf v_gather(const float *table, const uint32_t indices[LANES]) {
     return gather_lanes(table, (__m512i)v_load_words(indices));
 }
 
-CPU_INLINE __m512i widen_codes(const uint8_t *codes) {
-    return _mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)codes));
+CPU_INLINE vu v_load_bytes(const uint8_t *codes) {
+    return (vu)_mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)codes));
+}
+
+CPU_INLINE void v_widen_f16(vf values[2], vh halves) {
+    values[0] = _mm512_cvtph_ps(_mm512_castsi512_si256((__m512i)halves));
+    values[1] = _mm512_cvtph_ps(_mm512_extracti64x4_epi64((__m512i)halves, 1));
 }
 
 CPU_INLINE vf v_gather8(const float *values, const uint8_t *codes) {
-    return gather_lanes(values, widen_codes(codes));
+    return gather_lanes(values, (__m512i)v_load_bytes(codes));
 }
 
 /* Eight permutations and a tree of blends, since gathers are slow on Zen and older Intel cores. */
 CPU_INLINE vf v_look_up8(const float *values, const uint8_t *codes) {
     enum { REACH = 2 * LANES, PARTS = CODE_TABLE_SIZE / REACH };
-    const __m512i indices = widen_codes(codes);
+    const __m512i indices = (__m512i)v_load_bytes(codes);
     vf found[PARTS];
     UNROLLED_FOR (int64_t i = 0; i < PARTS; i++)
         found[i] = _mm512_permutex2var_ps(v_load(values, KBIT_F32, i * REACH), indices,
@@ -157,17 +162,28 @@ CPU_INLINE __m512i broadcast_group(const uint8_t *codes) {
 }
 
 CPU_INLINE void v_decode_group(vf values[GROUP_VECTORS], const code4_table *table,
-                               const uint8_t *codes, float scale) {
+                               const uint8_t *codes, code_group group) {
     const vu lanes = v_lane_numbers();
+    const vu is_high = (group.kind == GROUP_HIGH_FIRST ? ~lanes : lanes) & 1U;
     const __m512i bytes = broadcast_group(codes);
     UNROLLED_FOR (uint32_t i = 0; i < GROUP_VECTORS; i++) {
         const vu own_byte = (vu)_mm512_shuffle_epi8(bytes, (__m512i)((lanes + i * LANES) >> 1));
-        values[i] = v_permute(table->values * scale, own_byte >> (~lanes & 1U) * 4);
+        values[i] = v_permute(v_weights(table->values, group, i), own_byte >> is_high * 4);
     }
 }
 
 CPU_INLINE vu v_load_groups(const uint8_t *codes, int64_t count) {
     return (vu)_mm512_maskz_loadu_epi32((__mmask16)((1U << count / CODES_PER_LANE) - 1), codes);
+}
+
+/* Or else gcc loads the words again for each use. */
+CPU_INLINE vu v_in_register(vu words) {
+    __asm__("" : "+v"(words));
+    return words;
+}
+
+CPU_INLINE vu v_reorder_groups(vu codes, const uint8_t order[CODE_GROUP / 2]) {
+    return (vu)_mm512_shuffle_epi8((__m512i)codes, broadcast_group(order));
 }
 
 CPU_INLINE void v_decode_step(vu values[4], const code4_table *table, vu codes, int half) {
@@ -177,6 +193,32 @@ CPU_INLINE void v_decode_step(vu values[4], const code4_table *table, vu codes, 
 
 CPU_INLINE int v_step_order(int part, int lane) {
     return CODES_PER_LANE * lane + (part ^ 1);
+}
+
+CPU_INLINE const uint8_t *v_step_halves(void) {
+    return NULL;
+}
+
+/* The same for a codebook of 16-bit values, which decode to pairs. It is held twice, because
+ * vpermw reads five bits of each index. */
+CPU_INLINE code4_table v_table_of_halves(const uint32_t values[CODES4]) {
+    return (code4_table){
+        (vf)_mm512_broadcast_i64x4(_mm512_cvtepi32_epi16((__m512i)v_load_words(values)))};
+}
+
+CPU_INLINE void v_decode_pairs(vu pairs[2], const code4_table *table, vu codes, int half) {
+    UNROLLED_FOR (int i = 0; i < 2; i++)
+        pairs[i] = (vu)_mm512_permutexvar_epi16((__m512i)(codes >> 4 * (2 * half + i)),
+                                                (__m512i)table->values);
+}
+
+/* Parts 0 to 3 are the first values of the pairs, and the others the second. */
+CPU_INLINE int v_pair_order(int part, int lane) {
+    return v_step_order(part, lane);
+}
+
+CPU_INLINE const uint8_t *v_pair_halves(void) {
+    return NULL;
 }
 
 #endif

@@ -4,27 +4,40 @@
 #include "backends/cpu/vector/multiply.h"
 #include "backends/cpu/x86/x86.h"
 
-enum { STEP_PARTS = CODES_PER_LANE / 2 };
+enum { STEP_PARTS = CODES_PER_LANE / 2, BF16_DOTS_MAX_ROWS = 8, A_AND_B_OR_C = 0xea };
 
 CPU_INLINE vu bf16_table(vf values) {
     return (vu)_mm512_cvtne2ps_pbh(values, values);
 }
 
-CPU_INLINE vu look_up(vu table, __m512i codes) {
-    return (vu)_mm512_permutexvar_epi16(codes, (__m512i)table);
-}
-
-CPU_INLINE void store_group(void *dst, vu table, const uint8_t *codes) {
-    /* Both halves of word i get byte i, and the first half then keeps the high nibble. */
+/* With GROUP_IN_HALVES, each half of the table serves that half of the group. */
+CPU_INLINE void store_group(void *dst, vu table, const uint8_t *codes, group_kind kind) {
+    /* Both halves of word i get byte i, and one of them then keeps the high nibble. */
+    const vu lanes = v_lane_numbers();
     const __m512i bytes =
-        _mm512_shuffle_epi8(broadcast_group(codes), (__m512i)(v_lane_numbers() * 0x01010101U));
-    v_store_words(dst, look_up(table, _mm512_srlv_epi16(bytes, (__m512i)v_splat(4))));
+        _mm512_shuffle_epi8(broadcast_group(codes), (__m512i)(lanes * 0x01010101U));
+    __m512i indices =
+        _mm512_srlv_epi16(bytes, (__m512i)v_splat(kind == GROUP_HIGH_FIRST ? 4 : 4 << 16));
+    if (kind == GROUP_IN_HALVES)
+        indices =
+            _mm512_ternarylogic_epi32(indices, (__m512i)v_splat(0x000f000fU),
+                                      (__m512i)(lanes / (LANES / 2) * 0x00100010U), A_AND_B_OR_C);
+    v_store_words(dst, (vu)_mm512_permutexvar_epi16(indices, (__m512i)table));
 }
 
 CPU_INLINE void decode_group(void *dst, kbit_dtype dtype, const code4_table *table,
-                             const uint8_t *codes, float scale) {
+                             const uint8_t *codes, code_group group) {
     (void)dtype;
-    store_group(dst, bf16_table(table->values * scale), codes);
+    if (has_byte_codes(group.kind)) {
+        vf values[GROUP_VECTORS];
+        decode_byte_group(values, codes, group);
+        v_store_words(dst, (vu)_mm512_cvtne2ps_pbh(values[1], values[0]));
+        return;
+    }
+    store_group(dst,
+                (vu)_mm512_cvtne2ps_pbh(v_weights(table->values, group, 1),
+                                        v_weights(table->values, group, 0)),
+                codes, group.kind);
 }
 
 /* The usual case, nested scales in blocks of two groups, where one multiply-add both decodes the
@@ -38,7 +51,7 @@ static void decode_nested_pairs(uint16_t *dst, int64_t dst_stride, const cpu_wei
         const int64_t upcoming = region.first + region.ahead + row * region.ahead_stride;
         const uint8_t *codes = weight.codes + (first >> 1);
         vu *out = (vu *)(dst + row * dst_stride);
-        weight4_prefetch_scale(&weight, upcoming);
+        prefetch_at(weight.scale_codes, upcoming / GROUP_PAIR);
         uint64_t block = (uint64_t)first / GROUP_PAIR;
         for (const uint64_t last = block + (uint64_t)region.columns / GROUP_PAIR; block < last;) {
             const uint64_t nested = block / KBIT_NESTED_BLOCK;
@@ -50,8 +63,8 @@ static void decode_nested_pairs(uint16_t *dst, int64_t dst_stride, const cpu_wei
                     (vf)v_splat(f32_bits(weight.scale_values[weight.scale_codes[block]]));
                 const vu table = bf16_table(v_fma(code, factors, offsets));
                 prefetch_at(codes, (upcoming - first) >> 1);
-                store_group(out, table, codes);
-                store_group(out + 1, table, codes + CODE_GROUP / 2);
+                store_group(out, table, codes, GROUP_HIGH_FIRST);
+                store_group(out + 1, table, codes + CODE_GROUP / 2, GROUP_HIGH_FIRST);
             }
         }
     }
@@ -74,15 +87,10 @@ static void multiply(const cpu_tile *tile) {
     multiply_tile(tile, product_of_bf16, NULL);
 }
 
-CPU_INLINE void decode_step(vu values[2], const code4_table *table, vu codes, int half) {
-    UNROLLED_FOR (int i = 0; i < 2; i++)
-        values[i] = look_up((vu)table->values, (__m512i)(codes >> 4 * (2 * half + i)));
-}
-
 /* Word i of part p holds the nibbles numbered p of the 16-bit halves of word i of the codes. */
 static void arrange(void *arranged, const float *x) {
     vu wide[CODES_PER_LANE];
-    arrange_f32((float *)wide, x, v_step_order);
+    arrange_f32((float *)wide, x, v_pair_order);
     for (int part = 0; part < STEP_PARTS; part++)
         v_store_words((vu *)arranged + part, wide[part] >> 16 | wide[part + STEP_PARTS]);
 }
@@ -91,12 +99,13 @@ static void dot4(const cpu_dot4 *dot) {
     const code4_table table = {(vf)bf16_table(v_table(dot->values).values)};
     multiply_dot4(
         dot, table,
-        (dot4_style){.parts = STEP_PARTS, .decode = decode_step, .product = product_of_bf16});
+        (dot4_style){.parts = STEP_PARTS, .decode = v_decode_pairs, .product = product_of_bf16});
 }
 
 void cpu_fill_avx512_bf16(cpu_kernels *kernels) {
     kernels->codec.decode4_for_tiles = decode4_for_tiles;
     kernels->product.tile_bf16 = tile_kernel("avx512bf16-tiles", WORD_BF16, multiply);
+    kernels->product.strip.max_bf16_rows = 2 * LANES;
     kernels->product.dot4_bf16 =
-        (cpu_dot4_kernel){"avx512bf16-dots", DOT4_MAX_ROWS, STEP, KBIT_BF16, arrange, dot4};
+        dot4_kernel("avx512bf16-dots", BF16_DOTS_MAX_ROWS, STEP_PARTS, arrange, dot4);
 }

@@ -90,7 +90,7 @@ CPU_INLINE __m256i span_ratios(const float *scales, int scale_shift, int64_t cou
 
 CPU_INLINE void round_group_of_codes(uint32_t *out, cpu_word word, const whole_codebook *book,
                                      const uint8_t *codes, __m256i ratios, int64_t count,
-                                     int64_t ahead) {
+                                     int64_t ahead, int64_t swapped) {
     UNROLLED_FOR (int64_t at = 0; at < ROUNDED_GROUP; at += STEP) {
         if (at >= count)
             return;
@@ -102,7 +102,7 @@ CPU_INLINE void round_group_of_codes(uint32_t *out, cpu_word word, const whole_c
                                           : v_load_words(codes + at / 2);
         prefetch_at(codes + at / 2, ahead);
         UNROLLED_FOR (int odd = 0; odd < 2; odd++)
-            store_bytes(out, word, at + (int64_t)odd * VECTOR_BYTES,
+            store_bytes(out, word, at + (odd ^ swapped) * VECTOR_BYTES,
                         v_look_up_nibbles(tables, step, odd));
     }
 }
@@ -110,6 +110,7 @@ CPU_INLINE void round_group_of_codes(uint32_t *out, cpu_word word, const whole_c
 CPU_INLINE void round_rows_of_codes(uint32_t *panel, cpu_word word, const cpu_weight4 *weight,
                                     const cpu_region region, const cpu_scale_rows scales) {
     const whole_codebook book = whole_codebook_of(weight->values);
+    const bool swapped = weight->traits & TRAIT_LOW_NIBBLE_FIRST;
     for (int64_t row = 0; row < region.rows; row++, panel += PANEL_STRIDE) {
         const uint8_t *codes = weight->codes + ((region.first + row * region.stride) >> 1);
         const int64_t ahead = (region.ahead + row * (region.ahead_stride - region.stride)) >> 1;
@@ -122,9 +123,10 @@ CPU_INLINE void round_rows_of_codes(uint32_t *panel, cpu_word word, const cpu_we
             panel[PANEL_WORDS + NOTE_SCALES + group] = f32_bits(top * book.unit);
             uint32_t *out = panel + group * (ROUNDED_GROUP / values_per_word(word));
             if (count >= ROUNDED_GROUP)
-                round_group_of_codes(out, word, &book, codes, ratios, ROUNDED_GROUP, ahead);
+                round_group_of_codes(out, word, &book, codes, ratios, ROUNDED_GROUP, ahead,
+                                     swapped);
             else
-                round_group_of_codes(out, word, &book, codes, ratios, count, ahead);
+                round_group_of_codes(out, word, &book, codes, ratios, count, ahead, swapped);
             codes += min64(count, ROUNDED_GROUP) / 2;
         }
     }

@@ -3,26 +3,14 @@
 #ifndef KBIT_CPU_X86_ROUNDED_H
 #define KBIT_CPU_X86_ROUNDED_H
 
-#include "backends/cpu/vector/multiply.h"
+#include "backends/cpu/x86/whole.h"
 
 /* Stands for any smaller largest magnitude, so that dividing by it gives a finite factor. */
 #define SMALLEST_TOP 0x1p-115F
 
-CPU_INLINE vu v_magnitude(vf values) {
-    return (vu)values & F32_MAGNITUDE;
-}
-
 /* A NaN stays one, and so reaches the result through the scale. */
 CPU_INLINE vf v_usable_top(vu largest) {
     return (vf)v_max_words(largest, v_splat(f32_bits(SMALLEST_TOP)));
-}
-
-CPU_INLINE vu v_nearest(vf values) {
-    return (vu)X86(cvtps_epi32)(values);
-}
-
-CPU_INLINE vf v_real(vu whole) {
-    return __builtin_convertvector((vi)whole, vf);
 }
 
 CPU_INLINE vu v_look_up_nibbles(vu table, vu codes, int odd) {
@@ -73,10 +61,7 @@ CPU_INLINE int lane_order(int part, int lane) {
 CPU_INLINE rounded_step round_step(const float *x, float limit) {
     vf parts[CODES_PER_LANE];
     arrange_f32((float *)parts, x, lane_order);
-    vu largest = {0};
-    UNROLLED_FOR (int i = 0; i < CODES_PER_LANE; i++)
-        largest = v_max_words(largest, v_magnitude(parts[i]));
-    const vf top = v_usable_top(largest);
+    const vf top = v_usable_top(v_largest_of(parts));
     const vf factor = limit / top;
     rounded_step step = {.scales = top * (1 / limit)};
     UNROLLED_FOR (int i = 0; i < CODES_PER_LANE; i++)
@@ -112,13 +97,7 @@ CPU_INLINE void multiply_rounded_dots(const cpu_dot4 *dot, dot4_stepper step) {
 CPU_INLINE cpu_dot4_kernel rounded_dot_kernel(const char *name, int64_t max_rows,
                                               void (*arrange)(void *, const float *),
                                               void (*multiply)(const cpu_dot4 *)) {
-    _Static_assert(sizeof(rounded_step) == STEP * sizeof(uint16_t), "a step takes what bf16 does");
-    return (cpu_dot4_kernel){.name = name,
-                             .max_rows = max_rows,
-                             .step = STEP,
-                             .dtype = KBIT_BF16,
-                             .arrange = arrange,
-                             .multiply = multiply};
+    return dot4_kernel(name, max_rows, sizeof(rounded_step) / VECTOR_BYTES, arrange, multiply);
 }
 
 /* Adds the whole sums of one group to the real ones of a tile. */

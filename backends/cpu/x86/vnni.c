@@ -6,7 +6,7 @@
 enum { ROUNDED_DOTS_MAX_ROWS = 8 };
 
 CPU_INLINE vu product_of_bytes(vu sums, vu weights, vu x) {
-    return (vu)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)x);
+    return (vu)VNNI(dpbusd)((vx)sums, (vx)weights, (vx)x);
 }
 
 static void multiply(const cpu_tile *tile) {
@@ -50,11 +50,11 @@ static void dot_rounded(const cpu_dot4 *dot) {
     multiply_rounded_dots(dot, dot_step);
 }
 
-void cpu_fill_avx512_vnni(cpu_kernels *kernels) {
+void TIERED(cpu_fill_vnni)(cpu_kernels *kernels) {
     kernels->product.rounded.tile =
-        rounded_tile_kernel("avx512vnni-int8-tiles", WORD_OFFSET_I8, multiply_rounded);
+        rounded_tile_kernel(CPU_TIER_NAME "-int8-tiles", WORD_OFFSET_I8, multiply_rounded);
     kernels->product.rounded.dots = rounded_dot_kernel(
-        "avx512vnni-int8-dots", ROUNDED_DOTS_MAX_ROWS, arrange_rounded, dot_rounded);
-    kernels->product.tile_int8 = tile_kernel("avx512vnni-tiles", WORD_OFFSET_I8, multiply);
-    kernels->product.dot_int8 = (cpu_dot_int8_kernel){"avx512vnni-dots", dot_int8};
+        CPU_TIER_NAME "-int8-dots", ROUNDED_DOTS_MAX_ROWS, arrange_rounded, dot_rounded);
+    kernels->product.tile_int8 = tile_kernel(CPU_TIER_NAME "-tiles", WORD_OFFSET_I8, multiply);
+    kernels->product.dot_int8 = (cpu_dot_int8_kernel){CPU_TIER_NAME "-dots", dot_int8};
 }
