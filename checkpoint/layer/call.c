@@ -7,8 +7,9 @@ enum { SCRATCH_ALIGNMENT = 256 };
 #define LARGEST_SCRATCH (SIZE_MAX / 4)
 
 /* An aligned address that none of the operands covers, for a query that was lent too little. */
-static void *imaginary_scratch(void) {
-    return (void *)(UINTPTR_MAX / 2 + 1); // NOLINT(performance-no-int-to-ptr): it is never read
+static void *imaginary_scratch(size_t bytes) {
+    const uintptr_t address = (UINTPTR_MAX - bytes) / SCRATCH_ALIGNMENT * SCRATCH_ALIGNMENT;
+    return (void *)address; // NOLINT(performance-no-int-to-ptr): it is never read
 }
 
 static kbit_status check_staging(const layer_call *call) {
@@ -40,7 +41,7 @@ kbit_status call_scratch(layer_call *call, int64_t rows, int64_t columns, kbit_d
     }
     call->plan.route = KBIT_ROUTE_STAGED;
     if (call->is_query) {
-        *scratch = imaginary_scratch();
+        *scratch = imaginary_scratch(bytes);
         exec->flags |= KBIT_EXEC_TRUST_POINTERS;
         return KBIT_OK;
     }

@@ -237,6 +237,8 @@ static kbit_status check(const kbit_checkpoint *model, const json_t *settings) {
         return NOT_READ(model, "%zu config_groups", json_object_size(groups));
     TRY(refuse_setting(model, settings, "transform_config", "transforms"));
     TRY(refuse_setting(model, settings, "kv_cache_scheme", "a quantized cache"));
+    if (storage_of(json_text_of(settings, "format")) == DENSE)
+        return NOT_READ(model, "%s", "the format 'dense'");
     const char *sparsity = json_text_of(json_object_get(settings, "sparsity_config"), "format");
     if (*sparsity && !same_text(sparsity, "dense"))
         return NOT_READ(model, "the sparse format '%s'", sparsity);

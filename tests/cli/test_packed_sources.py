@@ -180,6 +180,7 @@ def edited(test_data, tmp_path, name, settings=None, tensors=None):
             {"weight_scale": noise(2, 1)},
             "another config group",
         ),
+        ("ct-int4", {"format": "dense"}, {}, "'dense'"),
         ("ct-int4", {"format": "marlin-24"}, {}, "'marlin-24'"),
         ("ct-int4", {"transform_config": {"config_groups": {}}}, {}, "transform_config"),
         ("ct-int4", {}, {"weight_g_idx": Tensor("I32", [128], bytes(512))}, "weight_g_idx"),
