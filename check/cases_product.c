@@ -29,7 +29,7 @@ static void tuned_cases(check_suite *suite, kbit_op op, kbit_dtype dtype, int *t
     }
 }
 
-static shape wide_shape(check_case *c, int64_t m, int64_t width, int64_t length) {
+shape wide_shape(check_case *c, int64_t m, int64_t width, int64_t length) {
     const bool backward = sums_over_n(c->op);
     return (shape){m,    backward ? length : width, backward ? width : length,
                    true, case_pick(c, 2),           .grows = GROW_NONE};

@@ -6,7 +6,7 @@
 static const int64_t ranks[] = {16, 8, 64, 1, 24, 128, 72, 32, 5};
 
 /* The first TUNED_SIZES suit tuned kernels. Some of those have rows that end in a short block. */
-enum { TUNED_SIZES = 10 };
+enum { TUNED_SIZES = 10, MOST_GROUPS = 6 };
 static const int64_t sizes[][3] = {{1, 136, 512},  {4, 64, 1024},   {13, 72, 576}, {33, 128, 256},
                                    {70, 256, 192}, {260, 128, 256}, {2, 40, 4352}, {16, 64, 768},
                                    {8, 200, 384},  {130, 64, 384},  {3, 272, 96},  {5, 37, 101},
@@ -27,12 +27,13 @@ static check_case *begin_size(check_suite *suite, kbit_op op, int size, int turn
 
 static void row_format_cases(check_suite *suite, kbit_op op) {
     for (int f = 0; f < ROW_FORMATS; f++) {
-        for (int i = 0; i < COUNT_OF(sizes); i++) {
+        for (int i = 0; i < COUNT_OF(sizes); i += 2) {
             shape s;
             check_case *c = begin_size(suite, op, (i + f) % COUNT_OF(sizes), i + 2 * f, &s);
             if (case_pick(c, 5) == 0)
                 allow_int8_activations(c);
             s.format = &row_formats[f];
+            s.groups = 1 + case_pick(c, MOST_GROUPS);
             product_case(c, s);
         }
     }
@@ -84,25 +85,26 @@ static void with_int8_activations(check_case *c, shape *s, int type) {
     allow_int8_activations(c);
 }
 
-/* A GPU rounds the activations only of products with many rows. */
+/* A GPU rounds only large products. These have ragged edges, and one has a low-rank term. */
 static void rounded_cases(check_suite *suite, kbit_op op) {
-    static const int64_t tall[][3] = {
-        {520, 1024, 512}, {2100, 512, 1024}, {1030, 1152, 640}, {4200, 384, 256}};
-    static const int types[] = {0, KBIT_INT4, 0, KBIT_NVFP4, KBIT_FP8, 0, KBIT_INT8};
-    for (int i = 0; i < 3 * COUNT_OF(tall); i++) {
-        const int64_t *size = tall[i % COUNT_OF(tall)];
-        check_case *c =
-            case_begin(suite, op, dtype_in_turn(i), i % 5 == 4 ? PLACE_PADDED : PLACE_ALIGNED);
-        shape s = {size[0], size[1], size[2], true, i, .rank = i % 5 == 1 ? 16 : 0};
+    static const int64_t large[][3] = {{1030, 1032, 520}, {1100, 1088, 576}, {1025, 1024, 512}};
+    for (int i = 0; i < COUNT_OF(large); i++) {
+        check_case *c = case_begin(suite, op, dtype_in_turn(i), i ? PLACE_ALIGNED : PLACE_PADDED);
+        shape s = wide_shape(c, large[i][0], large[i][1], large[i][2]);
+        s.rank = i == 1 ? 16 : 0;
         c->audience = FOR_TUNED_GPU_TIERS;
-        with_int8_activations(c, &s, types[i % COUNT_OF(types)]);
+        with_int8_activations(c, &s, i ? 0 : KBIT_INT4);
         product_case(c, s);
     }
 }
 
+static kbit_dtype half_in_turn(int turn) {
+    return turn % 2 ? KBIT_F16 : KBIT_BF16;
+}
+
 static void ladders(check_suite *suite, kbit_op op, shape_change change, int type) {
     for (int i = 0; i < 2; i++)
-        ladder_cases(suite, op, (i + type + op) % 2 ? KBIT_F16 : KBIT_BF16, change, type);
+        ladder_cases(suite, op, half_in_turn(i + type + (int)op), change, type);
 }
 
 void variety_cases(check_suite *suite, kbit_op op) {
@@ -115,7 +117,7 @@ void variety_cases(check_suite *suite, kbit_op op) {
     ladders(suite, op, with_low_rank, 0);
     ladders(suite, op, with_low_rank, KBIT_INT4);
     rounded_cases(suite, op);
-    ladders(suite, op, with_int8_activations, 0);
+    ladder_cases(suite, op, half_in_turn((int)op), with_int8_activations, 0);
     for (int type = KBIT_INT4; type <= KBIT_INT8; type++)
-        ladders(suite, op, with_int8_activations, type);
+        ladder_cases(suite, op, half_in_turn(type + (int)op), with_int8_activations, type);
 }

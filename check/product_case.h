@@ -29,6 +29,9 @@ static inline bool sums_over_n(kbit_op op) {
 void product_case(check_case *c, shape s);
 void allow_int8_activations(check_case *c);
 
+/* `width` is that of the result and `length` that of a sum, in either direction. */
+shape wide_shape(check_case *c, int64_t m, int64_t width, int64_t length);
+
 /* Offers shapes that fill a GPU, cheapest first, and runs those that reach a new kernel. `change`
  * may be NULL, and gets the type. */
 typedef void (*shape_change)(check_case *c, shape *s, int type);

@@ -11,7 +11,7 @@ def test_every_op_runs_at_every_tier(kbit):
     report = kbit.json(*QUICK)
     pairs = {(row["op"], row["tier"]) for row in report["kernels"]}
     ops, tiers = map(set, zip(*pairs, strict=True))
-    assert len(ops) == 16
+    assert len(ops) == 18
     assert "portable" in tiers
     assert len(pairs) == len(ops) * len(tiers)
     assert report["ok"]
@@ -41,6 +41,16 @@ def test_filters_take_lists_and_repeats(kbit):
     assert {row["tier"] for row in report["kernels"]} == {"portable"}
 
 
+def test_a_format_selects_its_cases(kbit):
+    def runs(formats):
+        report = kbit.json(*QUICK, "--tier=portable", "--op=dequantize4,quantize8", *formats)
+        return {row["op"] for row in report["kernels"]}, report["passed"]
+
+    (ops, one), (_, two) = runs(["--format=fp8"]), runs(["--format=FP8,int4"])
+    assert ops == {"dequantize4"}
+    assert 0 < one < two
+
+
 def test_text_ends_with_the_counts(kbit):
     lines = kbit(*QUICK, "--op", "int8_rescale", "--seed", 7).stdout.splitlines()
     assert lines[1].split() == ["op", "tier", "kernel", "passed", "failed"]
@@ -52,6 +62,7 @@ def test_text_ends_with_the_counts(kbit):
     [
         (("--op", "matmul5"), "matmul4_grouped"),
         (("--op", ""), "matmul4_grouped"),
+        (("--format", "int3"), "nvfp4"),
         (("--tier", "turbo"), "portable"),
         (("--large",), "--quick"),
         (("--seed", "many"), "--seed"),

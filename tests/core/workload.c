@@ -45,7 +45,9 @@ static kbit_status run_op(const bench *on, kbit_op op, const void *args) {
                  KBIT_ARGS(kbit_exec, .stream = on->stream, .num_threads = on->work->threads));
     TRY(kbit_download(on->device, on->host, on->results, bytes, on->stream));
     const uint64_t digest = digest_bytes(0, on->host, bytes);
-    on->work->wrote_and_failed = status != KBIT_OK && digest != 0;
+    /* Its steps may each be staged, and a later one may run out of memory. */
+    const bool is_in_steps = op == KBIT_OP_MATMUL4_MULTI && status == KBIT_ERROR_MEMORY;
+    on->work->wrote_and_failed = status != KBIT_OK && digest != 0 && !is_in_steps;
     on->work->digest = digest_bytes(on->work->digest, &digest, sizeof digest);
     return status;
 }
