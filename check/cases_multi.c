@@ -59,7 +59,7 @@ static void multi_case(check_case *c, const multi_shape *s, multi_variant v) {
     const int count = count_of(s);
     kbit_matmul4_args *args = case_scratch(c, count, sizeof *args);
     const kbit_matmul4_args **list =
-        (const kbit_matmul4_args **)case_scratch(c, count, sizeof args);
+        (const kbit_matmul4_args **)case_scratch(c, count, sizeof(void *));
     product4 products[KBIT_MOST_PRODUCTS];
     int64_t firsts[KBIT_MOST_PRODUCTS + 1] = {0};
     for (int i = 0; i < count; i++)

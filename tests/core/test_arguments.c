@@ -317,7 +317,7 @@ static void several_products(void **state) {
         .weight = &weight, .y = buffer(), (int64_t)2 * SIDE};
     kbit_matmul4_args second = first;
     const kbit_matmul4_args *products[] = {&first, &second};
-    kbit_matmul4_multi_args a = {sizeof a, COUNT_OF(products), products};
+    kbit_matmul4_multi_args a = {sizeof a, 2, products};
     second.y = (float *)first.y + SIDE;
     second.ld_x = SIDE; /* which is what 0 stands for */
     assert_ok(kbit_matmul4_multi(device, &a, NULL));
