@@ -170,12 +170,15 @@ def training_under_unsloth(contender: Contender, scale: int) -> dict[str, Work]:
     os.chdir(folder.name)
     os.environ.update(HF_HUB_OFFLINE="1", UNSLOTH_DISABLE_STATISTICS="1")
     loader = importlib.import_module("unsloth").FastLanguageModel
+    import torch
+
     if contender.level == "extended":
         import kbit.transformers
 
         if reason := kbit.transformers.status()["unsloth_lora"]:
             sys.exit(f"unsloth_lora is not in force, as {reason}")
     save_with_tokenizer(llama(False, 8, 49152, scale), "llama")
+    torch.cuda.empty_cache()
     model, _ = loader.from_pretrained("llama", max_seq_length=2048, load_in_4bit=True)
     model = loader.get_peft_model(model, r=16, lora_alpha=16, random_state=0)
     loader.for_training(model)

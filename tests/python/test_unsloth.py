@@ -7,6 +7,8 @@ import kbit.transformers
 import pytest
 import torch
 from helpers import decoded, error, linear4
+from kbit.torch import _routes
+from kbit.torch._product4 import keeps_many_rows
 from kbit.transformers import _features
 
 BF16 = torch.bfloat16
@@ -20,8 +22,10 @@ def ours(monkeypatch):
     from kbit.transformers import _unsloth_lora
 
     monkeypatch.setattr(_unsloth_lora, "LEAST_ROWS", 8)
-    monkeypatch.setattr(_unsloth_lora, "keeps_many_rows", lambda *_: True)
-    return _unsloth_lora
+    monkeypatch.setattr(_routes, "_most_rows", lambda *_: _routes.ANY)
+    keeps_many_rows.cache_clear()
+    yield _unsloth_lora
+    keeps_many_rows.cache_clear()
 
 
 @pytest.fixture
@@ -29,7 +33,7 @@ def unsloth(ours, monkeypatch):
     module = types.ModuleType(_features.FEATURES["unsloth_lora"])
     for name, parameters in ours._PARAMETERS.items():
         forward = f"def forward({parameters.replace(' ', ', ')}): return matmul_lora(X)"
-        exec(f"class {name}:\n {forward}", vars(module))
+        exec(f"import torch\nclass {name}(torch.autograd.Function):\n {forward}", vars(module))
     module.TRACE_LORA_FUNCTIONS, module._apply = True, lambda function, *args: "unsloth's"
     monkeypatch.setitem(sys.modules, module.__name__, module)
     return module
@@ -67,11 +71,14 @@ def test_results_and_gradients(ours, unsloth, device, kind, compiles):
     rest = rest.get(kind, (gated, gated_backward, True, None, None, None, None))
     x = torch.randn(2, 40, 64, device=device).to(BF16).requires_grad_()
 
+    function = getattr(unsloth, kind)
+
     def run(x):
-        y = unsloth._apply(getattr(unsloth, kind), x, *flat, *rest)
+        y = unsloth._apply(function, x, *flat, *rest)
         return torch.cat(y, -1) if kind == "LoRA_QKV" else y
 
     torch.compiler.reset()
+    torch._dynamo.mark_dynamic(x, 1)
     with torch.autocast(device, BF16):
         y = (torch.compile(run, fullgraph=True, backend="aot_eager") if compiles else run)(x)
     if kind == "LoRA_MLP":
@@ -87,7 +94,8 @@ def test_results_and_gradients(ours, unsloth, device, kind, compiles):
 def test_unsloth_keeps_the_rest(ours, unsloth, monkeypatch, case):
     ours.apply()
     (codes, state, a, b, scale), _ = adapted("cpu", 64, 32, 8, 1.0)
-    monkeypatch.setattr(ours, "keeps_many_rows", lambda *_: case != "slower")
+    if case == "slower":
+        monkeypatch.setattr(_routes, "_most_rows", lambda *_: 256)
     x = torch.randn(1, 7 if case == "few rows" else 8, 64).to(BF16)
     adapter = (None, None, None) if case == "disabled" else (a, b, scale)
     options = {"dropout": (0.1, None), "bias": (None, b[:, 0])}.get(case, ())
@@ -96,8 +104,6 @@ def test_unsloth_keeps_the_rest(ours, unsloth, monkeypatch, case):
 
 
 def test_a_cpu_is_not_faster():
-    from kbit.torch._product4 import keeps_many_rows
-
     assert not keeps_many_rows(torch.device("cpu"), BF16)
 
 
@@ -105,6 +111,9 @@ def test_a_changed_unsloth_is_left_alone(ours, unsloth):
     before = unsloth._apply
     unsloth.LoRA_W.forward = lambda ctx, X, W, W_quant, A, B, S, dropout_p, bias: W.rotated
     with pytest.raises(TypeError, match="now also uses rotated"):
+        ours.apply()
+    unsloth.LoRA_New = type("LoRA_New", (torch.autograd.Function,), {})
+    with pytest.raises(TypeError, match="now also has LoRA_New"):
         ours.apply()
     assert unsloth._apply is before
 

@@ -154,7 +154,8 @@ def _content(values: torch.Tensor) -> bytes:
 
 
 def _stamp(values: torch.Tensor) -> tuple[int, ...]:
-    return values.data_ptr(), 0 if values.is_inference() else values._version, values.nbytes
+    """An inference tensor has no version."""
+    return values.data_ptr(), values.nbytes, -1 if values.is_inference() else values._version
 
 
 def codebook_content(values: torch.Tensor) -> bytes | None:
@@ -162,9 +163,12 @@ def codebook_content(values: torch.Tensor) -> bytes | None:
 
     A graph capture cannot wait, and gets None for a tensor that has not been read.
     """
-    entry = _contents.get(id(values))
-    if entry and entry[1] == _stamp(values):
-        return entry[2]
+    if entry := _contents.get(id(values)):
+        # _stamp, without the call that a layer would make twice for each product.
+        address, size, version = entry[1]
+        is_same = version < 0 or version == values._version
+        if is_same and address == values.data_ptr() and size == values.nbytes:
+            return entry[2]
     if values.is_cpu:
         return _content(values)
     if place_of(values.device).is_capturing():

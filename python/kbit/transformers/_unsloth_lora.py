@@ -35,6 +35,8 @@ _PARAMETERS = {
         "downBias"
     ),
 }
+# After ctx and X.
+_COUNTS = {name: len(parameters.split()) - 2 for name, parameters in _PARAMETERS.items()}
 # What their forward passes may use, if these are to give their results.
 _KNOWN_IN_FORWARD = """
     _SAVE_OUTPUT _dropout_forward _matmul_lora_ext _may_overwrite_input _rms_layernorm biases
@@ -181,15 +183,16 @@ def _takes(x: Tensor, flat: Sequence[Any], options: Sequence[Any]) -> bool:
     )
 
 
-def _wrap_apply(original: Callable[..., Any], unsloth: Any) -> Callable[..., Any]:
+def _wrap_apply(original: Callable[..., Any]) -> Callable[..., Any]:
     def _apply(function: Any, x: Tensor, *args: Any) -> Any:
-        one, three, rest = args[:_EACH], args[: 3 * _EACH], args[3 * _EACH :]
-        if function is unsloth.LoRA_W and _takes(x, one, args[_EACH:]):
+        # Dynamo cannot tell the functions apart, but the length of their arguments does.
+        count, one, three, rest = len(args), args[:_EACH], args[: 3 * _EACH], args[3 * _EACH :]
+        if count <= _COUNTS["LoRA_W"] and _takes(x, one, args[_EACH:]):
             return SharedInput.apply(x, *one)[0]
         # Whether x may be overwritten comes before the options. It never is.
-        if function is unsloth.LoRA_QKV and _takes(x, three, rest[1:]):
+        if count == _COUNTS["LoRA_QKV"] and _takes(x, three, rest[1:]):
             return SharedInput.apply(x, *three)
-        if function is unsloth.LoRA_MLP and _takes(x, three, rest[3:]):
+        if count == _COUNTS["LoRA_MLP"] and _takes(x, three, rest[3:]):
             return GatedMlp.apply(x, rest[0], rest[1], *three)
         return original(function, x, *args)
 
@@ -200,8 +203,11 @@ def apply() -> None:
     if "linear_4bit" not in status.patches:
         raise TypeError("kbit does not serve bitsandbytes' Linear4bit")
     unsloth: Any = sys.modules[FEATURES["unsloth_lora"]]
+    functions = {name for name, it in vars(unsloth).items() if type(it) is type(SharedInput)}
+    if unknown := functions - _PARAMETERS.keys():
+        raise TypeError(f"unsloth now also has {', '.join(sorted(unknown))}")
     for name, parameters in _PARAMETERS.items():
         uses_only(find(getattr(unsloth, name), "forward", parameters), _KNOWN_IN_FORWARD)
-    ours = _wrap_apply(find(unsloth, "_apply", "function args"), unsloth)
+    ours = _wrap_apply(find(unsloth, "_apply", "function args"))
     # unsloth keeps its own functions from the compilers that get their gradients wrong.
     unsloth._apply = ours if unsloth.TRACE_LORA_FUNCTIONS else torch.compiler.disable(ours)
