@@ -11,7 +11,7 @@ cpu_deps = [common_dep, dependency('openmp'), libdl, threads]
 cpu_parts = {'portable': {'sources': files('kernels/loops.c', 'kernels/portable.c'), 'args': []}}
 cpu_tiers = ['portable']
 cpu_tier_choice = files('kernels/tiers_generic.c')
-cpu_any_width_sources = files('vector/codec.c', 'vector/packed_dots.c', 'vector/strips.c')
+cpu_any_width_sources = files('vector/codec.c', 'vector/strips.c', 'vector/zero_points.c')
 cpu_vector_sources = [cpu_any_width_sources, files('kernels/loops.c', 'vector/codec4.c', 'vector/product.c')]
 if host_machine.cpu_family() == 'x86_64'
   subdir('x86')

@@ -19,7 +19,10 @@ neon_args = [
 ]
 cpu_parts += {
   'neon': {
-    'sources': [cpu_any_width_sources, files('neon_codec4.c', 'neon_int8.c', 'neon_product.c')],
+    'sources': [
+      cpu_any_width_sources,
+      files('../vector/byte_dots.c', 'neon_codec4.c', 'neon_int8.c', 'neon_product.c'),
+    ],
     'args': neon_args,
   },
   'dotprod': {'sources': files('dotprod.c'), 'args': [neon_args, dotprod_flag]},

@@ -14,7 +14,8 @@ static void fill_neon(cpu_kernels *kernels) {
     cpu_fill_codec_neon(kernels);
     cpu_fill_neon_codec4(kernels);
     cpu_fill_neon_product(kernels);
-    cpu_fill_packed_dots_neon(kernels);
+    cpu_fill_byte_dots_neon(kernels);
+    cpu_fill_zero_points_neon(kernels);
     cpu_fill_strips_neon(kernels);
     cpu_fill_neon_int8(kernels);
 }

@@ -190,15 +190,22 @@ CPU_INLINE void dot4_nested_rows(dot4_style style, const code4_table *table, cpu
     }
 }
 
+CPU_INLINE void dot4_ordered_rows(dot4_style style, int x_rows, const code4_table *table,
+                                  const cpu_dot4 *dot) {
+    if (style.order_for_halves && dot->scale_shift == GROUP_SHIFT - 1) {
+        dot4_rows(style, x_rows, table, *dot);
+    } else {
+        style.order_for_halves = NULL;
+        dot4_rows(style, x_rows, table, *dot);
+    }
+}
+
 CPU_INLINE void multiply_dot4(const cpu_dot4 *dot, code4_table table, dot4_style style) {
     if (STEP_IS_BLOCK && dot->nested) {
         dot4_nested_rows(style, &table, *dot);
-    } else if (style.order_for_halves && dot->scale_shift == GROUP_SHIFT - 1) {
-        WITH_DOT_ROWS(dot->x_rows, dot4_rows(style, ROWS, &table, *dot));
-    } else {
-        style.order_for_halves = NULL;
-        WITH_DOT_ROWS(dot->x_rows, dot4_rows(style, ROWS, &table, *dot));
+        return;
     }
+    WITH_DOT_ROWS(dot->x_rows, dot4_ordered_rows(style, ROWS, &table, dot));
 }
 
 /* `order` is as v_step_order. */

@@ -3,14 +3,16 @@
 
 #include "backends/cpu/kernels/kernels.h"
 
+void cpu_fill_byte_dots_avx512(cpu_kernels *kernels);
+void cpu_fill_byte_dots_neon(cpu_kernels *kernels);
 void cpu_fill_codec_avx2(cpu_kernels *kernels);
 void cpu_fill_codec_avx512(cpu_kernels *kernels);
 void cpu_fill_codec_neon(cpu_kernels *kernels);
 void cpu_fill_codec4_avx2(cpu_kernels *kernels);
 void cpu_fill_codec4_avx512(cpu_kernels *kernels);
-void cpu_fill_packed_dots_avx2(cpu_kernels *kernels);
-void cpu_fill_packed_dots_avx512(cpu_kernels *kernels);
-void cpu_fill_packed_dots_neon(cpu_kernels *kernels);
+void cpu_fill_zero_points_avx2(cpu_kernels *kernels);
+void cpu_fill_zero_points_avx512(cpu_kernels *kernels);
+void cpu_fill_zero_points_neon(cpu_kernels *kernels);
 void cpu_fill_product_avx2(cpu_kernels *kernels);
 void cpu_fill_product_avx512(cpu_kernels *kernels);
 void cpu_fill_strips_avx2(cpu_kernels *kernels);

@@ -166,10 +166,11 @@ CPU_INLINE void v_transpose(vf rows[LANES]) {
 /* Byte b of each of the 16 values, in both halves of planes[b]. */
 typedef struct {
     __m256i planes[4];
+    bool has_no_low_bytes;
 } code4_table;
 
 CPU_INLINE code4_table v_table_of_words(vu low, vu high) {
-    code4_table table;
+    code4_table table = {0};
     UNROLLED_FOR (int plane = 0; plane < 4; plane++) {
         const vu bytes[2] = {low >> 8 * plane & 0xffU, high >> 8 * plane & 0xffU};
         table.planes[plane] = pack_group((vu[]){bytes[0], bytes[1], bytes[0], bytes[1]});
@@ -256,9 +257,16 @@ CPU_INLINE code4_table v_table_of_halves(const uint32_t values[CODES4]) {
     return v_table_of_words(v_load_words(values), v_load_words(values + LANES));
 }
 
+CPU_INLINE code4_table v_table_of_high_bytes(const uint32_t values[CODES4]) {
+    code4_table table = v_table_of_halves(values);
+    table.has_no_low_bytes = true;
+    return table;
+}
+
 CPU_INLINE void v_decode_pairs(vu pairs[2], const code4_table *table, vu codes, int half) {
     const __m256i nibbles = step_nibbles(codes, half);
-    const __m256i low = _mm256_shuffle_epi8(table->planes[0], nibbles);
+    const __m256i low = table->has_no_low_bytes ? _mm256_setzero_si256()
+                                                : _mm256_shuffle_epi8(table->planes[0], nibbles);
     const __m256i high = _mm256_shuffle_epi8(table->planes[1], nibbles);
     pairs[0] = (vu)_mm256_unpacklo_epi8(low, high);
     pairs[1] = (vu)_mm256_unpackhi_epi8(low, high);

@@ -11,6 +11,8 @@ enum {
     TOP_BIT = 14, /* of a lane's largest activation */
     /* Eight products fit in an int32, and FP4, E2M1 and INT4 become whole numbers. */
     CODEBOOK_TOP = 8064,
+    /* With this top, E2M1 and INT4 have no low bytes to look up. */
+    COARSE_TOP = 6144,
     EXPONENT_SHIFT = 23,
 };
 
@@ -30,29 +32,31 @@ typedef struct {
 typedef struct {
     uint32_t whole[CODES4];
     float unit;
-    bool is_close;
+    bool is_close, is_coarse;
 } fixed_codebook;
 
-CPU_INLINE fixed_codebook fixed_codebook_of(const float *values) {
+CPU_INLINE fixed_codebook fixed_codebook_of(const float *values, float whole_top) {
     vu largest = {0};
     UNROLLED_FOR (int at = 0; at < CODES4; at += LANES)
         largest = v_max_words(largest, v_magnitude(v_load(values, KBIT_F32, at)));
     const float top = f32_from_bits(v_largest_word(largest));
-    fixed_codebook book = {.unit = top / CODEBOOK_TOP};
-    vu far = {0};
+    fixed_codebook book = {.unit = top / whole_top};
+    vu far = {0}, low_bytes = {0};
     UNROLLED_FOR (int at = 0; at < CODES4; at += LANES) {
-        const vf scaled = v_load(values, KBIT_F32, at) * (CODEBOOK_TOP / top);
+        const vf scaled = v_load(values, KBIT_F32, at) * (whole_top / top);
         const vu whole = v_nearest(scaled);
         v_store_words(book.whole + at, whole);
+        low_bytes |= whole & UINT8_MAX;
         far |= ~(vu)((vf)v_magnitude(v_real(whole) - scaled) <=
                      (vf)v_magnitude(scaled) * CODEBOOK_ERROR);
     }
     book.is_close = !v_largest_word(far) && top >= 0x1p-8F && top <= 0x1p8F;
+    book.is_coarse = book.is_close && !v_largest_word(low_bytes);
     return book;
 }
 
 static bool takes_codebook(const float *values) {
-    return fixed_codebook_of(values).is_close;
+    return fixed_codebook_of(values, CODEBOOK_TOP).is_close;
 }
 
 /* The bits of a float are nearly its logarithm. An infinity or a NaN fails the last comparison. */
@@ -100,13 +104,26 @@ CPU_INLINE void multiply_step(int x_rows, vf sums[DOT_ROWS], const code4_table *
     }
 }
 
+CPU_INLINE dot4_style style_for(const fixed_codebook *book) {
+    return (dot4_style){.parts = sizeof(fixed_step) / VECTOR_BYTES,
+                        .order_for_halves = v_pair_halves(),
+                        .step = multiply_step,
+                        .unit = book->unit};
+}
+
 static void multiply(const cpu_dot4 *dot) {
-    const fixed_codebook book = fixed_codebook_of(dot->values);
-    multiply_dot4(dot, v_table_of_halves(book.whole),
-                  (dot4_style){.parts = sizeof(fixed_step) / VECTOR_BYTES,
-                               .order_for_halves = v_pair_halves(),
-                               .step = multiply_step,
-                               .unit = book.unit});
+#if LANES == 8
+    if (dot->x_rows == 1 && !dot->nested) {
+        const fixed_codebook coarse = fixed_codebook_of(dot->values, COARSE_TOP);
+        if (coarse.is_coarse) {
+            const code4_table table = v_table_of_high_bytes(coarse.whole);
+            dot4_ordered_rows(style_for(&coarse), 1, &table, dot);
+            return;
+        }
+    }
+#endif
+    const fixed_codebook book = fixed_codebook_of(dot->values, CODEBOOK_TOP);
+    multiply_dot4(dot, v_table_of_halves(book.whole), style_for(&book));
 }
 
 void TIERED(cpu_fill_fixed)(cpu_kernels *kernels) {

@@ -18,9 +18,9 @@ avx512_args = [
 both_widths = [cpu_vector_sources, files('adam.c', 'fixed.c', 'rounded.c')]
 with_vnni = files('fixed.c', 'vnni.c')
 cpu_parts += {
-  'avx2': {'sources': [both_widths, files('avx2_rounded.c')], 'args': avx2_args},
+  'avx2': {'sources': [both_widths, files('avx2_bytes.c', 'avx2_rounded.c')], 'args': avx2_args},
   'avxvnni': {'sources': with_vnni, 'args': [avx2_args, '-mavxvnni']},
-  'avx512': {'sources': [both_widths, files('avx512_gather.c')], 'args': avx512_args},
+  'avx512': {'sources': [both_widths, files('../vector/byte_dots.c', 'avx512_gather.c')], 'args': avx512_args},
   'avx512vnni': {'sources': with_vnni, 'args': [avx512_args, '-mavx512vnni']},
   'avx512bf16': {'sources': files('avx512_bf16.c'), 'args': [avx512_args, '-mavx512bf16']},
   'amx': {'sources': files('amx.c', 'amx_dots.c'), 'args': [avx512_args, '-mavx512vbmi', amx_flags]},

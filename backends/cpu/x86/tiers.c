@@ -33,7 +33,8 @@ static bool add_avx2(cpu_kernels *kernels) {
     cpu_fill_codec_avx2(kernels);
     cpu_fill_codec4_avx2(kernels);
     cpu_fill_product_avx2(kernels);
-    cpu_fill_packed_dots_avx2(kernels);
+    cpu_fill_avx2_bytes(kernels);
+    cpu_fill_zero_points_avx2(kernels);
     cpu_fill_strips_avx2(kernels);
     cpu_fill_adam_avx2(kernels);
     cpu_fill_rounded_avx2(kernels);
@@ -64,7 +65,8 @@ static bool add_avx512(cpu_kernels *kernels) {
     cpu_fill_adam_avx512(kernels);
     cpu_fill_rounded_avx512(kernels);
     cpu_fill_product_avx512(kernels);
-    cpu_fill_packed_dots_avx512(kernels);
+    cpu_fill_byte_dots_avx512(kernels);
+    cpu_fill_zero_points_avx512(kernels);
     cpu_fill_strips_avx512(kernels);
     cpu_fill_fixed_avx512(kernels);
     if (__builtin_cpu_supports("avx512vnni")) {

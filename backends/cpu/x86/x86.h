@@ -8,6 +8,7 @@ void cpu_fill_adam_avx2(cpu_kernels *kernels);
 void cpu_fill_adam_avx512(cpu_kernels *kernels);
 void cpu_fill_rounded_avx2(cpu_kernels *kernels);
 void cpu_fill_rounded_avx512(cpu_kernels *kernels);
+void cpu_fill_avx2_bytes(cpu_kernels *kernels);
 void cpu_fill_avx2_rounded(cpu_kernels *kernels);
 void cpu_fill_fixed_avx2(cpu_kernels *kernels);
 void cpu_fill_fixed_avxvnni(cpu_kernels *kernels);
