@@ -81,25 +81,34 @@ CPU_INLINE cpu_dot4_kernel dot4_kernel(const char *name, int64_t max_rows, int64
                              .multiply = multiply};
 }
 
-/* Adds the products of one vector of codes, times `scales`, to each row's sums. */
-typedef void (*dot4_stepper)(int x_rows, vf sums[DOT_ROWS], const code4_table *table, vu codes,
-                             vf scales, const vu *x);
+/* A vector of codes as whole numbers. */
+typedef struct {
+    vu parts[CODES_PER_LANE / 2];
+} whole_step;
+
+/* Adds the products of those, times `scales`, to each row's sums. */
+typedef void (*dot4_stepper)(int x_rows, vf sums[DOT_ROWS], const whole_step *weights, vf scales,
+                             const vu *x);
 
 typedef struct {
     int parts; /* vectors that a step decodes to */
     void (*decode)(vu *values, const code4_table *table, vu codes, int half);
     real_product product;
     const uint8_t *order_for_halves;
-    /* Optional, in place of those two; the sums then count in `unit`. */
+    /* Optional, in place of `decode` and `product`; the sums then count in `unit`. */
+    whole_step (*decode_whole)(const code4_table *table, vu codes);
     dot4_stepper step;
     float unit;
+    /* By one step, or else the many products that wait for the decoding fill the scheduler. */
+    bool decodes_ahead;
 } dot4_style;
 
 /* The codes are multiplied unscaled, and each lane's sum is then scaled once. */
 CPU_INLINE void dot4_step(dot4_style style, int x_rows, vf sums[DOT_ROWS], const code4_table *table,
                           vu codes, vf scales, const vu *x) {
     if (style.step) {
-        style.step(x_rows, sums, table, codes, scales, x);
+        const whole_step weights = style.decode_whole(table, codes);
+        style.step(x_rows, sums, &weights, scales, x);
         return;
     }
     vf partial[DOT_ROWS] = {{0}};
@@ -126,24 +135,35 @@ CPU_INLINE vu ordered_codes(dot4_style style, vu codes) {
                                                 : codes);
 }
 
-CPU_INLINE void dot4_rows(dot4_style style, int x_rows, const code4_table *table, cpu_dot4 dot) {
+CPU_INLINE void dot4_rows(dot4_style style, int x_rows, bool one_scale, const code4_table *table,
+                          cpu_dot4 dot) {
     const vu first_codes = v_lane_numbers() * CODES_PER_LANE;
     const vu lane_scales = first_codes >> dot.scale_shift;
-    const bool one_scale = STEP >> dot.scale_shift <= 1;
     const int64_t whole = dot.k - dot.k % STEP;
+    const bool decodes_ahead = style.decodes_ahead && x_rows > 2;
     for (int64_t row = 0; row < dot.rows; row++) {
         const uint8_t *codes = dot.codes + row * dot.code_stride;
         const float *scales = dot.scales + row * dot.scale_stride;
         const int64_t ahead = dot.upcoming + row * (dot.k / 2) - codes;
         const vu *x = dot.x;
         vf sums[DOT_ROWS] = {{0}};
+        whole_step next = {0};
+        if (decodes_ahead && whole > 0)
+            next = style.decode_whole(table, ordered_codes(style, v_load_words(codes)));
         for (int64_t at = 0; at < whole; at += STEP, codes += VECTOR_BYTES) {
-            const float *scale = scales + (at >> dot.scale_shift);
+            const float *first = scales + (at >> dot.scale_shift);
+            const vf scale = one_scale ? (vf)v_splat(f32_bits(*first))
+                                       : v_permute(v_load(first, KBIT_F32, 0), lane_scales);
             prefetch_at(codes, ahead);
-            dot4_step(style, x_rows, sums, table, ordered_codes(style, v_load_words(codes)),
-                      one_scale ? (vf)v_splat(f32_bits(*scale))
-                                : v_permute(v_load(scale, KBIT_F32, 0), lane_scales),
-                      x);
+            if (decodes_ahead) {
+                const whole_step weights = next;
+                const uint8_t *following = at + STEP < whole ? codes + VECTOR_BYTES : codes;
+                next = style.decode_whole(table, ordered_codes(style, v_load_words(following)));
+                style.step(x_rows, sums, &weights, scale, x);
+            } else {
+                dot4_step(style, x_rows, sums, table, ordered_codes(style, v_load_words(codes)),
+                          scale, x);
+            }
             x += (int64_t)x_rows * style.parts;
         }
         if (whole < dot.k) {
@@ -193,11 +213,14 @@ CPU_INLINE void dot4_nested_rows(dot4_style style, const code4_table *table, cpu
 CPU_INLINE void dot4_ordered_rows(dot4_style style, int x_rows, const code4_table *table,
                                   const cpu_dot4 *dot) {
     if (style.order_for_halves && dot->scale_shift == GROUP_SHIFT - 1) {
-        dot4_rows(style, x_rows, table, *dot);
-    } else {
-        style.order_for_halves = NULL;
-        dot4_rows(style, x_rows, table, *dot);
+        dot4_rows(style, x_rows, false, table, *dot);
+        return;
     }
+    style.order_for_halves = NULL;
+    if (STEP >> dot->scale_shift <= 1)
+        dot4_rows(style, x_rows, true, table, *dot);
+    else
+        dot4_rows(style, x_rows, false, table, *dot);
 }
 
 CPU_INLINE void multiply_dot4(const cpu_dot4 *dot, code4_table table, dot4_style style) {

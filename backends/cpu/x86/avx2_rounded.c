@@ -22,9 +22,9 @@ CPU_INLINE vu product(const vu weights[2], const rounded_step *x) {
                        v_splat(0x00010001U));
 }
 
-CPU_INLINE void step(int x_rows, vf sums[DOT_ROWS], const code4_table *table, vu codes, vf scales,
+CPU_INLINE void step(int x_rows, vf sums[DOT_ROWS], const whole_step *weights, vf scales,
                      const vu *x) {
-    rounded_dot_step(product, x_rows, sums, table, codes, scales, x);
+    rounded_dot_step(product, x_rows, sums, weights, scales, x);
 }
 
 static void multiply(const cpu_dot4 *dot) {

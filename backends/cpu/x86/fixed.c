@@ -16,6 +16,13 @@ enum {
     EXPONENT_SHIFT = 23,
 };
 
+/* With AVX-VNNI, gcc spills the sums if it must hold two steps of weights. */
+#if defined(VNNI) && LANES == 8
+#define HAS_SPARE_REGISTERS false
+#else
+#define HAS_SPARE_REGISTERS true
+#endif
+
 #define SMALLEST_TOP 0x1p-64F
 #define SMALLEST_TYPICAL 0x1p-40F
 #define CODEBOOK_ERROR 0x1p-11F /* relative, as from rounding to f16 */
@@ -90,16 +97,20 @@ static void arrange(void *arranged, const float *x) {
                          v_nearest(parts[PAIRS + i] * inverses) << 16;
 }
 
-CPU_INLINE void multiply_step(int x_rows, vf sums[DOT_ROWS], const code4_table *table, vu codes,
-                              vf scales, const vu *x) {
-    vu weights[PAIRS];
-    v_decode_pairs(weights, table, codes, 0);
-    v_decode_pairs(weights + PAIRS / 2, table, codes, 1);
+CPU_INLINE whole_step decode_step(const code4_table *table, vu codes) {
+    whole_step weights;
+    v_decode_pairs(weights.parts, table, codes, 0);
+    v_decode_pairs(weights.parts + PAIRS / 2, table, codes, 1);
+    return weights;
+}
+
+CPU_INLINE void multiply_step(int x_rows, vf sums[DOT_ROWS], const whole_step *weights, vf scales,
+                              const vu *x) {
     UNROLLED_FOR (int row = 0; row < x_rows; row++) {
         const fixed_step *step = (const fixed_step *)x + row;
-        vu whole = v_dot_pairs(weights[0], step->pairs[0]);
+        vu whole = v_dot_pairs(weights->parts[0], step->pairs[0]);
         UNROLLED_FOR (int i = 1; i < PAIRS; i++)
-            whole = v_add_dot_pairs(whole, weights[i], step->pairs[i]);
+            whole = v_add_dot_pairs(whole, weights->parts[i], step->pairs[i]);
         sums[row] = v_fma(v_real(whole), step->scales * scales, sums[row]);
     }
 }
@@ -107,8 +118,10 @@ CPU_INLINE void multiply_step(int x_rows, vf sums[DOT_ROWS], const code4_table *
 CPU_INLINE dot4_style style_for(const fixed_codebook *book) {
     return (dot4_style){.parts = sizeof(fixed_step) / VECTOR_BYTES,
                         .order_for_halves = v_pair_halves(),
+                        .decode_whole = decode_step,
                         .step = multiply_step,
-                        .unit = book->unit};
+                        .unit = book->unit,
+                        .decodes_ahead = HAS_SPARE_REGISTERS};
 }
 
 static void multiply(const cpu_dot4 *dot) {

@@ -74,13 +74,16 @@ CPU_INLINE rounded_step round_step(const float *x, float limit) {
 /* Each lane's dot product of two vectors of offset weights with a step, as int32. */
 typedef vu (*step_product)(const vu weights[2], const rounded_step *x);
 
-CPU_INLINE void rounded_dot_step(step_product product, int x_rows, vf sums[DOT_ROWS],
-                                 const code4_table *table, vu codes, vf scales, const vu *x) {
+CPU_INLINE whole_step decode_to_bytes(const code4_table *table, vu codes) {
     const vu bytes = v_load_words(table);
-    const vu weights[2] = {v_look_up_nibbles(bytes, codes, 0), v_look_up_nibbles(bytes, codes, 1)};
+    return (whole_step){{v_look_up_nibbles(bytes, codes, 0), v_look_up_nibbles(bytes, codes, 1)}};
+}
+
+CPU_INLINE void rounded_dot_step(step_product product, int x_rows, vf sums[DOT_ROWS],
+                                 const whole_step *weights, vf scales, const vu *x) {
     UNROLLED_FOR (int row = 0; row < x_rows; row++) {
         const rounded_step *step = (const rounded_step *)x + row;
-        sums[row] = v_fma(v_real(product(weights, step)), step->scales * scales, sums[row]);
+        sums[row] = v_fma(v_real(product(weights->parts, step)), step->scales * scales, sums[row]);
     }
 }
 
@@ -90,8 +93,10 @@ CPU_INLINE void multiply_rounded_dots(const cpu_dot4 *dot, dot4_stepper step) {
     v_store_words(&table, byte_tables(&book, X86(set1_epi16)(FULL_RATIO)) ^ BYTE_OFFSETS);
     multiply_dot4(dot, table,
                   (dot4_style){.parts = sizeof(rounded_step) / VECTOR_BYTES,
+                               .decode_whole = decode_to_bytes,
                                .step = step,
-                               .unit = book.unit});
+                               .unit = book.unit,
+                               .decodes_ahead = true});
 }
 
 CPU_INLINE cpu_dot4_kernel rounded_dot_kernel(const char *name, int64_t max_rows,

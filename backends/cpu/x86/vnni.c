@@ -41,9 +41,9 @@ static void arrange_rounded(void *arranged, const float *x) {
     *(rounded_step *)arranged = step;
 }
 
-CPU_INLINE void dot_step(int x_rows, vf sums[DOT_ROWS], const code4_table *table, vu codes,
-                         vf scales, const vu *x) {
-    rounded_dot_step(product_of_step, x_rows, sums, table, codes, scales, x);
+CPU_INLINE void dot_step(int x_rows, vf sums[DOT_ROWS], const whole_step *weights, vf scales,
+                         const vu *x) {
+    rounded_dot_step(product_of_step, x_rows, sums, weights, scales, x);
 }
 
 static void dot_rounded(const cpu_dot4 *dot) {
