@@ -1,4 +1,4 @@
-foreach name : ['blocking', 'crowding', 'int8_activations', 'same_bits', 'system']
+foreach name : ['blocking', 'crowding', 'few_rows', 'int8_activations', 'packed', 'same_bits', 'system']
   test(
     'cpu-' + name,
     executable(
