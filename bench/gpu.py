@@ -11,6 +11,7 @@ import torch
 from binding import ADAM, STRUCTS, Device, Op, struct
 from bitsandbytes import functional as bnb_functional
 from gpu_experts import experts
+from gpu_formats import FORMATS, formats, low_rank, multi
 from gpu_matmul import SHAPES, backward, cliffs, forward
 from gpu_timing import copies, copy_rate, eager, race
 from gpu_weights import BLOCK, Weight4, empty, normal, require_close
@@ -137,6 +138,9 @@ SUITES: dict[str, Callable[[Device, argparse.Namespace], None]] = {
     "adam": adam,
     "int8": int8,
     "experts": experts,
+    "formats": formats,
+    "low-rank": low_rank,
+    "multi": multi,
 }
 
 
@@ -144,6 +148,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=SUITES, default=list(SUITES))
     parser.add_argument("--rows", nargs="+", type=int, default=ROWS, metavar="M")
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
     parser.add_argument("--f16", dest="dtype", action="store_const", const=torch.float16)
     parser.add_argument("--tier", help="the highest kernel tier")
     parser.add_argument("--peer", nargs="+", type=Path, default=[], help="see gpu_matmul.py")
