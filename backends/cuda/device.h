@@ -81,6 +81,9 @@ void cuda_read_sensors(const cuda_device *device, kbit_device_usage *usage);
 kbit_status cuda_load_tuned_kernels(cuda_device *device);
 kbit_status cuda_self_test(cuda_device *device);
 kbit_status cuda_matmul4(gpu_device *gpu, const matmul_params *product, kbit_call *call);
+kbit_status cuda_matmul4_low_rank(gpu_device *gpu, const matmul_params *product, kbit_call *call);
+kbit_status cuda_matmul4_multi(gpu_device *gpu, const matmul_params *products, int count,
+                               kbit_call *call);
 kbit_status cuda_int8_product(gpu_device *gpu, const int8_product_params *product, kbit_call *call);
 
 /* The tuned families. Each loads its kernels in `prepare`, and takes a call or declines it. */
@@ -92,7 +95,8 @@ enum { GEMV_MOST_ROWS = 32 }; /* up to here it beats the portable kernels */
 int gemv_best_rows(const matmul_params *product, const kbit_call *call); /* and the GEMMs */
 kbit_status gemv_matmul4(cuda_device *device, const matmul_params *product, kbit_call *call);
 kbit_status slab_prepare(cuda_device *device); /* after tile_prepare, which counts the clusters */
-kbit_status slab_matmul4(cuda_device *device, const matmul_params *product, kbit_call *call);
+kbit_status slab_matmul4(cuda_device *device, const matmul_params *products, int count,
+                         kbit_call *call);
 kbit_status tile_prepare(cuda_device *device);
 kbit_status tile_matmul4(cuda_device *device, const matmul_params *product, kbit_call *call);
 kbit_status tile_int8(cuda_device *device, const int8_product_params *product, kbit_call *call);

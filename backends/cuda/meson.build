@@ -25,6 +25,7 @@ cuda_planner_sources = files(
   'slab/plan.c',
   'tile/choice.c',
   'tile/plan.c',
+  'weights/layout.c',
 )
 cuda_vendor_sources = files(
   'vendor/crossovers.c',
@@ -88,6 +89,7 @@ foreach variant, toolkit : cuda_toolkits
     cuda_units += {
       'slab': [files('slab/slab.cu'), hopper_code],
       'tile_wgmma': [files('tile/wgmma.cu'), hopper_code],
+      'tile_wgmma_packed': [files('tile/wgmma_packed.cu'), hopper_code],
     }
   endif
 

@@ -41,6 +41,8 @@ static const gpu_backend backend = {
     .launch = launch_portable,
     .matmul4 = cuda_matmul4,
     .int8_product = cuda_int8_product,
+    .matmul4_low_rank = cuda_matmul4_low_rank,
+    .matmul4_multi = cuda_matmul4_multi,
     .matmul4_traits = CUDA_TRAITS,
     .runtime = &cuda_runtime,
 };

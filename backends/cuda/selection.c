@@ -6,7 +6,8 @@ enum {
     /* With more rows in the average group, a tile beats decoding the weights for every eight. */
     GEMV_GROUP_ROWS = 10,
     GEMV_GROUP_ROWS_BESIDE_WGMMA = 5,
-    TURING_GEMV_ROWS = 8,
+    DIRECT_GEMV_ROWS = 8,
+    MOST_FUSED_RANK = 256, /* each 16 take a stage, so past this a dense product is faster */
 };
 
 kbit_status cuda_load_tuned_kernels(cuda_device *device) {
@@ -24,7 +25,9 @@ static bool suits_direct_gemv(const matmul_params *product, int tier) {
     const int rows = tier == CUDA_TIER_WGMMA ? GEMV_GROUP_ROWS_BESIDE_WGMMA : GEMV_GROUP_ROWS;
     if (product->offsets)
         return product->m <= rows * product->groups;
-    return tier == CUDA_TIER_TURING && product->m <= TURING_GEMV_ROWS;
+    /* The other GEMV needs Ampere, and takes only the flat formats. */
+    return product->m <= DIRECT_GEMV_ROWS &&
+           (tier == CUDA_TIER_TURING || !cuda_takes_traits(CUDA_FLAT_TRAITS, product));
 }
 
 static kbit_status matmul4_in_tier(gpu_device *gpu, const matmul_params *product, kbit_call *call) {
@@ -32,7 +35,7 @@ static kbit_status matmul4_in_tier(gpu_device *gpu, const matmul_params *product
     const int tier = call->tier;
     kbit_status status = KBIT_ERROR_UNSUPPORTED;
     if (tier == CUDA_TIER_WGMMA)
-        status = slab_matmul4(device, product, call);
+        status = slab_matmul4(device, product, 1, call);
     if (status == KBIT_ERROR_UNSUPPORTED && suits_direct_gemv(product, tier))
         status = direct_gemv(device, product, call);
     if (status == KBIT_ERROR_UNSUPPORTED && tier >= CUDA_TIER_MMA &&
@@ -43,11 +46,15 @@ static kbit_status matmul4_in_tier(gpu_device *gpu, const matmul_params *product
     if (status != KBIT_ERROR_UNSUPPORTED)
         return status;
     if (tier < CUDA_TIER_MMA)
-        return gpu_decline(gpu, "Turing's kernel", "it takes only the forward product in f16");
+        return gpu_decline(gpu, "Turing's kernel",
+                           "it takes only the forward product in f16, with aligned blocks");
     status = tile_matmul4(device, product, call);
     /* Such as f32 without workspace. */
     if (status == KBIT_ERROR_UNSUPPORTED && product->m <= GEMV_MOST_ROWS)
         status = gemv_matmul4(device, product, call);
+    /* Such as blocks of 16 in rows that end inside a step. */
+    if (status == KBIT_ERROR_UNSUPPORTED && tier == CUDA_TIER_WGMMA)
+        status = direct_gemm(device, product, call);
     return status;
 }
 
@@ -104,15 +111,54 @@ static kbit_status decline_alignment(const gpu_device *gpu) {
                        "rows of x and of the weights must start on 16 bytes");
 }
 
-kbit_status cuda_matmul4(gpu_device *gpu, const matmul_params *product, kbit_call *call) {
-    if (!gpu_is_aligned(product->x, 16) || !gpu_is_aligned(product->weight.codes, 16) ||
-        product->ld_x % (product->dtype == KBIT_F32 ? 4 : 8) || product->ld_w % 32 ||
-        product->k == 0)
+static bool is_aligned(const matmul_params *product) {
+    return gpu_is_aligned(product->x, 16) && gpu_is_aligned(product->weight.codes, 16) &&
+           product->ld_x % (product->dtype == KBIT_F32 ? 4 : 8) == 0 && product->ld_w % 32 == 0 &&
+           product->k > 0;
+}
+
+/* Whether any tuned kernel could take it. */
+static kbit_status check_operands(const gpu_device *gpu, const matmul_params *product) {
+    if (!is_aligned(product))
         return decline_alignment(gpu);
+    if (cuda_scale_layout(product).span_shift < LEAST_SPAN_SHIFT)
+        return gpu_decline(gpu, "the tensor core kernel",
+                           "blocks must hold a multiple of 16 values");
+    return KBIT_OK;
+}
+
+kbit_status cuda_matmul4(gpu_device *gpu, const matmul_params *product, kbit_call *call) {
     kbit_call lowered = in_usable_tier(gpu, call);
-    if (lowered.tier < CUDA_TIER_TURING)
+    if (lowered.tier < CUDA_TIER_TURING || check_operands(gpu, product) != KBIT_OK)
         return KBIT_ERROR_UNSUPPORTED;
     return report(call, &lowered, matmul4_in_tier(gpu, product, &lowered));
+}
+
+static bool suits_tma(const void *matrix, int64_t ld) {
+    return gpu_is_aligned(matrix, 16) && ld % 8 == 0 && ld <= INT32_MAX;
+}
+
+kbit_status cuda_matmul4_low_rank(gpu_device *gpu, const matmul_params *product, kbit_call *call) {
+    kbit_call lowered = in_usable_tier(gpu, call);
+    if (lowered.tier < CUDA_TIER_WGMMA || product->dtype == KBIT_F32 ||
+        product->rank > MOST_FUSED_RANK || check_operands(gpu, product) != KBIT_OK)
+        return KBIT_ERROR_UNSUPPORTED;
+    if (!suits_tma(product->low, product->ld_low) ||
+        !suits_tma(product->adapter, product->ld_adapter))
+        return gpu_decline(gpu, "the tile kernel",
+                           "rows of the low-rank term must start on 16 bytes");
+    return report(call, &lowered, tile_matmul4((cuda_device *)gpu, product, &lowered));
+}
+
+kbit_status cuda_matmul4_multi(gpu_device *gpu, const matmul_params *products, int count,
+                               kbit_call *call) {
+    kbit_call lowered = in_usable_tier(gpu, call);
+    if (lowered.tier < CUDA_TIER_WGMMA)
+        return KBIT_ERROR_UNSUPPORTED;
+    for (int i = 0; i < count; i++)
+        if (products[i].rank || check_operands(gpu, &products[i]) != KBIT_OK)
+            return KBIT_ERROR_UNSUPPORTED;
+    return report(call, &lowered, slab_matmul4((cuda_device *)gpu, products, count, &lowered));
 }
 
 kbit_status cuda_int8_product(gpu_device *gpu, const int8_product_params *product,

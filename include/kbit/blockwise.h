@@ -79,11 +79,12 @@ typedef struct kbit_weight4 {
     /* Since 1.2, for the types with row blocks alone. R rows have B = R * ceil(row_length /
      * block_size) blocks. row_length is the k of a product, and is even for 4-bit codes. */
     int64_t row_length;
-    const void *scales;         /* B; NVFP4 has `scale_codes` instead */
-    kbit_dtype scale_dtype;     /* of `scales` */
-    uint32_t factor_per_row;    /* 1 if there are R factors, and 0 if there is one */
-    const float *factors;       /* NVFP4; NULL stands for 1 */
-    const uint8_t *zero_points; /* INT4: B, each in a byte; NULL stands for 8 */
+    const void *scales;      /* B; NVFP4 has `scale_codes` instead */
+    kbit_dtype scale_dtype;  /* of `scales` */
+    uint32_t factor_per_row; /* 1 if there are R factors, and 0 if there is one */
+    const float *factors;    /* NVFP4; NULL stands for 1 */
+    /* INT4: B; NULL stands for 8. One above 127 gives unspecified values. */
+    const uint8_t *zero_points;
 } kbit_weight4;
 
 /* Writes plain scales if `absmax` is set, or else nested ones. With plain scales a block that holds

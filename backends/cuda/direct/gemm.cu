@@ -5,7 +5,7 @@
  * of x from shared memory feeds several mma. Two stages of x take turns there. The warps on one
  * part of K wait only for each other, so while they issue their loads, those on another part
  * multiply. */
-#include "backends/cuda/direct/reader.cuh"
+#include "backends/cuda/direct/row_reader.cuh"
 #include "backends/gpu/kernels/groups.h"
 
 namespace {
@@ -24,7 +24,7 @@ template <class Reader, int HEIGHT_, int ACROSS_, int ALONG_> struct gemm_shape 
 
     union shared {
         struct {
-            pair_table table;
+            table_for<Reader::TRAITS> table;
             uint4 x[ALONG][2][HEIGHT][ROW_CHUNKS];
         } running;
         float4 partial[ALONG > 1 ? ALONG - 1 : 1][ALONG > 1 ? BATCHES *UNITS : 1][ACROSS * WARP];
@@ -228,13 +228,14 @@ __global__ void __launch_bounds__(GPU_GROUP) add_splits(const __grid_constant__ 
         output_run<GPU_BF16>(out, 0, row, column).store(0, sum);
 }
 
-template <int DTYPE, bool TURING, int UNITS, int HEIGHT, int ACROSS, int ALONG>
+template <int DTYPE, bool TURING, uint32_t TRAITS, int UNITS, int HEIGHT, int ACROSS, int ALONG>
 constexpr direct_kernel entry(const char *name, const char *split_name) {
-    using shape = gemm_shape<weight_reader<DTYPE, TURING, UNITS>, HEIGHT, ACROSS, ALONG>;
+    using shape = gemm_shape<reader_for<DTYPE, TURING, UNITS, TRAITS>, HEIGHT, ACROSS, ALONG>;
     return {(const void *)direct_gemm_product<shape>,
             name,
             split_name,
             DTYPE,
+            TRAITS,
             TURING,
             HEIGHT,
             shape::WIDTH,
@@ -245,17 +246,29 @@ constexpr direct_kernel entry(const char *name, const char *split_name) {
 
 } // namespace
 
-/* The last arguments are the units of a warp, the height, and the warps across and along. */
+/* The last arguments are the traits, the units of a warp, the height, and the warps across and
+ * along. */
 #define GEMM_KERNEL(name, ...) entry<__VA_ARGS__>(name, name "_split")
 #define TURING_KERNEL(name, ...) GEMM_KERNEL(name, GPU_F16, true, __VA_ARGS__)
 #define MMA_KERNELS(name, ...)                                                                     \
     GEMM_KERNEL(name, GPU_F16, false, __VA_ARGS__), GEMM_KERNEL(name, GPU_BF16, false, __VA_ARGS__)
 
+#define ROW_KERNELS(suffix, traits)                                                                \
+    TURING_KERNEL("turing_gemm32" suffix, traits, 2, 32, 8, 1),                                    \
+        MMA_KERNELS("mma_gemm32" suffix, traits, 2, 32, 4, 2),                                     \
+        MMA_KERNELS("mma_gemm64" suffix, traits, 2, 64, 4, 2)
+
 extern "C" const direct_kernel direct_gemm_kernels[] = {
-    TURING_KERNEL("turing_gemm16", 2, 16, 4, 2), TURING_KERNEL("turing_gemm32", 2, 32, 8, 1),
-    MMA_KERNELS("mma_gemm32", 2, 32, 4, 2),      MMA_KERNELS("mma_gemm48", 2, 48, 4, 2),
-    MMA_KERNELS("mma_gemm64", 2, 64, 4, 2),      MMA_KERNELS("mma_gemm96", 2, 96, 8, 1),
-    MMA_KERNELS("mma_gemm128", 2, 128, 8, 1),    {},
+    TURING_KERNEL("turing_gemm16", CUDA_FLAT_TRAITS, 2, 16, 4, 2),
+    TURING_KERNEL("turing_gemm32", CUDA_FLAT_TRAITS, 2, 32, 8, 1),
+    MMA_KERNELS("mma_gemm32", CUDA_FLAT_TRAITS, 2, 32, 4, 2),
+    MMA_KERNELS("mma_gemm48", CUDA_FLAT_TRAITS, 2, 48, 4, 2),
+    MMA_KERNELS("mma_gemm64", CUDA_FLAT_TRAITS, 2, 64, 4, 2),
+    MMA_KERNELS("mma_gemm96", CUDA_FLAT_TRAITS, 2, 96, 8, 1),
+    MMA_KERNELS("mma_gemm128", CUDA_FLAT_TRAITS, 2, 128, 8, 1),
+    ROW_KERNELS("_rows", DIRECT_ROW_TRAITS),
+    ROW_KERNELS("_bytes", CUDA_BYTE_TRAITS),
+    {},
 };
 
 extern "C" const void *const direct_add_splits_kernel = (const void *)add_splits;

@@ -6,7 +6,7 @@
  * steps each. Teams never wait for each other, and a warp fetches the first
  * step of its next item before it multiplies the last of this one, so memory stays busy however
  * short the rows are. The few rows of x come through the L1 cache. */
-#include "backends/cuda/direct/reader.cuh"
+#include "backends/cuda/direct/row_reader.cuh"
 #include "backends/cuda/groups/directory.cuh"
 
 namespace {
@@ -15,9 +15,11 @@ constexpr int UNITS = DIRECT_GEMV_WIDTH / 16;
 constexpr int THREADS = DIRECT_GEMV_WARPS * WARP;
 using directory = group_directory<DIRECT_GEMV_HEIGHT>;
 
-struct gemv_shared {
-    pair_table table;
-    float4 partial[DIRECT_GEMV_WARPS][2][WARP];
+using team_sums = float4[DIRECT_GEMV_WARPS][2][WARP];
+
+template <uint32_t TRAITS> struct gemv_shared {
+    table_for<TRAITS> table;
+    team_sums partial;
     directory groups;
 };
 
@@ -55,28 +57,28 @@ struct item_cursor {
 };
 
 /* The team's first warp adds the others' sums to its own, in their order. */
-KB_FN void add_team(const direct_params &p, gemv_shared &shared, int warp, float4 (&runs)[2]) {
+KB_FN void add_team(const direct_params &p, team_sums &partial, int warp, float4 (&runs)[2]) {
     const int part = warp & (p.splits - 1);
     const int barrier = 1 + team_of(p, warp);
     named_barrier(barrier, p.splits * WARP);
     KB_UNROLL
     for (int j = 0; j < 2 && part; j++)
-        shared.partial[warp][j][lane_id()] = runs[j];
+        partial[warp][j][lane_id()] = runs[j];
     named_barrier(barrier, p.splits * WARP);
     KB_NO_UNROLL
     for (int other = 1; other < p.splits && !part; other++) {
         KB_UNROLL
         for (int j = 0; j < 2; j++)
-            add_to(runs[j], shared.partial[warp + other][j][lane_id()]);
+            add_to(runs[j], partial[warp + other][j][lane_id()]);
     }
 }
 
 template <class Reader> KB_FN void gemv(const direct_params &p) {
     extern __shared__ __align__(128) uint8_t shared_bytes[];
-    gemv_shared &shared = *(gemv_shared *)shared_bytes;
+    auto &shared = *(gemv_shared<Reader::TRAITS> *)shared_bytes;
     const matmul_params &product = p.product;
     const int warp = warp_id();
-    shared.table.build<Reader::DTYPE>(product.weight, THREADS);
+    shared.table.template build<Reader::DTYPE>(product.weight, THREADS);
     wait_for_inputs();
     if (warp == 0)
         shared.groups.count(p.range);
@@ -140,7 +142,7 @@ template <class Reader> KB_FN void gemv(const direct_params &p) {
         }
         float4 runs[2] = {run_of(sums, 0, 0), run_of(sums, 0, 1)};
         if (p.splits > 1)
-            add_team(p, shared, warp, runs);
+            add_team(p, shared.partial, warp, runs);
         const int row = 2 * lane_in_quad();
         if (part > 0 || row >= rows.count)
             continue;
@@ -151,24 +153,29 @@ template <class Reader> KB_FN void gemv(const direct_params &p) {
     }
 }
 
-template <int DTYPE, bool TURING>
+template <int DTYPE, bool TURING, uint32_t TRAITS>
 __global__ void __launch_bounds__(THREADS, 1)
     direct_gemv_product(const __grid_constant__ direct_params params) {
     if constexpr (TURING || HAS_AMPERE)
-        gemv<weight_reader<DTYPE, TURING, UNITS>>(params);
+        gemv<reader_for<DTYPE, TURING, UNITS, TRAITS>>(params);
 }
 
 } // namespace
 
-#define GEMV_KERNEL(name, dtype, turing)                                                           \
+#define GEMV_KERNEL(name, dtype, turing, traits)                                                   \
     {                                                                                              \
-        (const void *)direct_gemv_product<dtype, turing>, name, name "_split", dtype, turing,      \
-            DIRECT_GEMV_HEIGHT, DIRECT_GEMV_WIDTH, 1, THREADS, sizeof(gemv_shared)                 \
+        (const void *)direct_gemv_product<dtype, turing, traits>, name, name "_split", dtype,      \
+            traits, turing, DIRECT_GEMV_HEIGHT, DIRECT_GEMV_WIDTH, 1, THREADS,                     \
+            sizeof(gemv_shared<traits>)                                                            \
     }
+#define GEMV_KERNELS(suffix, traits)                                                               \
+    GEMV_KERNEL("turing_gemv" suffix, GPU_F16, true, traits),                                      \
+        GEMV_KERNEL("mma_gemv" suffix, GPU_F16, false, traits),                                    \
+        GEMV_KERNEL("mma_gemv" suffix, GPU_BF16, false, traits)
 
 extern "C" const direct_kernel direct_gemv_kernels[] = {
-    GEMV_KERNEL("turing_gemv", GPU_F16, true),
-    GEMV_KERNEL("mma_gemv", GPU_F16, false),
-    GEMV_KERNEL("mma_gemv", GPU_BF16, false),
+    GEMV_KERNELS("", CUDA_FLAT_TRAITS),
+    GEMV_KERNELS("_rows", DIRECT_ROW_TRAITS),
+    GEMV_KERNELS("_bytes", CUDA_BYTE_TRAITS),
     {},
 };

@@ -3,14 +3,17 @@
 #define KBIT_CUDA_DIRECT_PARAMS_H
 
 #include "backends/cuda/groups/params.h"
-#include "backends/gpu/params.h"
+#include "backends/cuda/weights/traits.h"
 
 enum {
-    DIRECT_STEP_K = 128, /* values of each weight row that a warp takes at once */
+    DIRECT_STEP_K = 128,    /* values of each weight row that a warp takes at once */
+    DIRECT_PIECE_SHIFT = 5, /* a piece is the 32 values of a row that one lane loads */
     DIRECT_GEMV_WARPS = 16,
     DIRECT_GEMV_HEIGHT = 8,
     DIRECT_GEMV_WIDTH = 32,
     DIRECT_SUM_RUN = 4, /* columns that a thread of add_splits takes */
+    /* Of row_reader.cuh, for 4-bit codes. */
+    DIRECT_ROW_TRAITS = (CUDA_NIBBLE_TRAITS | TRAIT_ZERO_POINTS) & ~TRAIT_NESTED_OFFSETS,
 };
 
 typedef struct {
@@ -21,13 +24,15 @@ typedef struct {
     int32_t row_tiles;  /* GEMM only: as ROW_TILE_SLOTS counts them */
     int32_t splits;     /* parts of K: thread blocks of the GEMM, or warps of the GEMV */
     int32_t steps;      /* along all of K */
-    int32_t fine_scales;
+    scale_layout scales;
+    int32_t fine_scales; /* a scale may change every 32 values, rather than every 64 */
 } direct_params;
 
 typedef struct {
     const void *function; /* NULL ends a list */
     const char *name, *split_name;
     int dtype;
+    uint32_t traits;
     int for_turing;    /* it uses no instruction that sm_75 lacks */
     int height, width; /* of a tile: rows of x, and output columns */
     int stage_steps;

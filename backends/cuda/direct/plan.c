@@ -19,8 +19,21 @@ static const double FRAGMENT_CYCLES = 10; /* beside those of its mma */
 static const double ADDING_CYCLES = 4000;
 static const double PARTIAL_BYTES_PER_CYCLE = 10;
 
+/* Those of the one reader that takes the product, or 0. A lane has two scales for 4-bit codes, if
+ * one load fetches both, and otherwise one. */
+static uint32_t reader_traits(const matmul_params *product) {
+    const scale_layout scales = cuda_scale_layout(product);
+    const bool has_one_span = scales.span_shift >= DIRECT_PIECE_SHIFT;
+    if (cuda_takes_traits(CUDA_FLAT_TRAITS, product))
+        return CUDA_FLAT_TRAITS;
+    if (cuda_takes_traits(CUDA_BYTE_TRAITS, product))
+        return has_one_span ? CUDA_BYTE_TRAITS : 0;
+    return has_one_span || scales.run_shift ? DIRECT_ROW_TRAITS : 0;
+}
+
 static bool is_for(const direct_kernel *kernel, const matmul_params *product, int tier) {
-    return kernel->dtype == product->dtype && kernel->for_turing == (tier == CUDA_TIER_TURING);
+    return kernel->dtype == product->dtype && kernel->for_turing == (tier == CUDA_TIER_TURING) &&
+           kernel->traits == reader_traits(product);
 }
 
 static kbit_status load_kernels(const cuda_device *device, const direct_kernel *kernel) {
@@ -39,9 +52,12 @@ kbit_status direct_prepare(cuda_device *device) {
 }
 
 static direct_params params_of(const matmul_params *product) {
+    const scale_layout scales = cuda_scale_layout(product);
     return (direct_params){.product = *product,
                            .steps = (int32_t)gpu_divide_up(product->k, DIRECT_STEP_K),
-                           .fine_scales = cuda_has_fine_scales(product)};
+                           .scales =
+                               cuda_cut_layout(scales, DIRECT_PIECE_SHIFT, DIRECT_PIECE_SHIFT),
+                           .fine_scales = scales.span_shift <= DIRECT_PIECE_SHIFT};
 }
 
 static cuda_grid grid_of(const direct_kernel *kernel, int64_t blocks) {

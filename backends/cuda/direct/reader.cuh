@@ -12,7 +12,7 @@
 
 #include "backends/cuda/direct/params.h"
 
-constexpr int PIECE_SHIFT = 5; /* a piece is the 32 values of a row that one lane loads */
+constexpr int PIECE_SHIFT = DIRECT_PIECE_SHIFT;
 constexpr int STEP_PIECES = DIRECT_STEP_K >> PIECE_SHIFT;
 
 /* A constant that a lambda can take, to index registers. */
@@ -22,9 +22,47 @@ template <int SIDE> struct side {
     }
 };
 
-template <int DTYPE_, bool TURING_, int UNITS_> struct weight_reader {
+template <int DTYPE_, bool TURING_, int UNITS_, uint32_t TRAITS_> struct reader_shape {
     static constexpr int DTYPE = DTYPE_, UNITS = UNITS_, ROWS = 2 * UNITS;
     static constexpr bool TURING = TURING_;
+    static constexpr uint32_t TRAITS = TRAITS_;
+
+    static KB_MEMBER int own_column() {
+        return ROWS * quad_id();
+    }
+
+    /* Past the edges a lane repeats the last row or piece, whose product is not stored or meets
+     * zeros of x. */
+    static KB_MEMBER uint32_t stored_row(const matmul_params &p, int group, int column, int i) {
+        return group * (int)p.width + min(column + own_column() + i, (int)p.width - 1);
+    }
+
+    /* A quarter of a step: eight values of each lane, which are two operands for each unit. */
+    struct quarter {
+        uint32_t a[2][UNITS][4];
+
+        /* x has the matching eight values of row g of a batch. Sum 2 i + j of a unit is then that
+         * of its weight row i and row 2 t + j of the batch. */
+        KB_MEMBER void multiply(uint4 x, float (&sums)[UNITS][4]) const {
+            KB_UNROLL
+            for (int i = 0; i < 2 * UNITS; i++) {
+                const int half = i / UNITS, unit = i % UNITS;
+                const uint32_t b0 = chunk_word(x, 2 * half), b1 = chunk_word(x, 2 * half + 1);
+                if constexpr (TURING)
+                    mma_on_turing(sums[unit], a[half][unit], b0, b1);
+                else
+                    mma<DTYPE>(sums[unit], a[half][unit], b0, b1);
+            }
+        }
+    };
+};
+
+/* For the formats of CUDA_FLAT_TRAITS. row_reader.cuh has the reader of the others. */
+template <class Shape> struct flat_reader : Shape {
+    using Shape::DTYPE;
+    using Shape::ROWS;
+    using Shape::UNITS;
+    using typename Shape::quarter;
 
     const direct_params &p;
     const scale_decoder<> decoder;
@@ -38,26 +76,18 @@ template <int DTYPE_, bool TURING_, int UNITS_> struct weight_reader {
     stored_scale next_scales[ROWS];
     uint32_t quad_scales[UNITS], scales[UNITS]; /* a word holds those of a unit's two rows */
 
-    KB_MEMBER weight_reader(const direct_params &params, const pair_table &table)
-        : p(params), decoder(params.product.weight, table), lookup(table),
+    KB_MEMBER flat_reader(const direct_params &params, const pair_table &table)
+        : p(params), decoder(params.product.weight, table.nested_values), lookup(table),
           row_pieces((uint32_t)params.product.k >> PIECE_SHIFT) {
         KB_UNROLL
         for (int i = 0; i < ROWS; i++)
             next_scales[i] = decoder.blank();
     }
 
-    static KB_MEMBER int own_column() {
-        return ROWS * quad_id();
-    }
-
-    /* Past the edges a lane repeats the last row or piece, whose product is not stored or meets
-     * zeros of x. */
     KB_MEMBER void seek(int group, int column) {
-        const int width = (int)p.product.width;
         KB_UNROLL
         for (int i = 0; i < ROWS; i++)
-            first_piece[i] =
-                (group * width + min(column + own_column() + i, width - 1)) * row_pieces;
+            first_piece[i] = Shape::stored_row(p.product, group, column, i) * row_pieces;
     }
 
     template <int SIDE> KB_MEMBER void fetch(int step) {
@@ -94,25 +124,6 @@ template <int DTYPE_, bool TURING_, int UNITS_> struct weight_reader {
         for (int unit = 0; unit < UNITS; unit++)
             scales[unit] = __shfl_sync(0xffffffffU, quad_scales[unit], loaded * WARP + holder, 4);
     }
-
-    /* A quarter of a step: eight values of each lane, which are two operands for each unit. */
-    struct quarter {
-        uint32_t a[2][UNITS][4];
-
-        /* x has the matching eight values of row g of a batch. Sum 2 i + j of a unit is then that
-         * of its weight row i and row 2 t + j of the batch. */
-        KB_MEMBER void multiply(uint4 x, float (&sums)[UNITS][4]) const {
-            KB_UNROLL
-            for (int i = 0; i < 2 * UNITS; i++) {
-                const int half = i / UNITS, unit = i % UNITS;
-                const uint32_t b0 = chunk_word(x, 2 * half), b1 = chunk_word(x, 2 * half + 1);
-                if constexpr (TURING)
-                    mma_on_turing(sums[unit], a[half][unit], b0, b1);
-                else
-                    mma<DTYPE>(sums[unit], a[half][unit], b0, b1);
-            }
-        }
-    };
 
     /* Decodes the next quarter. */
     template <int SIDE> KB_MEMBER quarter decode() {

@@ -105,7 +105,7 @@ template <int PASS_ROWS> struct piece_ring {
 template <int DTYPE>
 KB_FN void share_scales(const weight_params &weight, const pair_table &table,
                         const block_share &share, void *scales) {
-    const scale_decoder<> decoder(weight, table);
+    const scale_decoder<> decoder(weight, table.nested_values);
     for (int at = threadIdx.x * GEMV_SCALE_RUN; at < share.scale_count;
          at += blockDim.x * GEMV_SCALE_RUN) {
         float run[GEMV_SCALE_RUN];

@@ -1,6 +1,7 @@
 /* Launches of the GEMV kernels. */
 #include "backends/cuda/device.h"
 #include "backends/cuda/gemv/params.h"
+#include "backends/cuda/weights/traits.h"
 
 enum {
     BEST_ROWS = 16,
@@ -48,7 +49,7 @@ int gemv_best_rows(const matmul_params *product, const kbit_call *call) {
 }
 
 kbit_status gemv_matmul4(cuda_device *device, const matmul_params *product, kbit_call *call) {
-    if (product->transposed || product->offsets)
+    if (product->transposed || product->offsets || !cuda_takes_traits(CUDA_FLAT_TRAITS, product))
         return KBIT_ERROR_UNSUPPORTED;
 
     const gemv_kernel *kernel = kernel_for(product);

@@ -3,6 +3,8 @@
 #ifndef KBIT_CUDA_ISA_PTX_CUH
 #define KBIT_CUDA_ISA_PTX_CUH
 
+#include <type_traits>
+
 #include "backends/gpu/kernels/access.h"
 
 #define KB_MEMBER __device__ __forceinline__
@@ -63,7 +65,11 @@ KB_FN void prefetch_line(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-/* Likewise for a range of whole pieces of 16 bytes, from Hopper on. */
+KB_FN void prefetch_near(const void *address) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
+/* Like prefetch_line for a range of whole pieces of 16 bytes, from Hopper on. */
 KB_FN void prefetch_aligned(const void *start, uint32_t bytes) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
 }
@@ -76,6 +82,10 @@ template <int PITCH> KB_FN uint32_t swizzled(uint32_t offset) {
 
 template <class Value> KB_FN Value load_shared(uint32_t address) {
     return *(const Value *)__cvta_shared_to_generic(address);
+}
+
+template <class Value> KB_FN void store_shared(uint32_t address, Value value) {
+    *(Value *)__cvta_shared_to_generic(address) = value;
 }
 
 /* Four 8 x 16-byte matrices; lane 8 i + r names row r of matrix i. */
@@ -131,28 +141,47 @@ template <int> KB_FN void mma(int32_t *d, const uint32_t *a, uint32_t b0, uint32
     KB_MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
 }
 
-template <int DTYPE> KB_FN uint32_t multiply_pairs(uint32_t a, uint32_t b) {
-    if constexpr (DTYPE == GPU_F16) {
-        const __half2 product = __hmul2(*(const __half2 *)&a, *(const __half2 *)&b);
-        return *(const uint32_t *)&product;
-    } else {
-        const __nv_bfloat162 product =
-            __hmul2(*(const __nv_bfloat162 *)&a, *(const __nv_bfloat162 *)&b);
-        return *(const uint32_t *)&product;
-    }
+template <int DTYPE>
+using value_pair16 = std::conditional_t<DTYPE == GPU_F16, __half2, __nv_bfloat162>;
+
+template <int DTYPE> KB_FN value_pair16<DTYPE> as_pair(uint32_t word) {
+    return *(const value_pair16<DTYPE> *)&word;
 }
 
-/* Both of a by one half of b, which the instruction picks at no cost. */
+template <class Pair> KB_FN uint32_t as_word(Pair pair) {
+    return *(const uint32_t *)&pair;
+}
+
+template <int DTYPE> KB_FN uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+    return as_word(__hmul2(as_pair<DTYPE>(a), as_pair<DTYPE>(b)));
+}
+
+template <int DTYPE> KB_FN uint32_t add_pairs(uint32_t a, uint32_t b) {
+    return as_word(__hadd2(as_pair<DTYPE>(a), as_pair<DTYPE>(b)));
+}
+
+/* From Ampere on. */
+KB_FN uint32_t multiply_add_bf16(uint32_t a, uint32_t b, uint32_t c) {
+    uint32_t result;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+    return result;
+}
+
+/* One half of a pair, twice. The instruction that uses it picks the half at no cost. */
+template <int DTYPE> KB_FN uint32_t doubled_half(uint32_t word, int which) {
+    const auto both = as_pair<DTYPE>(word);
+    if constexpr (DTYPE == GPU_F16)
+        return as_word(which ? __high2half2(both) : __low2half2(both));
+    else
+        return as_word(which ? __high2bfloat162(both) : __low2bfloat162(both));
+}
+
 template <int DTYPE> KB_FN uint32_t multiply_by_half(uint32_t a, uint32_t b, int which) {
-    if constexpr (DTYPE == GPU_F16) {
-        const __half2 both = *(const __half2 *)&b;
-        const __half2 factor = which ? __high2half2(both) : __low2half2(both);
-        return multiply_pairs<DTYPE>(a, *(const uint32_t *)&factor);
-    } else {
-        const __nv_bfloat162 both = *(const __nv_bfloat162 *)&b;
-        const __nv_bfloat162 factor = which ? __high2bfloat162(both) : __low2bfloat162(both);
-        return multiply_pairs<DTYPE>(a, *(const uint32_t *)&factor);
-    }
+    return multiply_pairs<DTYPE>(a, doubled_half<DTYPE>(b, which));
+}
+
+template <int DTYPE> KB_FN uint32_t add_half(uint32_t a, uint32_t b, int which) {
+    return add_pairs<DTYPE>(a, doubled_half<DTYPE>(b, which));
 }
 
 KB_FN void add_to(float4 &sum, float4 term) {

@@ -2,9 +2,10 @@
  *
  * W is [N, K], as stored. A block owns a slab of consecutive weight rows, as many as its share, or
  * a part of the slab's K if it is in a cluster. One warp has TMA fill a ring of stages, each with
- * 256 values of K, and three decode the scales. Each of the other eight takes 32 of those values
- * for all the rows, so that x is read once: the order along K is free, and ldmatrix gives a lane
- * four bytes of a row, which match 16 bytes of x.
+ * 128 bytes of every row, and three decode the scales. Each of the other eight takes 16 of those
+ * bytes for all the rows, so that x is read once: the order along K is free, and ldmatrix gives a
+ * lane four bytes of a row, which match neighbouring values of x. Several weights may share a
+ * launch, each with its own blocks.
  *
  * A block takes half a multiprocessor. The next kernel can then start beside it, build its table
  * and ask for its weights, and memory stays busy between the two.
@@ -22,12 +23,13 @@ constexpr int GROUPED_HEAD_START = 3;
  * this one's. Any later, some blocks have ended, and two of its own land on one multiprocessor. */
 constexpr int HANDOVER = 2;
 
-template <int UNITS> KB_FN void copy_stages(const slab_params &p, const slab &s, int head_start) {
+template <class Shape> KB_FN void copy_stages(const slab &s, int head_start) {
+    const slab_params &p = s.p;
     const auto corner = [&](int stage) {
         return make_int2((s.first_stage + stage) * SLAB_BOX_BYTES, s.first_row);
     };
     const auto copy_weights = [&](int stage, int slot) {
-        load_box_once(p.w, corner(stage), s.slot_address(p, slot), &s.controls.full[slot]);
+        load_box_once(s.part.w, corner(stage), s.slot_address<Shape>(slot), &s.controls.full[slot]);
     };
     const int early = p.constant_weights ? min((int)p.slots, s.stages) : 0;
     KB_NO_UNROLL
@@ -37,7 +39,7 @@ template <int UNITS> KB_FN void copy_stages(const slab_params &p, const slab &s,
         if (stage < early)
             copy_weights(stage, stage);
         else
-            prefetch_box_to_l2(p.w, corner(stage));
+            prefetch_box_to_l2(s.part.w, corner(stage));
     }
     wait_for_earlier_kernel();
     const int handover = max(s.stages - 1 - HANDOVER, 0);
@@ -46,11 +48,13 @@ template <int UNITS> KB_FN void copy_stages(const slab_params &p, const slab &s,
     for (int stage = 0; stage < s.stages; stage++, ring.advance(p)) {
         barrier_wait(&s.controls.empty[ring.slot], ring.parity);
         if (is_elected()) {
-            barrier_arrive_expecting(&s.controls.full[ring.slot], p.copy_bytes);
+            barrier_arrive_expecting(&s.controls.full[ring.slot], s.part.copy_bytes);
             if (stage >= early)
                 copy_weights(stage, ring.slot);
-            load_box(p.x, make_int3(0, s.first_x_row, (s.first_stage + stage) * STAGE_STEPS),
-                     s.slot_address(p, ring.slot) + UNITS * UNIT_BYTES,
+            load_box(p.x,
+                     make_int3(0, s.first_x_row,
+                               (s.first_stage + stage) * (Shape::STAGE_K / SLAB_STEP_K)),
+                     s.slot_address<Shape>(ring.slot) + Shape::UNITS * UNIT_BYTES,
                      &s.controls.full[ring.slot]);
         }
         if (stage == handover)
@@ -59,35 +63,20 @@ template <int UNITS> KB_FN void copy_stages(const slab_params &p, const slab &s,
 }
 
 /* Each block of a cluster asks for its share of the slab's scales. */
-template <uint32_t TRAITS> KB_FN void prefetch_scales(const slab_params &p, const slab &s) {
-    const weight_params &weight = p.product.weight;
-    const int64_t slab_first = s.first_row * p.product.k >> weight.block_shift;
-    const int count = (s.rows * (int)p.product.k >> weight.block_shift) / p.splits;
-    const int64_t first = slab_first + s.rank * count;
-    scale_decoder<TRAITS>::prefetch(
-        weight, first, count, [](const void *at, uint32_t bytes) { prefetch_range(at, bytes); });
+template <class Shape> KB_FN void prefetch_scales(const slab &s) {
+    const uint32_t first = block_at(s.part.scales, {s.first_row, 0});
+    const uint32_t count =
+        (block_at(s.part.scales, {s.first_row + s.rows, 0}) - first) / s.p.splits;
+    scale_decoder<Shape::TRAITS>::prefetch(
+        s.part.weight, first + s.rank * count, count,
+        [](const void *at, uint32_t bytes) { prefetch_range(at, bytes); });
 }
 
-/* The multipliers decode the first window themselves. */
-template <class Scales, int AT_ONCE>
-KB_FN void decode_scales(const slab_params &p, const slab &s, int warp) {
-    if (!p.constant_weights)
-        wait_for_earlier_kernel();
-    const Scales scales(p.product, s.table, s.first_row, s.rows);
-    int window = 1;
-    KB_NO_UNROLL
-    for (int stage = Scales::STAGES; stage < s.stages; stage += Scales::STAGES, window ^= 1) {
-        KB_NO_UNROLL
-        for (int quad = warp; quad < QUADS; quad += AT_ONCE * DECODER_WARPS)
-            scales.template fill<AT_ONCE, DECODER_WARPS>(s.controls.windows[window],
-                                                         s.first_stage + stage, quad);
-        window_barrier();
-    }
-}
-
-KB_FN void start_barriers(const slab_params &p, const slab &s) {
-    if (lane_id() < p.slots) {
-        barrier_init(&s.controls.full[lane_id()], 1);
+KB_FN void start_copier(const slab &s) {
+    if (lane_id() < 2)
+        prefetch_map(lane_id() ? s.p.x : s.part.w);
+    if (lane_id() < s.p.slots) {
+        barrier_init(&s.controls.full[lane_id()], 1 + WARP);
         barrier_init(&s.controls.empty[lane_id()], SLAB_WARPS);
     }
     if (lane_id() == 0)
@@ -96,32 +85,39 @@ KB_FN void start_barriers(const slab_params &p, const slab &s) {
     __syncwarp();
 }
 
-template <int DTYPE, int BATCHES, int UNITS>
+template <class Shape> KB_FN void multiply(const slab &s, int warp) {
+    multiplier<Shape> work(s, warp);
+    if (!s.p.constant_weights)
+        wait_for_earlier_kernel();
+    if (warp < Shape::UNITS)
+        decode_first_stages<Shape>(s, warp);
+    named_barrier<MULTIPLIERS>(AMONG_MULTIPLIERS);
+    work.multiply_stages(s, warp);
+    work.finish(s, warp);
+}
+
+template <class Shape>
 __global__ void __launch_bounds__(SLAB_THREADS, 2)
     slab_product(const __grid_constant__ slab_params p) {
-    using scales = slab_scales<DTYPE, UNITS>;
-    /* With registers to spare, the decoders wait for memory once a window instead of thrice. */
-    constexpr bool MANY_SUMS = BATCHES * UNITS > 14;
     extern __shared__ __align__(1024) uint8_t shared[];
-    const slab s(p, shared, blockIdx.x);
+    const slab s(p, part_of(p, blockIdx.x), shared, blockIdx.x);
     const int warp = warp_id();
     if (warp >= SLAB_WARPS) {
-        give_up_registers<MANY_SUMS ? 32 : 48>();
-        if (warp == COPIER) {
-            if (lane_id() < 2)
-                prefetch_map(lane_id() ? p.x : p.w);
-            start_barriers(p, s);
-        }
+        give_up_registers<Shape::MANY_SUMS ? 32 : 48>();
+        if (warp == COPIER)
+            start_copier(s);
         if (p.splits > 1)
             cluster_arrive();
         if (warp == COPIER) {
             named_barrier_arrive<SLAB_THREADS>(AT_START);
-            copy_stages<UNITS>(p, s, HEAD_START);
+            copy_stages<Shape>(s, HEAD_START);
         } else {
             if (warp == COPIER + 1 && is_elected())
-                prefetch_scales<SLAB_TRAITS>(p, s);
+                prefetch_scales<Shape>(s);
             named_barrier<SLAB_THREADS>(AT_START);
-            decode_scales<scales, MANY_SUMS ? 1 : 3>(p, s, warp - COPIER - 1);
+            if (!p.constant_weights)
+                wait_for_earlier_kernel();
+            decode_later_stages<Shape>(s, warp - COPIER - 1);
         }
         if (p.splits > 1)
             cluster_wait();
@@ -129,26 +125,16 @@ __global__ void __launch_bounds__(SLAB_THREADS, 2)
     }
     if (p.splits > 1)
         cluster_arrive();
-    s.table.build<DTYPE, SLAB_TRAITS>(p.product.weight, MULTIPLIERS);
-    take_registers<MANY_SUMS ? 104 : 96>();
+    s.table<Shape>().template build<Shape::DTYPE>(s.part.weight, MULTIPLIERS);
+    take_registers<Shape::MANY_SUMS ? 104 : 96>();
     named_barrier<SLAB_THREADS>(AT_START);
-    if (!p.constant_weights)
-        wait_for_earlier_kernel();
-    const scales first(p.product, s.table, s.first_row, s.rows);
-    first.template fill<1, 0>(s.controls.windows[0], s.first_stage, warp);
-    named_barrier<MULTIPLIERS>(AMONG_MULTIPLIERS);
-    multiplier<DTYPE, BATCHES, UNITS> work(p, s, warp);
-    wait_for_earlier_kernel();
-    work.multiply_stages(p, s, warp);
-    work.finish(p, s, warp);
+    multiply<Shape>(s, warp);
 }
 
 /* The copier finds the block's rows for the other warps. Past the last row tile there are none. */
-template <int UNITS>
-KB_FN void copy_for_group(const slab_params &p, slab &s, slab_directory &directory) {
-    if (lane_id() < 2)
-        prefetch_map(lane_id() ? p.x : p.w);
-    start_barriers(p, s);
+template <class Shape> KB_FN void copy_for_group(slab &s, slab_directory &directory) {
+    const slab_params &p = s.p;
+    start_copier(s);
     wait_for_earlier_kernel();
     directory.groups.count(p.range);
     __syncwarp();
@@ -162,64 +148,68 @@ KB_FN void copy_for_group(const slab_params &p, slab &s, slab_directory &directo
     named_barrier_arrive<SLAB_THREADS>(AT_START);
     if (!own.count)
         return;
-    s.enter_group(p, own);
-    copy_stages<UNITS>(p, s, GROUPED_HEAD_START);
+    s.enter_group(own);
+    copy_stages<Shape>(s, GROUPED_HEAD_START);
 }
 
-template <int DTYPE, int UNITS>
+template <class Shape>
 __global__ void __launch_bounds__(SLAB_THREADS, 2)
     grouped_slab_product(const __grid_constant__ slab_params p) {
-    using scales = slab_scales<DTYPE, UNITS, SLAB_GROUPED_TRAITS>;
     extern __shared__ __align__(1024) uint8_t shared[];
-    slab s(p, shared, blockIdx.x % p.slabs);
+    slab s(p, p.parts[0], shared, blockIdx.x % p.slabs);
     auto &directory = *(slab_directory *)(&s.controls + 1);
     const auto has_rows = [&] {
         named_barrier<SLAB_THREADS>(AT_START);
-        s.enter_group(p, directory.own);
+        s.enter_group(directory.own);
+        wait_for_earlier_kernel();
         return s.x_rows > 0;
     };
     const int warp = warp_id();
     if (warp >= SLAB_WARPS) {
         give_up_registers<48>();
         if (warp == COPIER) {
-            copy_for_group<UNITS>(p, s, directory);
+            copy_for_group<Shape>(s, directory);
         } else if (has_rows()) {
             if (warp == COPIER + 1 && is_elected())
-                prefetch_scales<SLAB_GROUPED_TRAITS>(p, s);
-            decode_scales<scales, 1>(p, s, warp - COPIER - 1);
+                prefetch_scales<Shape>(s);
+            decode_later_stages<Shape>(s, warp - COPIER - 1);
         }
         return;
     }
-    s.table.build<DTYPE, SLAB_GROUPED_TRAITS>(p.product.weight, MULTIPLIERS);
+    s.table<Shape>().template build<Shape::DTYPE>(s.part.weight, MULTIPLIERS);
     take_registers<96>();
-    if (!has_rows())
-        return;
-    wait_for_earlier_kernel();
-    const scales first(p.product, s.table, s.first_row, s.rows);
-    first.template fill<1, 0>(s.controls.windows[0], 0, warp);
-    named_barrier<MULTIPLIERS>(AMONG_MULTIPLIERS);
-    multiplier<DTYPE, 1, UNITS> work(p, s, warp);
-    work.multiply_stages(p, s, warp);
-    work.finish(p, s, warp);
+    if (has_rows())
+        multiply<Shape>(s, warp);
 }
+
+/* The plain kernels' decoders have no registers for more. */
+constexpr uint32_t NIBBLE_TRAITS = CUDA_NIBBLE_TRAITS & ~TRAIT_NESTED_OFFSETS;
 
 } // namespace
 
-#define SLAB_KERNEL(dtype, rows, units)                                                            \
+#define SLAB_KERNEL(suffix, dtype, traits, rows, units)                                            \
     {                                                                                              \
-        (const void *)slab_product<dtype, rows / SLAB_BATCH, units>, "slab" #rows "x" #units,      \
-            "slab" #rows "x" #units "_split", dtype, rows / SLAB_BATCH, units                      \
+        (const void *)slab_product<slab_shape<dtype, traits, rows / SLAB_BATCH, units>>,           \
+            "slab" #rows "x" #units suffix, "slab" #rows "x" #units suffix "_split", dtype,        \
+            traits, rows / SLAB_BATCH, units                                                       \
     }
-#define GROUPED_KERNEL(dtype, units)                                                               \
+#define GROUPED_KERNEL(suffix, dtype, traits)                                                      \
     {                                                                                              \
-        (const void *)grouped_slab_product<dtype, units>, "slab_grouped", NULL, dtype, 1, units,   \
-            true                                                                                   \
+        (const void *)grouped_slab_product<slab_shape<dtype, traits, 1, 8>>,                       \
+            "slab_grouped" suffix, NULL, dtype, traits, 1, 8, true                                 \
     }
-#define SLAB_HEIGHTS(dtype, rows)                                                                  \
-    SLAB_KERNEL(dtype, rows, 2), SLAB_KERNEL(dtype, rows, 4), SLAB_KERNEL(dtype, rows, 5),         \
-        SLAB_KERNEL(dtype, rows, 7), SLAB_KERNEL(dtype, rows, 8)
+#define USUAL_KERNELS(...)                                                                         \
+    SLAB_KERNEL(__VA_ARGS__, 2), SLAB_KERNEL(__VA_ARGS__, 4), SLAB_KERNEL(__VA_ARGS__, 7)
+#define FEWER_KERNELS(...)                                                                         \
+    USUAL_KERNELS(__VA_ARGS__, 8), USUAL_KERNELS(__VA_ARGS__, 16), GROUPED_KERNEL(__VA_ARGS__)
+#define NIBBLE_KERNELS(...)                                                                        \
+    USUAL_KERNELS(__VA_ARGS__), SLAB_KERNEL(__VA_ARGS__, 5), SLAB_KERNEL(__VA_ARGS__, 8)
 #define SLAB_KERNELS(dtype)                                                                        \
-    SLAB_HEIGHTS(dtype, 8), SLAB_HEIGHTS(dtype, 16), SLAB_KERNEL(dtype, 32, 2),                    \
-        SLAB_KERNEL(dtype, 32, 4), GROUPED_KERNEL(dtype, 8)
+    NIBBLE_KERNELS("", dtype, NIBBLE_TRAITS, 8), NIBBLE_KERNELS("", dtype, NIBBLE_TRAITS, 16),     \
+        SLAB_KERNEL("", dtype, NIBBLE_TRAITS, 32, 2),                                              \
+        SLAB_KERNEL("", dtype, NIBBLE_TRAITS, 32, 4),                                              \
+        GROUPED_KERNEL("", dtype, CUDA_NIBBLE_TRAITS),                                             \
+        FEWER_KERNELS("_zeros", dtype, CUDA_ZERO_POINT_TRAITS),                                    \
+        FEWER_KERNELS("_bytes", dtype, CUDA_BYTE_TRAITS)
 
 extern "C" const slab_kernel slab_kernels[] = {SLAB_KERNELS(GPU_F16), SLAB_KERNELS(GPU_BF16), {}};

@@ -9,13 +9,39 @@ static const double LAUNCH_CYCLES = 6000;
 /* The next kernel starts early and takes some of the places that two blocks can share. */
 static const double CLUSTER_LOAD = 0.85;
 
-const tile_kernel *tile_kernels_of(int tier) {
+const tile_kernel *const *tile_lists_of(int tier) {
+    static const tile_kernel *const mma[] = {mma_tile_kernels, NULL};
 #ifdef CUDA_HAS_WGMMA
+    static const tile_kernel *const wgmma[] = {wgmma_fine_tile_kernels, wgmma_tile_kernels,
+                                               wgmma_packed_tile_kernels, NULL};
     if (tier >= CUDA_TIER_WGMMA)
-        return wgmma_tile_kernels;
+        return wgmma;
 #endif
     (void)tier;
-    return mma_tile_kernels;
+    return mma;
+}
+
+static bool takes(const tile_kernel *kernel, const tile_problem *problem) {
+    const matmul_params *product = problem->product;
+    const scale_layout *scales = &problem->scales;
+    const bool has_runs = scales->span_shift == LEAST_SPAN_SHIFT && scales->run_shift == 2;
+    const bool fits =
+        kernel->takes_runs ? has_runs : kernel->least_span_shift <= (int)scales->span_shift;
+    return kernel->op == problem->op && fits &&
+           (!product || cuda_takes_traits(kernel->traits, product));
+}
+
+/* The others to choose from are its siblings, which follow it in its list. */
+static const tile_kernel *first_to_take(const tile_problem *problem, int tier) {
+    for (const tile_kernel *const *list = tile_lists_of(tier); *list; list++)
+        for (const tile_kernel *kernel = *list; kernel->function; kernel++)
+            if (takes(kernel, problem))
+                return kernel;
+    return NULL;
+}
+
+static bool is_sibling(const tile_kernel *kernel, const tile_kernel *first) {
+    return kernel->op == first->op && kernel->traits == first->traits;
 }
 
 /* A step is bound by the tensor cores in a high tile, and by decoding or reading the weights in a
@@ -57,8 +83,7 @@ static tile_launch best_with(const cuda_device *device, const tile_problem *prob
     tile_launch best = {0};
     const int64_t row_tiles = groups_most_row_tiles(problem->m, problem->groups, kernel->height);
     const int64_t most_tiles = row_tiles * column_tiles;
-    if (kernel->op != problem->op || most_tiles > MOST_TILES ||
-        (problem->groups && row_tiles > RANGE_MOST_ROW_TILES))
+    if (most_tiles > MOST_TILES || (problem->groups && row_tiles > RANGE_MOST_ROW_TILES))
         return best;
     const int64_t tiles =
         groups_likely_row_tiles(problem->m, problem->groups, kernel->height) * column_tiles;
@@ -84,9 +109,11 @@ static tile_launch best_with(const cuda_device *device, const tile_problem *prob
 }
 
 static tile_launch best_launch(const cuda_device *device, const tile_problem *problem, int tier,
-                               int64_t column_tiles) {
+                               const tile_kernel *first, int64_t column_tiles) {
     tile_launch best = {0};
-    for (const tile_kernel *kernel = tile_kernels_of(tier); kernel->function; kernel++) {
+    for (const tile_kernel *kernel = first; kernel->function; kernel++) {
+        if (!is_sibling(kernel, first))
+            continue;
         const tile_launch launch = best_with(device, problem, tier, kernel, column_tiles);
         if (is_better(&launch, &best))
             best = launch;
@@ -96,19 +123,23 @@ static tile_launch best_launch(const cuda_device *device, const tile_problem *pr
 
 tile_choice tile_choose(const cuda_device *device, const tile_problem *problem, int tier) {
     const int64_t column_tiles = gpu_divide_up(problem->width, TILE_WIDTH);
-    tile_choice best = {.main = best_launch(device, problem, tier, column_tiles)};
+    const tile_kernel *first = first_to_take(problem, tier);
+    if (!first)
+        return (tile_choice){0};
+    tile_choice best = {.main = best_launch(device, problem, tier, first, column_tiles)};
     if (problem->groups || !best.main.kernel)
         return best;
     const int64_t units = device->gpu.compute_units;
-    for (const tile_kernel *kernel = tile_kernels_of(tier); kernel->function; kernel++) {
-        if (kernel->op != problem->op || kernel->resident > 1)
+    for (const tile_kernel *kernel = first; kernel->function; kernel++) {
+        if (!is_sibling(kernel, first) || kernel->resident > 1)
             continue;
         const int64_t row_tiles = gpu_divide_up(problem->m, kernel->height);
         const int64_t in_full_waves = row_tiles * column_tiles / units * units / row_tiles;
         if (in_full_waves == 0 || in_full_waves == column_tiles)
             continue;
-        const tile_choice two = {best_with(device, problem, tier, kernel, in_full_waves),
-                                 best_launch(device, problem, tier, column_tiles - in_full_waves)};
+        const tile_choice two = {
+            best_with(device, problem, tier, kernel, in_full_waves),
+            best_launch(device, problem, tier, first, column_tiles - in_full_waves)};
         if (two.main.kernel &&
             two.main.cycles + two.rest.cycles < best.main.cycles + best.rest.cycles)
             best = two;

@@ -6,6 +6,8 @@
 
 typedef struct {
     tile_op op;
+    const matmul_params *product; /* NULL for int8 */
+    scale_layout scales;
     int64_t m, width, k;
     int64_t groups; /* 0 without offsets */
 } tile_problem;
@@ -23,7 +25,8 @@ typedef struct {
     tile_launch main, rest;
 } tile_choice;
 
-const tile_kernel *tile_kernels_of(int tier);
+/* The lists of a tier, and then NULL. A product takes the first that has a kernel for it. */
+const tile_kernel *const *tile_lists_of(int tier);
 tile_choice tile_choose(const cuda_device *device, const tile_problem *problem, int tier);
 
 #endif

@@ -6,6 +6,7 @@
 
 struct ampere {
     static constexpr int SCALE_WINDOWS = 2;
+    static constexpr bool HAS_TMA = false;
     /* Of a warp at a stage's barriers. One would do, but racecheck follows only a lane's own. */
     static constexpr int ARRIVALS = WARP;
     template <int RESIDENT> static constexpr int SHARED_BYTES = 99 << 10;

@@ -1,29 +1,43 @@
-/* 4-bit weights as operand A of a tile, in either direction. A step is 64 values of K.
- *
- * Forward, a stored byte is one operand register, and lane t of a quad needs byte t of each word of
- * its two rows. Backward, K runs down the stored rows: a transposing load gives a lane the
- * same byte of two rows, and the two pairs are transposed. Either way a lane's two operand rows are
- * neighbouring output columns.
+/* Low-bit weights as operand A of a tile, in either direction. A step is 64 values of K. codes.cuh
+ * gives a lane its values, in two operand rows that are neighbouring output columns.
  *
  * In f32 both operands are split into three bf16 terms, and the six products that reach f32's
  * precision are taken. */
 #ifndef KBIT_CUDA_TILE_OP_4BIT_CUH
 #define KBIT_CUDA_TILE_OP_4BIT_CUH
 
+#include "backends/cuda/tile/codes.cuh"
+#include "backends/cuda/tile/low_rank.cuh"
 #include "backends/cuda/tile/scales.cuh"
 #include "backends/cuda/tile/split_f32.cuh"
 
-template <class Shape, int DTYPE, bool BACKWARD> struct tile_4bit : Shape {
+/* A row of the weights may have two scales in a step, or else always has a run of four. */
+template <uint32_t TRAITS_, int SPANS_> struct tile_format {
+    static constexpr uint32_t TRAITS = TRAITS_;
+    static constexpr int SPANS = SPANS_;
+};
+
+template <class Shape, int DTYPE, bool BACKWARD, class Format = tile_format<CUDA_NIBBLE_TRAITS, 2>>
+struct tile_4bit : Shape {
     using Shape::HEIGHT;
     using Shape::STEPS;
     using typename Shape::engine;
-    using sum_type = float;
-    using scales = scale_ring<DTYPE, BACKWARD, engine::SCALE_WINDOWS>;
-    using scale = typename scales::scale;
-
+    static constexpr uint32_t TRAITS = Format::TRAITS;
     static constexpr bool F32 = DTYPE == GPU_F32;
-    /* Two values that are neighbours along K. */
-    using pair = std::conditional_t<F32, float2, uint32_t>;
+    static constexpr bool HAS_ZEROS = TRAITS & TRAIT_ZERO_POINTS;
+    static constexpr bool HAS_BYTES = TRAITS & TRAITS_OF_BYTE_CODES;
+    static constexpr int SPANS = Format::SPANS;
+    static constexpr int LEAST_SPAN_SHIFT = BACKWARD ? 4 : 5;
+    static constexpr bool TAKES_RUNS = SPANS == 4;
+    static constexpr bool TAKES_TERM = engine::HAS_TMA && !F32;
+    static_assert(!F32 || TRAITS == CUDA_NIBBLE_TRAITS);
+
+    using sum_type = float;
+    using scales = scale_ring<DTYPE, BACKWARD, HAS_ZEROS ? 2 : engine::SCALE_WINDOWS, TRAITS,
+                              SPANS == 4 ? 4 : 1>;
+    using scale = typename scales::scale;
+    using term = low_rank_term<engine, DTYPE, BACKWARD>;
+    using pair = operand_pair<DTYPE>;
 
     static constexpr tile_op OP =
         (tile_op)((BACKWARD ? TILE_BACKWARD_F32 : TILE_FORWARD_F32) + DTYPE - GPU_F32);
@@ -32,38 +46,33 @@ template <class Shape, int DTYPE, bool BACKWARD> struct tile_4bit : Shape {
     static constexpr int STAGE_K = STEPS * TILE_STEP_K;
     static constexpr int X_BOXES = STEPS * (F32 ? TILE_F32_TERMS : 1);
     static constexpr int W_BOX_ROWS = BACKWARD ? STAGE_K : TILE_WIDTH;
-    static constexpr int W_BOX_BYTES = (BACKWARD ? TILE_WIDTH : STAGE_K) / 2;
+    static constexpr int CODES_PER_BYTE = HAS_BYTES ? 1 : 2;
+    static constexpr int W_BOX_BYTES = (BACKWARD ? TILE_WIDTH : STAGE_K) / CODES_PER_BYTE;
 
-    static constexpr bool JOINS_COLUMNS = BACKWARD && !F32 && HEIGHT >= 192;
+    /* Beside zero points there is no room for the exchange. */
+    static constexpr bool JOINS_COLUMNS =
+        BACKWARD && !F32 && HEIGHT >= 192 && TRAITS == CUDA_NIBBLE_TRAITS;
 
     struct shared {
-        pair_table pairs;
+        table_for<TRAITS> pairs;
         scales ring;
         uint4 exchange[JOINS_COLUMNS ? CONSUMERS : 1];
     };
 
-    pair_lookup<DTYPE> lookup;
-    typename scales::reader reader;
     int warp;
-    /* Of this lane's first load from a box of weights, and of its byte in a word. */
-    uint32_t box_offset, selector;
+    std::conditional_t<HAS_BYTES, tile_bytes<DTYPE, BACKWARD, W_BOX_BYTES>,
+                       tile_nibbles<DTYPE, BACKWARD, W_BOX_BYTES>>
+        codes;
+    typename scales::reader reader;
     const scale *slice; /* this lane's first scale of a stage */
 
-    /* What a lane loads for a step. Backward it has a pair of scales for each octet of K,
-     * and forward one for each half. */
-    uint4 words[BACKWARD ? 2 : 4];
+    /* Backward a lane has a pair of scales for each octet of K, and forward one for each span. */
     struct alignas(BACKWARD ? 16 : sizeof(pair)) step_scales {
-        pair of[BACKWARD ? 8 : 2];
-    } own_scales;
+        pair of[BACKWARD ? 8 : SPANS];
+    } own_scales, own_shifts;
 
-    KB_MEMBER tile_4bit(const tile_params &, const shared &memory)
-        : lookup(memory.pairs), warp(warp_id()) {
-        box_offset = swizzled<W_BOX_BYTES>(BACKWARD ? lane_id() * W_BOX_BYTES + warp / 2 * 16
-                                                    : own_column() * W_BOX_BYTES);
-        selector = byte_selector(BACKWARD ? warp % 2 : lane_in_quad());
-        box_offset = kept_in_register(box_offset);
-        selector = kept_in_register(selector);
-    }
+    KB_MEMBER tile_4bit(const tile_params &p, const shared &memory)
+        : warp(warp_id()), codes(p.product.weight, memory.pairs, warp) {}
 
     static KB_MEMBER void start_barriers(shared &memory) {
         memory.ring.start_barriers();
@@ -80,7 +89,7 @@ template <class Shape, int DTYPE, bool BACKWARD> struct tile_4bit : Shape {
 
     static KB_MEMBER int2 weight_box(const tile_params &p, const tile &t, int stage) {
         const int k = stage * STAGE_K;
-        return make_int2((BACKWARD ? t.column : k) / 2,
+        return make_int2((BACKWARD ? t.column : k) / CODES_PER_BYTE,
                          t.group * scales::stored_rows(p) + (BACKWARD ? k : t.column));
     }
 
@@ -88,82 +97,60 @@ template <class Shape, int DTYPE, bool BACKWARD> struct tile_4bit : Shape {
                                  shared &memory) {
         if (!p.constant_weights)
             wait_for_inputs();
-        const scale_decoder<> decoder(p.product.weight, memory.pairs);
-        ring_position<engine::SCALE_WINDOWS> ring = {0, 1};
+        const typename scales::decoder_type decoder(p.product.weight, p.scales,
+                                                    memory.pairs.nested_values);
+        decltype(reader.ring) ring = {0, 1};
         work.for_each_tile([&](const tile &t) {
-            KB_NO_UNROLL
-            for (int step = work.first_stage * STEPS; step < work.end_stage * STEPS;
-                 step += scales::steps_per_window(p), ring.advance(1))
-                memory.ring.fill(p, decoder, t, step * TILE_STEP_K, ring);
+            memory.ring.fill_all(p, decoder, t, work.first_stage * STAGE_K,
+                                 work.end_stage * STAGE_K, ring);
         });
     }
 
     /* Of the tile's columns, the first of this lane's two. */
     KB_MEMBER int own_column() const {
-        return BACKWARD ? warp / 2 * 32 + 4 * quad_id() + warp % 2 * 2 : warp * 16 + 2 * quad_id();
-    }
-
-    /* The first, or the second, of both pairs. */
-    static KB_MEMBER pair join(pair a, pair b, int which) {
-        if constexpr (F32)
-            return which ? make_float2(a.y, b.y) : make_float2(a.x, b.x);
-        else
-            return which ? high_halves(a, b) : low_halves(a, b);
+        return codes.own_column(warp);
     }
 
     KB_MEMBER void take_scales(const tile_params &p, shared &memory) {
-        const int place = warp >> (2 - p.fine_scales);
+        const int place = own_column() >> (scales::STEP_SHIFT - p.fine_scales);
         slice = reader.take(p, memory.ring, STEPS) +
                 (BACKWARD ? place * scales::SLICE + 16 * lane_in_quad() : own_column());
     }
 
-    KB_MEMBER void load_step(const tile_params &p, const uint8_t *w, int step) {
-        KB_UNROLL
-        for (int half = 0; half < 2; half++) {
-            if constexpr (BACKWARD) {
-                const int row = step * TILE_STEP_K + half * WARP;
-                words[half] =
-                    load_matrices<true>(shared_address(w) + box_offset + row * W_BOX_BYTES);
-            } else {
-                /* Both rows lie in one line of the swizzle. */
-                KB_UNROLL
-                for (int row = 0; row < 2; row++)
-                    words[2 * half + row] =
-                        *(const uint4 *)(w + (box_offset ^
-                                              (row * W_BOX_BYTES + step * 32 + half * 16)));
-            }
+    static KB_MEMBER step_scales load_scales(const tile_params &p, const scale *at) {
+        step_scales loaded;
+        if constexpr (BACKWARD) {
+            loaded = *(const step_scales *)at;
+        } else {
+            KB_UNROLL
+            for (int i = 0; i < SPANS; i++)
+                loaded.of[i] =
+                    *(const pair *)(at + (SPANS == 4 ? i : i * p.fine_scales) * scales::SLICE);
         }
-        const scale *at = slice + step * scales::step_stride(p);
-        if constexpr (BACKWARD)
-            own_scales = *(const step_scales *)at;
-        else
-            own_scales = {*(const pair *)at, *(const pair *)(at + p.fine_scales * scales::SLICE)};
+        return loaded;
     }
 
-    /* The 16 operand pairs of the loaded step, before their scales. */
-    KB_MEMBER void look_up(pair *values) const {
-        KB_UNROLL
-        for (int i = 0; i < 8; i++) {
-            if constexpr (BACKWARD) {
-                const pair even = lookup(chunk_word(words[i / 4], i % 4), selector);
-                const pair odd = lookup(chunk_word(words[i / 4], i % 4), selector << 16);
-                values[2 * i] = join(even, odd, 0);
-                values[2 * i + 1] = join(even, odd, 1);
-            } else {
-                values[2 * i] = lookup(chunk_word(words[i / 4 * 2], i % 4), selector);
-                values[2 * i + 1] = lookup(chunk_word(words[i / 4 * 2 + 1], i % 4), selector);
-            }
-        }
+    KB_MEMBER void load_step(const tile_params &p, const uint8_t *w, int step) {
+        codes.load(w, step);
+        const scale *at = slice + step * scales::step_stride(p);
+        own_scales = load_scales(p, at);
+        if constexpr (HAS_ZEROS)
+            own_shifts = load_scales(p, at + scales::PLANE);
     }
 
     KB_MEMBER pair scaled(const pair *values, int i) const {
-        const pair both = own_scales.of[BACKWARD ? i / 2 : i / 8];
+        const int index = BACKWARD ? i / 2 : i / (16 / SPANS);
+        const pair both = own_scales.of[index];
         if constexpr (F32) {
-            const float2 factor = BACKWARD ? both : join(both, both, i % 2);
+            const float2 factor = BACKWARD ? both : join_pairs(both, both, i % 2);
             return make_float2(values[i].x * factor.x, values[i].y * factor.y);
         } else {
-            return BACKWARD ? multiply_pairs<DTYPE>(values[i], both)
-                            : multiply_by_half<DTYPE>(values[i], both, i % 2);
+            uint32_t value = values[i];
+            if constexpr (HAS_ZEROS)
+                value = BACKWARD ? add_pairs<DTYPE>(value, own_shifts.of[index])
+                                 : add_half<DTYPE>(value, own_shifts.of[index], i % 2);
+            return BACKWARD ? multiply_pairs<DTYPE>(value, both)
+                            : multiply_by_half<DTYPE>(value, both, i % 2);
         }
     }
 
@@ -183,7 +170,7 @@ template <class Shape, int DTYPE, bool BACKWARD> struct tile_4bit : Shape {
         KB_UNROLL
         for (int step = 0; step < STEPS; step++) {
             uint32_t values[16], a[16];
-            look_up(values);
+            codes.look_up(values);
             if (step + 1 == STEPS && cursor.advance())
                 take_scales(p, memory);
             engine::free_operand(values);
@@ -204,7 +191,7 @@ template <class Shape, int DTYPE, bool BACKWARD> struct tile_4bit : Shape {
         static_assert(STEPS == 1);
         float2 values[16];
         load_step(p, stage.w, 0);
-        look_up(values);
+        codes.look_up(values);
         uint32_t a[TILE_F32_TERMS][16];
         KB_UNROLL
         for (int i = 0; i < 16; i++) {

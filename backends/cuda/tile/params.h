@@ -5,7 +5,7 @@
 #include <cuda.h>
 
 #include "backends/cuda/groups/params.h"
-#include "backends/gpu/params.h"
+#include "backends/cuda/weights/traits.h"
 
 enum {
     TILE_WIDTH = 128, /* output columns of a tile */
@@ -13,6 +13,7 @@ enum {
     TILE_ROW_BYTES = 128, /* of x, in one step along K */
     TILE_STEP_K = 64,     /* of floating-point values */
     TILE_F32_TERMS = 3,   /* bf16 values whose sum is exactly an f32 */
+    TILE_TERM_RANK = 16,  /* of a low-rank term, in one stage */
     TILE_MOST_SPLITS = 8, /* the largest cluster that every Hopper GPU can run */
 };
 
@@ -36,6 +37,7 @@ typedef struct {
 
 typedef struct {
     tile_source x, w;
+    CUtensorMap low, adapter; /* the factors of a low-rank term, in place of x and w */
     union {
         matmul_params product;
         int8_product_params int8;
@@ -46,7 +48,9 @@ typedef struct {
     int32_t first_column_tile, column_tiles; /* of this launch */
     int32_t stages;                          /* along all of K */
     int32_t splits; /* blocks of a cluster that share a tile, each with a part of K */
-    int32_t fine_scales;
+    int32_t term_stages;
+    scale_layout scales;
+    int32_t fine_scales; /* log2 of the scales that a stored row has in a step */
     int32_t constant_weights;
 } tile_params;
 
@@ -54,8 +58,11 @@ typedef struct {
     const void *function; /* NULL ends a list */
     const char *name, *split_name;
     tile_op op;
-    int height;  /* rows of x in a tile */
-    int stage_k; /* values */
+    uint32_t traits;
+    int least_span_shift;
+    int takes_runs; /* instead it takes only blocks of 16 whose scales come four to a load */
+    int height;     /* rows of x in a tile */
+    int stage_k;    /* values */
     int w_box_rows, w_box_bytes;
     int shared_bytes;
     int resident; /* blocks per multiprocessor */
@@ -76,6 +83,9 @@ extern const void *const split_f32_kernel;
 /* Each op's kernels, by rising height. */
 extern const tile_kernel mma_tile_kernels[];
 extern const tile_kernel wgmma_tile_kernels[];
+/* For blocks of 16, and for zero points and 8-bit codes. */
+extern const tile_kernel wgmma_fine_tile_kernels[];
+extern const tile_kernel wgmma_packed_tile_kernels[];
 #ifdef __cplusplus
 }
 #endif

@@ -110,6 +110,15 @@ KB_FN void copy_stages(const tile_params &p, const schedule<Op::HEIGHT> &work,
             arrive_for_warp<engine>(full, true);
         }
         skip = stage - work.end_stage;
+        if constexpr (Op::TAKES_TERM) {
+            static_assert(Op::COPY_WARPS == 1);
+            KB_NO_UNROLL
+            for (int i = 0; i < work.term_stages(); i++, ring.advance(1)) {
+                barrier_wait(&shared.empty[ring.slot], ring.parity);
+                Op::term::copy(p, t, i, shared.stages[ring.slot], &shared.full[ring.slot]);
+                arrive_for_warp<engine>(&shared.full[ring.slot], true);
+            }
+        }
     });
 }
 
@@ -195,6 +204,16 @@ template <class Op> KB_FN void consume(const tile_params &p, tile_shared<Op> &sh
         } while (cursor.stages_left >= 0);
         engine::finish_multiplying(sums);
         cursor.release_earlier();
+        if constexpr (Op::TAKES_TERM) {
+            KB_NO_UNROLL
+            for (int i = 0; i < work.term_stages(); i++) {
+                cursor.stages_left = 1;
+                cursor.advance();
+                Op::term::multiply(cursor.stage(), op.own_column(), sums);
+                cursor.earlier = cursor.ring.slot;
+                cursor.release_earlier();
+            }
+        }
         /* A bit for each eight rows of x that this block stores. */
         uint32_t owned = ~0U;
         if (p.splits > 1)
@@ -268,6 +287,7 @@ __global__ void __launch_bounds__(TILE_THREADS, Op::RESIDENT)
 #define TILE_KERNEL(name, ...)                                                                     \
     {                                                                                              \
         (const void *)tile_product<__VA_ARGS__>, name, name "_split", __VA_ARGS__::OP,             \
+            __VA_ARGS__::TRAITS, __VA_ARGS__::LEAST_SPAN_SHIFT, __VA_ARGS__::TAKES_RUNS,           \
             __VA_ARGS__::HEIGHT, __VA_ARGS__::STAGE_K, __VA_ARGS__::W_BOX_ROWS,                    \
             __VA_ARGS__::W_BOX_BYTES, sizeof(tile_shared<__VA_ARGS__>), __VA_ARGS__::RESIDENT      \
     }
@@ -275,6 +295,10 @@ __global__ void __launch_bounds__(TILE_THREADS, Op::RESIDENT)
 /* How a kernel uses shared memory. A stage has STEPS steps along K. */
 template <class Engine, int HEIGHT_, int STEPS_, int STAGES_, int RESIDENT_> struct tile_shape {
     using engine = Engine;
+    /* An Op with decoded weights has its own. */
+    static constexpr uint32_t TRAITS = 0;
+    static constexpr int LEAST_SPAN_SHIFT = 0;
+    static constexpr bool TAKES_RUNS = false, TAKES_TERM = false;
     static constexpr int HEIGHT = HEIGHT_, STEPS = STEPS_, STAGES = STAGES_, RESIDENT = RESIDENT_;
 };
 

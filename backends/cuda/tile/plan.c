@@ -18,32 +18,57 @@ static cuda_grid grid_of(const tile_kernel *kernel, int64_t blocks, int splits) 
                        .cluster = (uint32_t)splits};
 }
 
-kbit_status tile_prepare(cuda_device *device) {
-    for (int tier = CUDA_TIER_MMA; tier < device->tier_count; tier++) {
-        for (const tile_kernel *kernel = tile_kernels_of(tier); kernel->function; kernel++) {
-            const kbit_status status =
-                cuda_load_kernel(device, kernel->function, kernel->shared_bytes);
-            if (status != KBIT_OK)
-                return status;
-            int *clusters = device->resident_clusters[kernel->resident - 1];
-            if (tier < CUDA_TIER_WGMMA || clusters[2])
-                continue;
-            for (int splits = 2; splits <= TILE_MOST_SPLITS; splits++) {
-                const cuda_grid grid = grid_of(kernel, splits, splits);
-                clusters[splits] = cuda_resident_clusters(&grid);
-            }
+static kbit_status load_list(cuda_device *device, const tile_kernel *kernel, int tier) {
+    for (; kernel->function; kernel++) {
+        const kbit_status status = cuda_load_kernel(device, kernel->function, kernel->shared_bytes);
+        if (status != KBIT_OK)
+            return status;
+        int *clusters = device->resident_clusters[kernel->resident - 1];
+        if (tier < CUDA_TIER_WGMMA || clusters[2])
+            continue;
+        for (int splits = 2; splits <= TILE_MOST_SPLITS; splits++) {
+            const cuda_grid grid = grid_of(kernel, splits, splits);
+            clusters[splits] = cuda_resident_clusters(&grid);
         }
     }
-    return cuda_load_kernel(device, split_f32_kernel, 0);
+    return KBIT_OK;
 }
 
-static kbit_status map_source(const cuda_device *device, tile_source *source, int box_rows,
-                              int box_bytes) {
+kbit_status tile_prepare(cuda_device *device) {
+    kbit_status status = cuda_load_kernel(device, split_f32_kernel, 0);
+    for (int tier = CUDA_TIER_MMA; tier < device->tier_count; tier++)
+        for (const tile_kernel *const *list = tile_lists_of(tier); *list && !status; list++)
+            status = load_list(device, *list, tier);
+    return status;
+}
+
+static tile_source source_of(const void *base, int64_t rows, int64_t row_bytes, int64_t pitch) {
+    return (tile_source){
+        .base = base, .pitch = pitch, .rows = (int32_t)rows, .row_bytes = (int32_t)row_bytes};
+}
+
+static kbit_status map_source(const cuda_device *device, const tile_source *source, int box_rows,
+                              int box_bytes, CUtensorMap *map) {
     const cuda_boxes boxes = {.base = source->base,
                               .extent = {(uint64_t)source->row_bytes, (uint64_t)source->rows},
                               .pitch = {(uint64_t)source->pitch},
                               .box = {(uint32_t)box_bytes, (uint32_t)box_rows}};
-    return cuda_map_boxes(device, &boxes, &source->map);
+    return cuda_map_boxes(device, &boxes, map);
+}
+
+static kbit_status map_term(const cuda_device *device, tile_params *params) {
+    const matmul_params *p = &params->product;
+    const int64_t rank_bytes = 2 * (int64_t)p->rank;
+    const tile_source low = source_of(p->low, p->m, rank_bytes, 2 * p->ld_low);
+    const tile_source adapter =
+        source_of(p->adapter, p->transposed ? p->rank : p->width,
+                  p->transposed ? 2 * p->width : rank_bytes, 2 * p->ld_adapter);
+    const kbit_status status =
+        map_source(device, &low, params->tile_rows, TILE_ROW_BYTES, &params->low);
+    if (status != KBIT_OK)
+        return status;
+    return map_source(device, &adapter, p->transposed ? TILE_TERM_RANK : TILE_WIDTH,
+                      p->transposed ? TILE_ROW_BYTES : 2 * TILE_TERM_RANK, &params->adapter);
 }
 
 static kbit_status launch(cuda_device *device, const tile_problem *problem, tile_params *params,
@@ -54,12 +79,19 @@ static kbit_status launch(cuda_device *device, const tile_problem *problem, tile
     params->tile_rows = (int32_t)(problem->groups ? gpu_min(problem->m, kernel->height)
                                                   : gpu_divide_up(problem->m, row_tiles));
     if (call->tier >= CUDA_TIER_WGMMA) {
-        kbit_status status = map_source(device, &params->x, params->tile_rows, TILE_ROW_BYTES);
+        kbit_status status =
+            map_source(device, &params->x, params->tile_rows, TILE_ROW_BYTES, &params->x.map);
         if (status == KBIT_OK)
-            status = map_source(device, &params->w, kernel->w_box_rows, kernel->w_box_bytes);
+            status = map_source(device, &params->w, kernel->w_box_rows, kernel->w_box_bytes,
+                                &params->w.map);
+        if (status == KBIT_OK && params->term_stages)
+            status = map_term(device, params);
         if (status != KBIT_OK)
             return status;
     }
+    const uint32_t step_shift = gpu_log2(TILE_STEP_K);
+    params->scales =
+        cuda_cut_layout(problem->scales, step_shift, kernel->takes_runs ? step_shift : 0);
     params->first_column_tile += params->column_tiles;
     params->column_tiles = (int32_t)choice->column_tiles;
     params->stages = (int32_t)gpu_divide_up(problem->k, kernel->stage_k);
@@ -74,11 +106,15 @@ static kbit_status launch(cuda_device *device, const tile_problem *problem, tile
     return status;
 }
 
+static kbit_status decline_problem(const cuda_device *device) {
+    return gpu_decline(&device->gpu, "the tile kernel", "none takes this format, or so many tiles");
+}
+
 static kbit_status multiply(cuda_device *device, const tile_problem *problem, tile_params *params,
                             kbit_call *call) {
     const tile_choice choice = tile_choose(device, problem, call->tier);
     if (!choice.main.kernel)
-        return gpu_decline(&device->gpu, "the tile kernel", "the product has too many tiles");
+        return decline_problem(device);
     call->kernel =
         choice.main.splits > 1 ? choice.main.kernel->split_name : choice.main.kernel->name;
     if (call->query)
@@ -91,25 +127,18 @@ static kbit_status multiply(cuda_device *device, const tile_problem *problem, ti
                : status;
 }
 
-static tile_source source_of(const void *base, int64_t rows, int64_t row_bytes, int64_t pitch) {
-    return (tile_source){
-        .base = base, .pitch = pitch, .rows = (int32_t)rows, .row_bytes = (int32_t)row_bytes};
-}
-
-static int64_t stored_rows(const matmul_params *product) {
-    return product->groups * (product->transposed ? product->k : product->width);
-}
-
 static kbit_status multiply_4bit(cuda_device *device, const tile_problem *problem,
                                  const matmul_params *product, const tile_source *x,
                                  kbit_call *call) {
-    const int64_t row_bytes = product->ld_w / 2;
+    const int64_t row_bytes = cuda_row_bytes(product);
     tile_params params = {
         .x = *x,
-        .w = source_of(product->weight.codes, stored_rows(product), row_bytes, row_bytes),
+        .w = source_of(product->weight.codes, cuda_stored_rows(product), row_bytes, row_bytes),
         .product = *product,
         .range = {.offsets = product->offsets},
-        .fine_scales = cuda_has_fine_scales(product),
+        .term_stages = (int32_t)gpu_divide_up(product->rank, TILE_TERM_RANK),
+        .fine_scales =
+            (int32_t)gpu_max(gpu_log2(TILE_STEP_K) - (int64_t)problem->scales.span_shift, 0),
     };
     return multiply(device, problem, &params, call);
 }
@@ -117,6 +146,8 @@ static kbit_status multiply_4bit(cuda_device *device, const tile_problem *proble
 /* The terms take half as much room again as x, so a very large x is done in two halves. */
 static kbit_status multiply_f32(cuda_device *device, tile_problem problem, matmul_params product,
                                 kbit_call *call) {
+    if (!tile_choose(device, &problem, call->tier).main.kernel)
+        return decline_problem(device);
     const int64_t m = product.m;
     const int64_t steps = gpu_divide_up(product.k, TILE_STEP_K);
     const int64_t pitch = steps * TILE_F32_TERMS * TILE_ROW_BYTES;
@@ -158,6 +189,8 @@ kbit_status tile_matmul4(cuda_device *device, const matmul_params *product, kbit
     const tile_problem problem = {
         .op = (product->transposed ? TILE_BACKWARD_F32 : TILE_FORWARD_F32) + product->dtype -
               KBIT_F32,
+        .product = product,
+        .scales = cuda_scale_layout(product),
         .m = product->m,
         .width = product->width,
         .k = product->k,

@@ -1,26 +1,29 @@
 /* The scales of a 4-bit tile, which three producer warps decode into a ring of their own.
  *
- * A window holds 1024 scales: several steps of the tile's K. Neighbouring lanes take the
- * neighbouring scales of a stored row, because a load costs the shared memory pipe one cycle for
- * each cache line that it touches, and decoding the weights needs those cycles. */
+ * A window holds 1024 scales: several steps of the tile's K. A thread takes a run of them in
+ * two neighbouring stored rows. Neighbouring lanes take the neighbouring runs of a row, because a
+ * load costs the shared memory pipe one cycle for each cache line that it touches, and decoding the
+ * weights needs those cycles. */
 #ifndef KBIT_CUDA_TILE_SCALES_CUH
 #define KBIT_CUDA_TILE_SCALES_CUH
 
-#include <type_traits>
-
 #include "backends/cuda/tile/pipeline.cuh"
-#include "backends/cuda/weights/scale_decoder.cuh"
+#include "backends/cuda/weights/scale_runs.cuh"
 
-template <int DTYPE, bool BACKWARD, int WINDOWS> struct scale_ring {
+/* RUN is 4 for blocks of 16 whose scales are bytes, and otherwise 1. */
+template <int DTYPE, bool BACKWARD, int WINDOWS, uint32_t TRAITS, int RUN> struct scale_ring {
     using scale = std::conditional_t<DTYPE == GPU_F32, float, uint16_t>;
     static constexpr int WARPS = PRODUCER_WARPS - 1;
     static constexpr int SCALES = 1024;
-    static constexpr int FINE_SHIFT = 5; /* of the smallest block */
+    static constexpr int STEP_SHIFT = 6;
+    static constexpr bool HAS_ZEROS = TRAITS & TRAIT_ZERO_POINTS;
     /* A slice has one scale for each of the stored rows in a step; its padding shifts the banks. */
     static constexpr int SLICE_ROWS = BACKWARD ? TILE_STEP_K : TILE_WIDTH;
     static constexpr int SLICE = SLICE_ROWS + 8;
+    /* What the zero points add lies this far after the scales. */
+    static constexpr int PLANE = SCALES / SLICE_ROWS * SLICE;
 
-    alignas(16) scale windows[WINDOWS][SCALES / SLICE_ROWS * SLICE];
+    alignas(16) scale windows[WINDOWS][(1 + HAS_ZEROS) * PLANE];
     uint64_t full[WINDOWS], empty[WINDOWS];
 
     static KB_MEMBER int steps_per_window(const tile_params &p) {
@@ -46,53 +49,121 @@ template <int DTYPE, bool BACKWARD, int WINDOWS> struct scale_ring {
         KB_NO_UNROLL
         for (int row = first_row + threadIdx.x - (TILE_THREADS - WARPS * WARP); row < end_row;
              row += WARPS * WARP) {
-            const int64_t block =
-                (row * p.product.ld_w + (BACKWARD ? t.column : k)) >> weight.block_shift;
-            scale_decoder<>::prefetch(weight, block, 1,
-                                      [](const void *at, uint32_t) { prefetch_line(at); });
+            scale_decoder<TRAITS>::prefetch(
+                weight, block_at(p.scales, {row, unit_at(p.scales, BACKWARD ? t.column : k)}), 1,
+                [](const void *at, uint32_t) { prefetch_line(at); });
         }
     }
 
-    /* Backward, a consumer lane wants rows 8 i + 2 t and the next, for all i, side by side. */
+    /* Backward, a consumer lane wants rows 8 i + 2 t and the next, for all i, side by side. The row
+     * is even. */
     static KB_MEMBER int position(int row, int place, int across) {
         if constexpr (BACKWARD)
-            return (((row >> 6) << across) + place) * SLICE + (row & 6) * 8 + (row >> 2 & 14) +
-                   (row & 1);
+            return (((row >> 6) << across) + place) * SLICE + (row & 6) * 8 + (row >> 2 & 14);
         return place * SLICE + row;
     }
 
-    /* Decodes the window that starts at k. Outside the matrix a scale is zero, whatever the
-     * box of weights holds there. */
-    KB_MEMBER void fill(const tile_params &p, const scale_decoder<> &decoder, const tile &t, int k,
-                        ring_position<WINDOWS> ring) {
-        constexpr int THREADS = WARPS * WARP;
-        constexpr int EACH = (SCALES + THREADS - 1) / THREADS;
-        const weight_params &weight = p.product.weight;
-        const int thread = threadIdx.x - (TILE_THREADS - THREADS);
-        const int across = BACKWARD ? 1 + p.fine_scales : 3; /* log2 of the scales of a row */
-        const int place = thread & ((1 << across) - 1);
-        const int row = thread >> across;
-        const int stride = THREADS >> across;
-        const int first_row = BACKWARD ? k : t.column;
-        const int at = (BACKWARD ? t.column : k) + (place << (FINE_SHIFT + 1 - p.fine_scales));
-        const uint32_t length = (uint32_t)p.product.ld_w;
-        const int rows = at < length ? min(stored_rows(p) - first_row, SCALES >> across) : 0;
-        const auto block = [&](int i) {
-            const uint32_t stored_row = t.group * stored_rows(p) + first_row + row + i * stride;
-            const uint32_t fine = stored_row * (length >> FINE_SHIFT) + (at >> FINE_SHIFT);
-            return row + i * stride < rows ? fine >> (weight.block_shift - FINE_SHIFT) : 0;
-        };
-        float scales[EACH];
-        decoder.decode(block, scales);
+    using decoder_type = run_decoder<DTYPE, TRAITS>;
+
+    KB_MEMBER void store(scale *at, float first, float second) {
+        if constexpr (DTYPE == GPU_F32)
+            *(float2 *)at = make_float2(first, second);
+        else
+            *(uint32_t *)at = narrow_pair(DTYPE, first, second);
+    }
+
+    static constexpr int THREADS = WARPS * WARP;
+    static constexpr int EACH = 2 * ((SCALES / RUN / 2 + THREADS - 1) / THREADS); /* runs */
+
+    /* A thread's share of one window. Make one for each use: the shuffle keeps the assembler from
+     * working out every address once, and spilling them. */
+    struct share {
+        int across; /* log2 of the scales of a row */
+        int span, own_row, stride;
+        int rows; /* of the window that lie in the matrix */
+        int first_row;
+        uint32_t unit;
+
+        KB_MEMBER share(const tile_params &p, const tile &t, int k)
+            : across(BACKWARD && RUN == 1 ? 1 + p.fine_scales : 3) {
+            const int first = kept_in_register(threadIdx.x - (TILE_THREADS - THREADS)) * RUN;
+            span = first & ((1 << across) - 1);
+            own_row = 2 * (first >> across);
+            stride = 2 * THREADS * RUN >> across;
+            const int column = (BACKWARD ? t.column : k) + (span << p.scales.span_shift);
+            const int rows_left = stored_rows(p) - (BACKWARD ? k : t.column);
+            rows = column < (int)p.product.ld_w ? min(rows_left, SCALES >> across) : 0;
+            first_row = (t.group + 1) * stored_rows(p) - rows_left;
+            unit = unit_at(p.scales, rows ? column : 0);
+        }
+
+        KB_MEMBER int row_of(int i) const {
+            return own_row + i / 2 * stride + i % 2;
+        }
+
+        KB_MEMBER run_place operator()(int i) const {
+            return {first_row + min(row_of(i), max(rows, 1) - 1), unit};
+        }
+    };
+
+    struct stored_share {
+        stored_runs<EACH> runs;
+        run_factors<EACH> second;
+
+        KB_MEMBER void fetch(const decoder_type &decoder, const share &own) {
+            decoder.fetch(own, runs);
+            decoder.template fetch<false>(own, second);
+        }
+    };
+
+    /* Decodes the window that starts at k. Outside the matrix a scale is zero, whatever the box of
+     * weights holds there. Every trip to shared memory takes long, so all the scales are looked up
+     * before one is stored. */
+    KB_MEMBER void fill(const tile_params &p, const decoder_type &decoder, const tile &t, int k,
+                        stored_share stored, ring_position<WINDOWS> ring) {
+        const share own(p, t, k);
+        float values[EACH][RUN];
+        decoder.with_format(stored.second, [&](auto take) {
+            KB_UNROLL
+            for (int i = 0; i < EACH * RUN; i++)
+                values[i / RUN][i % RUN] = take(stored.runs.scales[i / RUN], i / RUN);
+        });
+        if (RUN == 1 && decoder.has(decoder.weight, TRAIT_NESTED_OFFSETS))
+            decoder.add_offsets(own, values);
         barrier_wait(&empty[ring.slot], ring.parity);
         KB_UNROLL
-        for (int i = 0; i < EACH; i++) {
-            const float value = row + i * stride < rows ? scales[i] : 0.0F;
-            if (i + 1 < EACH || thread + i * THREADS < SCALES)
-                store_value(DTYPE, windows[ring.slot], position(row + i * stride, place, across),
-                            value);
+        for (int i = 0; i < EACH; i += 2) {
+            const int row = own.row_of(i);
+            if (i + 2 == EACH && row >= SCALES >> own.across)
+                break;
+            scale *at = windows[ring.slot] + position(row, own.span, own.across);
+            KB_UNROLL
+            for (int j = 0; j < RUN; j++)
+                store(at + j * SLICE, row < own.rows ? values[i][j] : 0.0F,
+                      row + 1 < own.rows ? values[i + 1][j] : 0.0F);
+            if (HAS_ZEROS)
+                store(at + PLANE, decoder.take_shift(stored.runs.zero_points[i]),
+                      decoder.take_shift(stored.runs.zero_points[i + 1]));
         }
         barrier_arrive(&full[ring.slot]);
+    }
+
+    /* Windows of runs are short, so the loads for the next start before this one is decoded. */
+    KB_MEMBER void fill_all(const tile_params &p, const decoder_type &decoder, const tile &t, int k,
+                            int end, ring_position<WINDOWS> &ring) {
+        const int window_k = steps_per_window(p) * TILE_STEP_K;
+        stored_share next;
+        if (RUN > 1)
+            next.fetch(decoder, share(p, t, k));
+        KB_NO_UNROLL
+        for (; k < end; k += window_k, ring.advance(1)) {
+            if (RUN == 1)
+                next.fetch(decoder, share(p, t, k));
+            const stored_share stored = next;
+            if (RUN > 1 && k + window_k < end)
+                next.fetch(decoder, share(p, t, k + window_k));
+            fill(p, decoder, t, k, stored, ring);
+        }
     }
 
     /* A consumer warp's place. */

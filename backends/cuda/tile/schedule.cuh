@@ -26,6 +26,11 @@ template <int HEIGHT> struct schedule {
         end_stage = p.stages * (part + 1) / p.splits;
     }
 
+    /* Of a low-rank term, which goes with the first part of K. */
+    KB_MEMBER int term_stages() const {
+        return first_stage == 0 ? p.term_stages : 0;
+    }
+
     KB_MEMBER tile at(int index) const {
         const int band = index / (BAND * p.column_tiles);
         const int within = index - band * BAND * p.column_tiles;

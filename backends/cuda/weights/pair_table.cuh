@@ -15,15 +15,14 @@ struct pair_table {
     float nested_values[CODE_TABLE_SIZE];
 
     /* By the block's first threads, at least 256. The caller adds the barrier. */
-    template <int DTYPE, uint32_t TRAITS = CUDA_TRAITS>
-    KB_MEMBER void build(const weight_params &weight, int threads) {
+    template <int DTYPE> KB_MEMBER void build(const weight_params &weight, int threads) {
         constexpr int PER_ENTRY = ENTRY_BYTES / sizeof(uint4);
-        const bool copies_nested = !weight.absmax && threadIdx.x < CODE_TABLE_SIZE;
+        const bool copies_nested = weight.scale_codes && threadIdx.x < CODE_TABLE_SIZE;
         const float nested_value = copies_nested ? weight.nested_values[threadIdx.x] : 0.0F;
         /* Both halves of a warp hold the values, so a shuffle ignores all but an index's nibble. */
         const float value = weight.values[threadIdx.x % CODES4];
         /* The order of the nibbles ends here. */
-        const int first_shift = weight.traits & TRAITS & TRAIT_LOW_NIBBLE_FIRST ? 0 : 4;
+        const int first_shift = weight.traits & TRAIT_LOW_NIBBLE_FIRST ? 0 : 4;
         for (int i = threadIdx.x; i < 256 * PER_ENTRY; i += threads) {
             const float first = __shfl_sync(0xffffffffU, value, i / PER_ENTRY >> first_shift);
             const float second =
@@ -37,6 +36,15 @@ struct pair_table {
             nested_values[threadIdx.x] = nested_value;
     }
 };
+
+/* 8-bit codes need none. */
+struct no_table {
+    static constexpr const float *nested_values = nullptr;
+    template <int> KB_MEMBER void build(const weight_params &, int) {}
+};
+
+template <uint32_t TRAITS>
+using table_for = std::conditional_t<!!(TRAITS & TRAITS_OF_BYTE_CODES), no_table, pair_table>;
 
 /* One lane's view of the table. Make it after the barrier. */
 template <int DTYPE> struct pair_lookup {

@@ -85,30 +85,44 @@ static void add_gemv(coverage *c, const cuda_grid *grid, const gemv_kernel *kern
     }
 }
 
+/* The products of one launch are taken to lie side by side, in the order of their parts. */
 static void add_slab(coverage *c, const cuda_grid *grid, const slab_kernel *kernel,
                      const slab_params *p) {
     const int height = kernel->batches * SLAB_BATCH;
+    const int stage_shift = SLAB_STAGE_SHIFT(kernel->traits);
     int64_t count = 1;
-    row_tiles[0] = (span){0, p->product.m};
-    assert_int_equal(kernel->is_grouped, p->product.offsets != NULL);
+    row_tiles[0] = (span){0, p->m};
+    assert_int_equal(kernel->is_grouped, p->range.offsets != NULL);
     if (kernel->is_grouped)
         count = list_row_tiles(&p->range, height, height, row_tiles);
     assert_in_range(p->slots, 2, SLAB_MOST_SLOTS);
-    assert_true(SLAB_TABLE_BYTES + p->slots * p->slot_bytes <= p->controls_at);
+    assert_in_range(p->decoders, 2, gpu_min(p->slots, SLAB_DECODERS));
+    const uint32_t table_bytes = SLAB_TABLE_BYTES(kernel->traits);
+    assert_true(table_bytes + p->slots * p->slot_bytes <= p->scales_at);
+    assert_true(p->scales_at + p->decoders * p->buffer_bytes <= p->controls_at);
     const uint32_t directory_bytes = kernel->is_grouped ? SLAB_DIRECTORY_BYTES : 0;
     assert_true(p->controls_at + SLAB_CONTROL_BYTES + directory_bytes <= grid->shared_bytes);
     for (uint32_t block = 0; block < grid->blocks; block++) {
-        const int64_t slab = block / p->splits % p->slabs, tile = block / p->splits / p->slabs;
+        const int64_t index = block / p->splits % p->slabs, tile = block / p->splits / p->slabs;
         if (tile >= count) {
             assert_true(kernel->is_grouped);
             break;
         }
         assert_in_range(row_tiles[tile].end - row_tiles[tile].first, 1, height);
-        const int64_t first = slab * p->least_rows + gpu_min(slab, p->longer_slabs);
-        const int64_t rows = p->least_rows + (slab < p->longer_slabs);
+        const slab_part *part = p->parts;
+        int64_t first = 0;
+        while (part + 1 < p->parts + SLAB_MOST_PARTS && index >= part[1].first_slab)
+            first += part++->width;
+        assert_int_equal(part->scales.span_shift + part->scales.run_shift, stage_shift - 2);
+        assert_true((uint32_t)SLAB_SPAN_BYTES(kernel->traits, kernel->units)
+                        << part->scales.run_shift <=
+                    p->buffer_bytes);
+        const int64_t slab = index - part->first_slab;
+        first += slab * part->least_rows + gpu_min(slab, part->longer_slabs);
+        const int64_t rows = part->least_rows + (slab < part->longer_slabs);
         assert_in_range(rows, 1, kernel->units * SLAB_UNIT);
         c->sum += box(c, row_tiles[tile], (span){first, first + rows},
-                      part_of_k(p->stages, SLAB_STAGE_K, block % p->splits, p->splits));
+                      part_of_k(p->stages, 1 << stage_shift, block % p->splits, p->splits));
     }
 }
 
@@ -118,6 +132,13 @@ static void add_tile(coverage *c, const cuda_grid *grid, const tile_kernel *kern
     const int64_t first_row = (y - c->y) / c->y_row_bytes;
     const int64_t count = list_row_tiles(&p->range, kernel->height, p->tile_rows, row_tiles);
     assert_in_range(p->tile_rows, 1, kernel->height);
+    if (kernel->op != TILE_INT8) {
+        assert_true(cuda_takes_traits(kernel->traits, &p->product));
+        assert_in_range(p->fine_scales, 2 * kernel->takes_runs,
+                        kernel->takes_runs ? 2 : 6 - kernel->least_span_shift);
+        assert_int_equal(p->scales.run_shift, 2 * kernel->takes_runs);
+        assert_true((uint32_t)p->term_stages * TILE_TERM_RANK >= p->product.rank);
+    }
     /* A split block reuses its stages for the sums, so it can take only one tile. */
     if (p->splits > 1)
         assert_true(count * p->column_tiles * p->splits <= grid->blocks);
@@ -177,7 +198,7 @@ static void add_splits(coverage *c, const cuda_grid *grid, const direct_params *
 
 /* Runs `statement` and returns, if the grid's function is in the list. */
 #define IF_AMONG(type, list, statement)                                                            \
-    for (const type *kernel = list; kernel->function; kernel++) {                                  \
+    for (const type *kernel = (list); kernel->function; kernel++) {                                \
         if (kernel->function == grid->function) {                                                  \
             statement;                                                                             \
             return;                                                                                \
@@ -190,7 +211,8 @@ void coverage_add(coverage *c, const cuda_grid *grid, const void *params) {
     IF_AMONG(direct_kernel, direct_gemv_kernels, add_direct_gemv(c, params))
     IF_AMONG(direct_kernel, direct_gemm_kernels, add_direct_gemm(c, grid, kernel, params))
     for (int tier = CUDA_TIER_MMA; tier < CUDA_TIERS; tier++)
-        IF_AMONG(tile_kernel, tile_kernels_of(tier), add_tile(c, grid, kernel, params))
+        for (const tile_kernel *const *list = tile_lists_of(tier); *list; list++)
+            IF_AMONG(tile_kernel, *list, add_tile(c, grid, kernel, params))
     if (grid->function == direct_add_splits_kernel) {
         add_splits(c, grid, params);
         return;

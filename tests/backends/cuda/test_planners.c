@@ -2,6 +2,8 @@
  * that would reach the driver, and holds each launch to the device's limits. */
 #include <string.h>
 
+#include "backends/gpu/plan.h"
+#include "common/numerics/codebooks.h"
 #include "tests/backends/cuda/coverage.h"
 #include "tests/unit.h"
 
@@ -10,7 +12,7 @@ enum {
     MOST_CLUSTER = 8,
     MOST_BOX = 256,
     UNASKED_SHARED_BYTES = 48 << 10,
-    MOST_KERNELS = 256,
+    MOST_KERNELS = 512,
     MOST_GROUPS = 3000,
     PRODUCTS = 1500, /* for each device */
 };
@@ -132,20 +134,44 @@ static const int64_t *random_offsets(int64_t groups, int64_t m) {
     return offsets;
 }
 
+static weight_params random_weight(int64_t k) {
+    static const kbit_type4 types[] = {KBIT_NF4,  KBIT_NF4,   KBIT_NF4, KBIT_MXFP4,
+                                       KBIT_INT4, KBIT_NVFP4, KBIT_FP8, KBIT_INT8};
+    static const int64_t flat_blocks[] = {32, 64, 64, 64, 128, 4096};
+    static const int64_t row_blocks[] = {32, 96, 128, 128, 1 << 20};
+    static const code_table table = {0};
+    static const codebook_params state = {.table = &table};
+    static const kbit_codebook codebook = {.values = nf4_values, .state = (void *)&state};
+    kbit_weight4 weight = {.type = PICK(types),
+                           .codes = (uint8_t *)operand,
+                           .codebook = &codebook,
+                           .nested_codebook = &codebook};
+    const weight_format *format = format_of(weight.type);
+    const bool has_option = test_random(&seed) % 3 == 0;
+    weight.row_length = format->traits & TRAIT_ROW_BLOCKS ? k : 0;
+    if (format->traits & TRAIT_HALF_SCALES) {
+        weight.block_size = gpu_min(PICK(row_blocks), k);
+        weight.scales = operand;
+        weight.scale_dtype = test_random(&seed) % 2 ? KBIT_F32 : KBIT_BF16;
+        weight.zero_points = has_option && weight.type == KBIT_INT4 ? (uint8_t *)operand : NULL;
+    } else {
+        weight.block_size = weight.type == KBIT_NF4 ? PICK(flat_blocks) : format->smallest_block;
+        weight.scale_codes = (uint8_t *)operand;
+        weight.nested_offsets = has_option && weight.type == KBIT_NF4 ? (float *)operand : NULL;
+    }
+    return gpu_weight_params(&weight, k);
+}
+
 static matmul_params random_product(void) {
     static const int dtypes[] = {KBIT_F32, KBIT_F16, KBIT_F16, KBIT_BF16};
     static const int64_t group_counts[] = {0, 0, 0, 0, 0, 0, 1, 8, 128, 512, 513, MOST_GROUPS};
-    static const uint32_t block_shifts[] = {5, 6, 6, 6, 7, 12};
-    static const uint32_t traits[] = {0, 0, 0, TRAIT_NESTED_OFFSETS, TRAIT_BYTE_SCALES};
     const int64_t groups = PICK(group_counts);
     int64_t n = random_side(1), k = random_side(32);
     if (groups) {
         n = gpu_min(n, 2880);
         k = gpu_min(k, 4096);
     }
-    matmul_params p = {.weight = {.codes = (uint8_t *)operand}, .x = operand, .y = operand};
-    p.weight.block_shift = PICK(block_shifts);
-    p.weight.traits = PICK(traits);
+    matmul_params p = {.weight = random_weight(k), .x = operand, .y = operand};
     p.dtype = PICK(dtypes);
     p.transposed = test_random(&seed) % 4 == 0;
     p.m = random_rows();
@@ -175,6 +201,8 @@ static void start_coverage(int64_t width, int64_t k, int64_t value_bytes) {
 static bool must_be_taken(const matmul_params *p, const kbit_call *call) {
     if (call->tier == CUDA_TIER_TURING)
         return p->dtype == KBIT_F16 && !p->transposed;
+    if (!cuda_takes_traits(CUDA_FLAT_TRAITS, p))
+        return p->dtype != KBIT_F32 && (!p->transposed || call->tier == CUDA_TIER_WGMMA);
     return p->dtype != KBIT_F32 || (call->workspace && !p->offsets);
 }
 
@@ -198,6 +226,40 @@ static void plan_4bit_product(void) {
                  (long long)p.m, (long long)p.width, (long long)p.k, (long long)p.groups);
 }
 
+static void plan_low_rank_product(void) {
+    matmul_params p = random_product();
+    if (p.offsets || p.dtype == KBIT_F32 || p.ld_w % 64)
+        return;
+    p.rank = 1 + test_random(&seed) % 100;
+    p.low = p.adapter = operand;
+    p.ld_low = gpu_divide_up(p.rank, 8) * 8;
+    p.ld_adapter = p.transposed ? p.width : p.ld_low;
+    kbit_call call = {.tier = CUDA_TIER_WGMMA};
+    start_coverage(p.width, p.k, 2);
+    assert_int_equal(cuda_matmul4_low_rank(&device.gpu, &p, &call), KBIT_OK);
+    assert_int_equal(covered.sum, coverage_of_rows(&covered, 0, p.m));
+}
+
+static void plan_several_products(void) {
+    matmul_params products[KBIT_MOST_PRODUCTS] = {random_product()};
+    const matmul_params *first = products;
+    if (first->offsets || first->transposed || first->dtype == KBIT_F32 || first->m > 16 ||
+        first->k % 64 || first->weight.nested_offsets || first->weight.block_size == 96 ||
+        (first->weight.absmax && first->weight.block_size == 32))
+        return;
+    const int count = 1 + (int)(test_random(&seed) % KBIT_MOST_PRODUCTS);
+    int64_t width = first->width;
+    for (int i = 1; i < count; i++) {
+        products[i] = *first;
+        width += products[i].width = products[i].ld_y = random_side(1);
+    }
+    kbit_call call = {.tier = CUDA_TIER_WGMMA};
+    start_coverage(width, first->k, 2);
+    assert_int_equal(cuda_matmul4_multi(&device.gpu, products, count, &call), KBIT_OK);
+    assert_int_equal(launches, 1);
+    assert_int_equal(covered.sum, coverage_of_rows(&covered, 0, first->m));
+}
+
 static void plan_int8_product(void) {
     int8_product_params p = {
         .x_codes = (int8_t *)operand, .w = (int8_t *)operand, .product = (int32_t *)operand};
@@ -216,6 +278,10 @@ static void launches_fit_and_cover_the_product_once(void **state) {
         plan_4bit_product();
         if (i % 8 == 0 && device.tier_count > CUDA_TIER_MMA)
             plan_int8_product();
+        if (device.tier_count > CUDA_TIER_WGMMA) {
+            plan_low_rank_product();
+            plan_several_products();
+        }
     }
 }
 
