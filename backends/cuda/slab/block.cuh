@@ -13,7 +13,7 @@ constexpr int COPIER = SLAB_WARPS;
 constexpr int QUADS = WARP / 4;
 constexpr int UNIT_BYTES = SLAB_UNIT * SLAB_BOX_BYTES;
 static_assert(SLAB_THREADS == MULTIPLIERS + (1 + SLAB_DECODERS) * WARP);
-enum { AT_START = 1, AMONG_MULTIPLIERS, AT_FREE_BUFFER };
+enum { AT_START = 1, AMONG_MULTIPLIERS, AT_SCALES /* and one more for each further decoder */ };
 
 template <int DTYPE_, uint32_t TRAITS_, int BATCHES_, int UNITS_> struct slab_shape {
     static constexpr int DTYPE = DTYPE_, BATCHES = BATCHES_, UNITS = UNITS_;

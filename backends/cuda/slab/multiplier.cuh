@@ -2,8 +2,24 @@
 #ifndef KBIT_CUDA_SLAB_MULTIPLIER_CUH
 #define KBIT_CUDA_SLAB_MULTIPLIER_CUH
 
-#include "backends/cuda/slab/scales.cuh"
+#include "backends/cuda/slab/scale_windows.cuh"
+#include "backends/cuda/slab/staged_scales.cuh"
 #include "backends/cuda/slab/sums.cuh"
+
+template <class Shape>
+using slab_scales =
+    std::conditional_t<SLAB_HAS_WINDOWS(Shape::TRAITS), scale_windows<Shape>, staged_scales<Shape>>;
+
+/* Scales the operand of the entry's first or second unit. */
+template <class Shape>
+KB_FN void apply_scales(const scale_entry<Shape> &scales, int side, uint32_t (&a)[4]) {
+    KB_UNROLL
+    for (int i = 0; i < 4; i++) {
+        if constexpr (Shape::HAS_ZEROS)
+            a[i] = add_half<Shape::DTYPE>(a[i], side ? scales.w : scales.z, i % 2);
+        a[i] = multiply_by_half<Shape::DTYPE>(a[i], side ? scales.y : scales.x, i % 2);
+    }
+}
 
 /* Where a lane finds its values of x in a slot. Rows past the last of x read other bytes of the
  * slot, for sums that are dropped. */
@@ -32,7 +48,7 @@ KB_FN void release_slot(const slab &s, slot_cursor ring, uint32_t loaded) {
  * next one before it multiplies its own, across the end of a stage too. */
 template <class Shape> struct table_multiplier : slab_sums<Shape> {
     using slab_sums<Shape>::sums;
-    using reader = scale_reader<Shape>;
+    using reader = typename slab_scales<Shape>::reader;
     static constexpr int DTYPE = Shape::DTYPE, BATCHES = Shape::BATCHES, UNITS = Shape::UNITS;
     static constexpr int OPERANDS = 2 * UNITS;
     static constexpr int PHASE = BATCHES > 2 && UNITS > 2 ? 1 : 2; /* as the registers allow */
@@ -71,10 +87,10 @@ template <class Shape> struct table_multiplier : slab_sums<Shape> {
         }
     }
 
-    KB_MEMBER void multiply(int operand, uint32_t (&a)[4], const typename reader::entry &scales,
+    KB_MEMBER void multiply(int operand, uint32_t (&a)[4], const scale_entry<Shape> &scales,
                             const uint4 *x) {
         const int side = side_of(operand), half = half_of(operand);
-        reader::apply(scales, side, a);
+        apply_scales<Shape>(scales, side, a);
         KB_UNROLL
         for (int batch = 0; batch < BATCHES; batch++)
             mma<DTYPE>(sums[(operand / 4 * 2 + side) * BATCHES + batch], a,
@@ -108,8 +124,9 @@ template <class Shape> struct table_multiplier : slab_sums<Shape> {
         look_up(0);
         KB_NO_UNROLL
         for (int stage = 0; stage < s.stages; stage++) {
+            scales.begin_stage(stage);
             uint4 x[BATCHES];
-            typename reader::entry entry;
+            scale_entry<Shape> entry;
             KB_UNROLL
             for (int first = 0; first < OPERANDS; first += PHASE) {
                 if (first % 4 == 0)
@@ -173,7 +190,7 @@ template <int DTYPE> struct integer_operands {
 /* Nothing is looked up, so all the loads of a stage start together. */
 template <class Shape, class Operands> struct arithmetic_multiplier : slab_sums<Shape> {
     using slab_sums<Shape>::sums;
-    using reader = scale_reader<Shape>;
+    using reader = typename slab_scales<Shape>::reader;
     static constexpr int DTYPE = Shape::DTYPE, BATCHES = Shape::BATCHES, UNITS = Shape::UNITS;
 
     const Operands operands;
@@ -217,7 +234,7 @@ template <class Shape, class Operands> struct arithmetic_multiplier : slab_sums<
                 for (int i = 0; i < 4; i++)
                     a[i] =
                         operands.weights(chunk_word(words, 2 * side + i % 2), 2 * operand + i / 2);
-                reader::apply(entry, side, a);
+                apply_scales<Shape>(entry, side, a);
                 KB_UNROLL
                 for (int batch = 0; batch < BATCHES; batch++)
                     mma<DTYPE>(sums[(first + side) * BATCHES + batch], a, x[batch][2 * operand],

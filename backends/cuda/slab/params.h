@@ -10,7 +10,7 @@
 enum {
     SLAB_THREADS = 384,
     SLAB_WARPS = 8,       /* that multiply */
-    SLAB_DECODERS = 3,    /* warps that decode scales, each into a buffer of its own */
+    SLAB_DECODERS = 3,    /* warps that decode scales */
     SLAB_UNIT = 16,       /* weight rows of one mma */
     SLAB_BATCH = 8,       /* rows of x of one mma */
     SLAB_BOX_BYTES = 128, /* of a row, in any box: a stage of the weights, or a step of x */
@@ -21,11 +21,15 @@ enum {
     SLAB_SUM_BYTES = 512, /* of one mma's results */
     /* The parts of shared memory: the table, the ring, the scales, the controls, and the inbox of a
      * split. */
+    SLAB_WINDOWS_BYTES = 8448,
     SLAB_CONTROL_BYTES = 272,
     SLAB_DIRECTORY_BYTES = 2 * RANGE_MOST_GROUPS + 16, /* in place of the inbox, with groups */
 };
 
-/* The scales of one span of each quarter of a stage: an entry for each two units and each lane. */
+/* Such a kernel takes one product, and keeps its scales in windows. The others stage them. */
+#define SLAB_HAS_WINDOWS(traits) (!((traits) & ~TRAIT_NESTED_OFFSETS))
+/* The staged scales of one span of each quarter of a stage: an entry for each two units and each
+ * lane. */
 #define SLAB_ENTRY_BYTES(traits) ((traits)&TRAIT_ZERO_POINTS ? 16 : 8)
 #define SLAB_SPAN_BYTES(traits, units) (((units) + 1) / 2 * 32 * SLAB_ENTRY_BYTES(traits))
 /* Integer and 8-bit codes are decoded by arithmetic. */

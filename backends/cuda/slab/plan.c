@@ -82,6 +82,8 @@ static bool read_problem(const matmul_params *products, int count, slab_problem 
 static bool takes(const slab_kernel *kernel, const slab_problem *problem) {
     const matmul_params *first = problem->products;
     bool fits = kernel->dtype == first->dtype && kernel->is_grouped == (first->offsets != NULL);
+    if (SLAB_HAS_WINDOWS(kernel->traits) && (problem->count > 1 || problem->scales->run_shift))
+        return false;
     for (int i = 0; i < problem->count; i++)
         fits = fits && cuda_takes_traits(kernel->traits, &problem->products[i]) &&
                /* Without its table, a kernel takes 4-bit codes for integers. */
@@ -107,7 +109,8 @@ static slab_memory lay_out(const slab_problem *problem, const slab_kernel *kerne
     const int64_t inbox_sums = splits > 1 ? gpu_divide_up(products, splits) * splits : 0;
     const int64_t tail_bytes = SLAB_CONTROL_BYTES + inbox_sums * SLAB_SUM_BYTES +
                                (kernel->is_grouped ? SLAB_DIRECTORY_BYTES : 0);
-    const int64_t scale_bytes = SLAB_DECODERS * memory.buffer_bytes;
+    const int64_t scale_bytes =
+        SLAB_HAS_WINDOWS(kernel->traits) ? SLAB_WINDOWS_BYTES : SLAB_DECODERS * memory.buffer_bytes;
     memory.slots =
         gpu_min((HALF_SHARED_BYTES - table_bytes - scale_bytes - tail_bytes) / memory.slot_bytes,
                 SLAB_MOST_SLOTS);

@@ -72,11 +72,11 @@ template <class Shape> KB_FN void prefetch_scales(const slab &s) {
         [](const void *at, uint32_t bytes) { prefetch_range(at, bytes); });
 }
 
-KB_FN void start_copier(const slab &s) {
+template <class Shape> KB_FN void start_copier(const slab &s) {
     if (lane_id() < 2)
         prefetch_map(lane_id() ? s.p.x : s.part.w);
     if (lane_id() < s.p.slots) {
-        barrier_init(&s.controls.full[lane_id()], 1 + WARP);
+        barrier_init(&s.controls.full[lane_id()], 1 + slab_scales<Shape>::ARRIVALS);
         barrier_init(&s.controls.empty[lane_id()], SLAB_WARPS);
     }
     if (lane_id() == 0)
@@ -86,26 +86,35 @@ KB_FN void start_copier(const slab &s) {
 }
 
 template <class Shape> KB_FN void multiply(const slab &s, int warp) {
-    multiplier<Shape> work(s, warp);
     if (!s.p.constant_weights)
         wait_for_earlier_kernel();
-    if (warp < Shape::UNITS)
-        decode_first_stages<Shape>(s, warp);
+    slab_scales<Shape>::decode_first(s, warp);
     named_barrier<MULTIPLIERS>(AMONG_MULTIPLIERS);
+    multiplier<Shape> work(s, warp);
     work.multiply_stages(s, warp);
     work.finish(s, warp);
 }
 
+/* The start of a slab_params, for a kernel that takes one product. A launch copies only this. */
+struct alignas(slab_params) one_part {
+    uint8_t bytes[sizeof(slab_params) - (SLAB_MOST_PARTS - 1) * sizeof(slab_part)];
+};
+
+template <class Shape>
+using params_for = std::conditional_t<SLAB_HAS_WINDOWS(Shape::TRAITS), one_part, slab_params>;
+
 template <class Shape>
 __global__ void __launch_bounds__(SLAB_THREADS, 2)
-    slab_product(const __grid_constant__ slab_params p) {
+    slab_product(const __grid_constant__ params_for<Shape> params) {
+    const slab_params &p = (const slab_params &)params;
     extern __shared__ __align__(1024) uint8_t shared[];
-    const slab s(p, part_of(p, blockIdx.x), shared, blockIdx.x);
+    const slab s(p, SLAB_HAS_WINDOWS(Shape::TRAITS) ? p.parts[0] : part_of(p, blockIdx.x), shared,
+                 blockIdx.x);
     const int warp = warp_id();
     if (warp >= SLAB_WARPS) {
         give_up_registers<Shape::MANY_SUMS ? 32 : 48>();
         if (warp == COPIER)
-            start_copier(s);
+            start_copier<Shape>(s);
         if (p.splits > 1)
             cluster_arrive();
         if (warp == COPIER) {
@@ -117,7 +126,7 @@ __global__ void __launch_bounds__(SLAB_THREADS, 2)
             named_barrier<SLAB_THREADS>(AT_START);
             if (!p.constant_weights)
                 wait_for_earlier_kernel();
-            decode_later_stages<Shape>(s, warp - COPIER - 1);
+            slab_scales<Shape>::decode_rest(s, warp - COPIER - 1);
         }
         if (p.splits > 1)
             cluster_wait();
@@ -134,7 +143,7 @@ __global__ void __launch_bounds__(SLAB_THREADS, 2)
 /* The copier finds the block's rows for the other warps. Past the last row tile there are none. */
 template <class Shape> KB_FN void copy_for_group(slab &s, slab_directory &directory) {
     const slab_params &p = s.p;
-    start_copier(s);
+    start_copier<Shape>(s);
     wait_for_earlier_kernel();
     directory.groups.count(p.range);
     __syncwarp();
@@ -154,7 +163,8 @@ template <class Shape> KB_FN void copy_for_group(slab &s, slab_directory &direct
 
 template <class Shape>
 __global__ void __launch_bounds__(SLAB_THREADS, 2)
-    grouped_slab_product(const __grid_constant__ slab_params p) {
+    grouped_slab_product(const __grid_constant__ one_part params) {
+    const slab_params &p = (const slab_params &)params;
     extern __shared__ __align__(1024) uint8_t shared[];
     slab s(p, p.parts[0], shared, blockIdx.x % p.slabs);
     auto &directory = *(slab_directory *)(&s.controls + 1);
@@ -172,7 +182,7 @@ __global__ void __launch_bounds__(SLAB_THREADS, 2)
         } else if (has_rows()) {
             if (warp == COPIER + 1 && is_elected())
                 prefetch_scales<Shape>(s);
-            decode_later_stages<Shape>(s, warp - COPIER - 1);
+            slab_scales<Shape>::decode_rest(s, warp - COPIER - 1);
         }
         return;
     }
@@ -182,8 +192,8 @@ __global__ void __launch_bounds__(SLAB_THREADS, 2)
         multiply<Shape>(s, warp);
 }
 
-/* The plain kernels' decoders have no registers for more. */
-constexpr uint32_t NIBBLE_TRAITS = CUDA_NIBBLE_TRAITS & ~TRAIT_NESTED_OFFSETS;
+/* The decoders have no registers for nested offsets, beside a run of scales. */
+constexpr uint32_t STAGED_TRAITS = CUDA_NIBBLE_TRAITS & ~TRAIT_NESTED_OFFSETS;
 
 } // namespace
 
@@ -202,13 +212,14 @@ constexpr uint32_t NIBBLE_TRAITS = CUDA_NIBBLE_TRAITS & ~TRAIT_NESTED_OFFSETS;
     SLAB_KERNEL(__VA_ARGS__, 2), SLAB_KERNEL(__VA_ARGS__, 4), SLAB_KERNEL(__VA_ARGS__, 7)
 #define FEWER_KERNELS(...)                                                                         \
     USUAL_KERNELS(__VA_ARGS__, 8), USUAL_KERNELS(__VA_ARGS__, 16), GROUPED_KERNEL(__VA_ARGS__)
-#define NIBBLE_KERNELS(...)                                                                        \
+#define ALL_HEIGHTS(...)                                                                           \
     USUAL_KERNELS(__VA_ARGS__), SLAB_KERNEL(__VA_ARGS__, 5), SLAB_KERNEL(__VA_ARGS__, 8)
+#define TALL_KERNELS(...) SLAB_KERNEL(__VA_ARGS__, 32, 2), SLAB_KERNEL(__VA_ARGS__, 32, 4)
 #define SLAB_KERNELS(dtype)                                                                        \
-    NIBBLE_KERNELS("", dtype, NIBBLE_TRAITS, 8), NIBBLE_KERNELS("", dtype, NIBBLE_TRAITS, 16),     \
-        SLAB_KERNEL("", dtype, NIBBLE_TRAITS, 32, 2),                                              \
-        SLAB_KERNEL("", dtype, NIBBLE_TRAITS, 32, 4),                                              \
-        GROUPED_KERNEL("", dtype, CUDA_NIBBLE_TRAITS),                                             \
+    ALL_HEIGHTS("", dtype, 0, 8), ALL_HEIGHTS("", dtype, 0, 16), TALL_KERNELS("", dtype, 0),       \
+        GROUPED_KERNEL("", dtype, TRAIT_NESTED_OFFSETS),                                           \
+        FEWER_KERNELS("_staged", dtype, STAGED_TRAITS),                                            \
+        TALL_KERNELS("_staged", dtype, STAGED_TRAITS),                                             \
         FEWER_KERNELS("_zeros", dtype, CUDA_ZERO_POINT_TRAITS),                                    \
         FEWER_KERNELS("_bytes", dtype, CUDA_BYTE_TRAITS)
 

@@ -11,13 +11,15 @@
 #include "backends/cuda/tile/scales.cuh"
 #include "backends/cuda/tile/split_f32.cuh"
 
+constexpr uint32_t USUAL_TRAITS = CUDA_FLAT_TRAITS | TRAIT_HALF_SCALES;
+
 /* A row of the weights may have two scales in a step, or else always has a run of four. */
 template <uint32_t TRAITS_, int SPANS_> struct tile_format {
     static constexpr uint32_t TRAITS = TRAITS_;
     static constexpr int SPANS = SPANS_;
 };
 
-template <class Shape, int DTYPE, bool BACKWARD, class Format = tile_format<CUDA_NIBBLE_TRAITS, 2>>
+template <class Shape, int DTYPE, bool BACKWARD, class Format = tile_format<USUAL_TRAITS, 2>>
 struct tile_4bit : Shape {
     using Shape::HEIGHT;
     using Shape::STEPS;
@@ -27,10 +29,10 @@ struct tile_4bit : Shape {
     static constexpr bool HAS_ZEROS = TRAITS & TRAIT_ZERO_POINTS;
     static constexpr bool HAS_BYTES = TRAITS & TRAITS_OF_BYTE_CODES;
     static constexpr int SPANS = Format::SPANS;
-    static constexpr int LEAST_SPAN_SHIFT = BACKWARD ? 4 : 5;
+    static constexpr int LEAST_SPAN_SHIFT = BACKWARD && TRAITS & TRAIT_ROW_BLOCKS ? 4 : 5;
     static constexpr bool TAKES_RUNS = SPANS == 4;
     static constexpr bool TAKES_TERM = engine::HAS_TMA && !F32;
-    static_assert(!F32 || TRAITS == CUDA_NIBBLE_TRAITS);
+    static_assert(!F32 || TRAITS == USUAL_TRAITS);
 
     using sum_type = float;
     using scales = scale_ring<DTYPE, BACKWARD, HAS_ZEROS ? 2 : engine::SCALE_WINDOWS, TRAITS,
@@ -51,7 +53,7 @@ struct tile_4bit : Shape {
 
     /* Beside zero points there is no room for the exchange. */
     static constexpr bool JOINS_COLUMNS =
-        BACKWARD && !F32 && HEIGHT >= 192 && TRAITS == CUDA_NIBBLE_TRAITS;
+        BACKWARD && !F32 && HEIGHT >= 192 && !HAS_ZEROS && !HAS_BYTES;
 
     struct shared {
         table_for<TRAITS> pairs;

@@ -1,9 +1,8 @@
 /* The scales of a 4-bit tile, which three producer warps decode into a ring of their own.
  *
- * A window holds 1024 scales: several steps of the tile's K. A thread takes a run of them in
- * two neighbouring stored rows. Neighbouring lanes take the neighbouring runs of a row, because a
- * load costs the shared memory pipe one cycle for each cache line that it touches, and decoding the
- * weights needs those cycles. */
+ * A window holds 1024 scales: several steps of the tile's K. Neighbouring lanes take the
+ * neighbouring scales of a stored row, because a load costs the shared memory pipe one cycle for
+ * each cache line that it touches, and decoding the weights needs those cycles. */
 #ifndef KBIT_CUDA_TILE_SCALES_CUH
 #define KBIT_CUDA_TILE_SCALES_CUH
 
@@ -55,50 +54,85 @@ template <int DTYPE, bool BACKWARD, int WINDOWS, uint32_t TRAITS, int RUN> struc
         }
     }
 
-    /* Backward, a consumer lane wants rows 8 i + 2 t and the next, for all i, side by side. The row
-     * is even. */
+    /* Backward, a consumer lane wants rows 8 i + 2 t and the next, for all i, side by side. */
     static KB_MEMBER int position(int row, int place, int across) {
         if constexpr (BACKWARD)
-            return (((row >> 6) << across) + place) * SLICE + (row & 6) * 8 + (row >> 2 & 14);
+            return (((row >> 6) << across) + place) * SLICE + (row & 6) * 8 + (row >> 2 & 14) +
+                   (row & 1);
         return place * SLICE + row;
     }
 
     using decoder_type = run_decoder<DTYPE, TRAITS>;
+    static constexpr int THREADS = WARPS * WARP;
 
-    KB_MEMBER void store(scale *at, float first, float second) {
-        if constexpr (DTYPE == GPU_F32)
-            *(float2 *)at = make_float2(first, second);
-        else
-            *(uint32_t *)at = narrow_pair(DTYPE, first, second);
+    /* Decodes the window that starts at k. Outside the matrix a scale is zero, whatever the
+     * box of weights holds there. */
+    KB_MEMBER void fill(const tile_params &p, const decoder_type &decoder, const tile &t, int k,
+                        ring_position<WINDOWS> ring) {
+        constexpr int EACH = (SCALES + THREADS - 1) / THREADS;
+        constexpr int FLAT_SHIFT = 5; /* of the smallest flat block */
+        const weight_params &weight = p.product.weight;
+        const int thread = threadIdx.x - (TILE_THREADS - THREADS);
+        const int across = BACKWARD ? 1 + p.fine_scales : 3; /* log2 of the scales of a row */
+        const int place = thread & ((1 << across) - 1);
+        const int row = thread >> across;
+        const int stride = THREADS >> across;
+        const int first_row = BACKWARD ? k : t.column;
+        const int at = (BACKWARD ? t.column : k) + (place << (STEP_SHIFT - p.fine_scales));
+        const uint32_t length = (uint32_t)p.product.ld_w;
+        const int rows = at < length ? min(stored_rows(p) - first_row, SCALES >> across) : 0;
+        const auto block = [&](int i) {
+            const uint32_t stored_row = t.group * stored_rows(p) + first_row + row + i * stride;
+            const uint32_t flat = stored_row * (length >> FLAT_SHIFT) + (at >> FLAT_SHIFT);
+            const uint32_t inside =
+                TRAITS & TRAIT_ROW_BLOCKS
+                    ? block_at(p.scales, {(int)stored_row, unit_at(p.scales, at)})
+                    : flat >> (weight.block_shift - FLAT_SHIFT);
+            return row + i * stride < rows ? inside : 0;
+        };
+        uint32_t zero_points[EACH];
+        KB_UNROLL
+        for (int i = 0; i < EACH && HAS_ZEROS; i++)
+            zero_points[i] = weight.zero_points ? weight.zero_points[block(i)] : INT4_ZERO;
+        float scales[EACH];
+        decoder.decode(block, scales);
+        barrier_wait(&empty[ring.slot], ring.parity);
+        KB_UNROLL
+        for (int i = 0; i < EACH; i++) {
+            const int to = position(row + i * stride, place, across);
+            const float value = row + i * stride < rows ? decoder.for_codes(scales[i]) : 0.0F;
+            if (i + 1 == EACH && thread + i * THREADS >= SCALES)
+                break;
+            store_value(DTYPE, windows[ring.slot], to, value);
+            if (HAS_ZEROS)
+                store_value(DTYPE, windows[ring.slot], PLANE + to,
+                            decoder.take_shift(zero_points[i]));
+        }
+        barrier_arrive(&full[ring.slot]);
     }
 
-    static constexpr int THREADS = WARPS * WARP;
-    static constexpr int EACH = 2 * ((SCALES / RUN / 2 + THREADS - 1) / THREADS); /* runs */
-
-    /* A thread's share of one window. Make one for each use: the shuffle keeps the assembler from
-     * working out every address once, and spilling them. */
-    struct share {
-        int across; /* log2 of the scales of a row */
-        int span, own_row, stride;
-        int rows; /* of the window that lie in the matrix */
-        int first_row;
+    /* With blocks of 16, a window is two runs of each of 128 stored rows. A thread takes a run in
+     * two neighbouring rows, and a third of the threads take a second. */
+    struct run_share {
+        static constexpr int ACROSS = 3, RUNS = 4;
+        int span, own_row, first_row, rows;
         uint32_t unit;
 
-        KB_MEMBER share(const tile_params &p, const tile &t, int k)
-            : across(BACKWARD && RUN == 1 ? 1 + p.fine_scales : 3) {
-            const int first = kept_in_register(threadIdx.x - (TILE_THREADS - THREADS)) * RUN;
-            span = first & ((1 << across) - 1);
-            own_row = 2 * (first >> across);
-            stride = 2 * THREADS * RUN >> across;
-            const int column = (BACKWARD ? t.column : k) + (span << p.scales.span_shift);
+        /* The shuffle keeps the assembler from working out every address once, and spilling them.
+         */
+        KB_MEMBER run_share(const tile_params &p, const tile &t, int k) {
+            const int thread = kept_in_register(threadIdx.x - (TILE_THREADS - THREADS));
+            span = thread % 2 * RUN;
+            own_row = thread & -2;
+            const int column = (BACKWARD ? t.column : k) + (span << LEAST_SPAN_SHIFT);
             const int rows_left = stored_rows(p) - (BACKWARD ? k : t.column);
-            rows = column < (int)p.product.ld_w ? min(rows_left, SCALES >> across) : 0;
+            rows = column < (int)p.product.ld_w ? min(rows_left, SCALES >> ACROSS) : 0;
             first_row = (t.group + 1) * stored_rows(p) - rows_left;
             unit = unit_at(p.scales, rows ? column : 0);
         }
 
         KB_MEMBER int row_of(int i) const {
-            return own_row + i / 2 * stride + i % 2;
+            return own_row + i / 2 * THREADS + i % 2;
         }
 
         KB_MEMBER run_place operator()(int i) const {
@@ -106,63 +140,59 @@ template <int DTYPE, bool BACKWARD, int WINDOWS, uint32_t TRAITS, int RUN> struc
         }
     };
 
-    struct stored_share {
-        stored_runs<EACH> runs;
-        run_factors<EACH> second;
+    struct fetched_runs {
+        stored_runs<run_share::RUNS> runs;
+        run_factors<run_share::RUNS> second;
 
-        KB_MEMBER void fetch(const decoder_type &decoder, const share &own) {
+        KB_MEMBER void fetch(const decoder_type &decoder, const run_share &own) {
             decoder.fetch(own, runs);
-            decoder.template fetch<false>(own, second);
+            decoder.fetch(own, second);
         }
     };
 
-    /* Decodes the window that starts at k. Outside the matrix a scale is zero, whatever the box of
-     * weights holds there. Every trip to shared memory takes long, so all the scales are looked up
-     * before one is stored. */
-    KB_MEMBER void fill(const tile_params &p, const decoder_type &decoder, const tile &t, int k,
-                        stored_share stored, ring_position<WINDOWS> ring) {
-        const share own(p, t, k);
-        float values[EACH][RUN];
-        decoder.with_format(stored.second, [&](auto take) {
+    /* Every trip to shared memory takes long, so all the scales are looked up before one is stored.
+     */
+    KB_MEMBER void fill(const decoder_type &decoder, const run_share &own, fetched_runs fetched,
+                        ring_position<WINDOWS> ring) {
+        float values[run_share::RUNS][RUN];
+        decoder.with_format(fetched.second, [&](auto take) {
             KB_UNROLL
-            for (int i = 0; i < EACH * RUN; i++)
-                values[i / RUN][i % RUN] = take(stored.runs.scales[i / RUN], i / RUN);
+            for (int i = 0; i < run_share::RUNS * RUN; i++)
+                values[i / RUN][i % RUN] = take(fetched.runs.scales[i / RUN], i / RUN);
         });
-        if (RUN == 1 && decoder.has(decoder.weight, TRAIT_NESTED_OFFSETS))
-            decoder.add_offsets(own, values);
         barrier_wait(&empty[ring.slot], ring.parity);
         KB_UNROLL
-        for (int i = 0; i < EACH; i += 2) {
+        for (int i = 0; i < run_share::RUNS; i += 2) {
             const int row = own.row_of(i);
-            if (i + 2 == EACH && row >= SCALES >> own.across)
+            if (row >= SCALES >> run_share::ACROSS)
                 break;
-            scale *at = windows[ring.slot] + position(row, own.span, own.across);
+            scale *at = windows[ring.slot] + position(row, own.span, run_share::ACROSS);
             KB_UNROLL
             for (int j = 0; j < RUN; j++)
-                store(at + j * SLICE, row < own.rows ? values[i][j] : 0.0F,
-                      row + 1 < own.rows ? values[i + 1][j] : 0.0F);
-            if (HAS_ZEROS)
-                store(at + PLANE, decoder.take_shift(stored.runs.zero_points[i]),
-                      decoder.take_shift(stored.runs.zero_points[i + 1]));
+                *(uint32_t *)(at + j * SLICE) =
+                    narrow_pair(DTYPE, row < own.rows ? values[i][j] : 0.0F,
+                                row + 1 < own.rows ? values[i + 1][j] : 0.0F);
         }
         barrier_arrive(&full[ring.slot]);
     }
 
-    /* Windows of runs are short, so the loads for the next start before this one is decoded. */
     KB_MEMBER void fill_all(const tile_params &p, const decoder_type &decoder, const tile &t, int k,
                             int end, ring_position<WINDOWS> &ring) {
         const int window_k = steps_per_window(p) * TILE_STEP_K;
-        stored_share next;
-        if (RUN > 1)
-            next.fetch(decoder, share(p, t, k));
+        fetched_runs next;
+        if constexpr (RUN > 1)
+            next.fetch(decoder, run_share(p, t, k));
         KB_NO_UNROLL
         for (; k < end; k += window_k, ring.advance(1)) {
-            if (RUN == 1)
-                next.fetch(decoder, share(p, t, k));
-            const stored_share stored = next;
-            if (RUN > 1 && k + window_k < end)
-                next.fetch(decoder, share(p, t, k + window_k));
-            fill(p, decoder, t, k, stored, ring);
+            if constexpr (RUN == 1) {
+                fill(p, decoder, t, k, ring);
+            } else {
+                /* These windows are short, so the next one's loads start before this is decoded. */
+                const fetched_runs fetched = next;
+                if (k + window_k < end)
+                    next.fetch(decoder, run_share(p, t, k + window_k));
+                fill(decoder, run_share(p, t, k), fetched, ring);
+            }
         }
     }
 

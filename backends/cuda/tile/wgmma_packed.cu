@@ -1,5 +1,5 @@
-/* Hopper's tiles for zero points, for 8-bit codes, and for blocks of 16.
- * They come in fewer heights than those of wgmma.cu. */
+/* Hopper's tiles for zero points and other INT4 with row blocks, for 8-bit codes, and for blocks
+ * of 16. They come in fewer heights than those of wgmma.cu. */
 #include "backends/cuda/tile/hopper.cuh"
 #include "backends/cuda/tile/op_4bit.cuh"
 
@@ -9,7 +9,7 @@
 #define BOTH_WAYS(name, ...)                                                                       \
     PACKED_KERNELS(name, false, __VA_ARGS__), PACKED_KERNELS(name, true, __VA_ARGS__)
 
-using fine = tile_format<CUDA_NIBBLE_TRAITS, 4>;
+using fine = tile_format<CUDA_NIBBLE_TRAITS & ~TRAIT_NESTED_OFFSETS, 4>;
 using zeros = tile_format<CUDA_ZERO_POINT_TRAITS, 2>;
 using bytes = tile_format<CUDA_BYTE_TRAITS, 2>;
 

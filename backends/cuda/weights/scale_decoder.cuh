@@ -84,6 +84,48 @@ template <uint32_t TRAITS = CUDA_FLAT_TRAITS> struct scale_decoder {
         return weight.absmax ? f32_from_bits(stored.code) : of_byte(stored);
     }
 
+    /* The same at once, by a whole warp, in a third fewer registers: offsets come in a second
+     * round of loads. */
+    template <int COUNT, class Block>
+    KB_MEMBER void decode(Block block, float (&scales)[COUNT]) const {
+        static_assert(!(TRAITS & TRAIT_FACTORS));
+        if (has(weight, TRAIT_HALF_SCALES)) {
+            uint32_t halves[COUNT];
+            KB_UNROLL
+            for (int i = 0; i < COUNT; i++)
+                halves[i] = weight.half_scales[block(i)];
+            __syncwarp(); /* as in decode_bytes */
+            KB_UNROLL
+            for (int i = 0; i < COUNT; i++)
+                scales[i] = widen(weight.scale_dtype, halves[i]);
+        } else if (!TAKES_BYTE_SCALES || weight.absmax) {
+            KB_UNROLL
+            for (int i = 0; i < COUNT; i++)
+                scales[i] = weight.absmax[block(i)];
+        } else {
+            decode_bytes(block, scales);
+        }
+    }
+
+    /* For a kernel that is short of registers. It calls use(scale), where scale(i) gives that of
+     * block(i). The first level's loads, which miss the nearest cache, all start together. */
+    template <int COUNT, class Block, class Use> KB_MEMBER void gather(Block block, Use use) const {
+        static_assert(!(TRAITS & ~CUDA_FLAT_TRAITS));
+        if (weight.absmax) {
+            float scales[COUNT];
+            KB_UNROLL
+            for (int i = 0; i < COUNT; i++)
+                scales[i] = weight.absmax[block(i)];
+            use([&](int i) { return scales[i]; });
+        } else {
+            uint32_t codes[COUNT];
+            KB_UNROLL
+            for (int i = 0; i < COUNT; i++)
+                codes[i] = weight.scale_codes[block(i)];
+            use([&](int i) { return of_byte(with_second_level(codes[i], block(i))); });
+        }
+    }
+
     /* Sixteen neighbours, from a multiple of 16 on. Only the first `valid` are read. */
     KB_MEMBER void run(int64_t first, int valid, float (&scales)[16]) const {
         static_assert(TRAITS == CUDA_FLAT_TRAITS);
@@ -91,18 +133,50 @@ template <uint32_t TRAITS = CUDA_FLAT_TRAITS> struct scale_decoder {
             load16(GPU_F32, weight.absmax, first, valid, scales);
             return;
         }
-        const int64_t nested = first >> NESTED_BLOCK_SHIFT;
-        const float factor = has(weight, TRAIT_BYTE_SCALES) ? 1.0F : weight.nested_absmax[nested];
-        const float own_offset =
-            has(weight, TRAIT_NESTED_OFFSETS) ? weight.nested_offsets[nested] : offset;
+        const stored_scale shared = with_second_level(0, first);
         const uint4 codes = load_chunk(weight.scale_codes + first, valid);
         KB_UNROLL
         for (int i = 0; i < 16; i++)
-            scales[i] = of_byte({chunk_byte(codes, i), factor, own_offset});
+            scales[i] = of_byte({chunk_byte(codes, i), shared.factor, shared.offset});
     }
 
     KB_MEMBER float of_byte(stored_scale stored) const {
         return nested_scale(byte_values[stored.code], stored.factor, stored.offset);
+    }
+
+  private:
+    template <int COUNT, class Block>
+    KB_MEMBER void decode_bytes(Block block, float (&scales)[COUNT]) const {
+        uint32_t codes[COUNT];
+        KB_UNROLL
+        for (int i = 0; i < COUNT; i++) {
+            codes[i] = weight.scale_codes[block(i)];
+            scales[i] = factor_of(block(i));
+        }
+        __syncwarp(); /* or else the assembler decodes among the loads, which then wait in turn */
+        const bool adds_later = has(weight, TRAIT_NESTED_OFFSETS);
+        /* The shuffle keeps the compiler from holding the blocks' numbers for the second round. */
+        const int zero = kept_in_register(lane_id()) - lane_id();
+        KB_UNROLL
+        for (int i = 0; i < COUNT; i++)
+            scales[i] = of_byte({codes[i], scales[i], adds_later ? -0.0F : offset});
+        if (!adds_later)
+            return;
+        KB_UNROLL
+        for (int i = 0; i < COUNT; i++)
+            scales[i] += weight.nested_offsets[block(i + zero) >> NESTED_BLOCK_SHIFT];
+    }
+
+    template <class Index> KB_MEMBER float factor_of(Index block) const {
+        return has(weight, TRAIT_BYTE_SCALES) ? 1.0F
+                                              : weight.nested_absmax[block >> NESTED_BLOCK_SHIFT];
+    }
+
+    template <class Index>
+    KB_MEMBER stored_scale with_second_level(uint32_t code, Index block) const {
+        const Index nested = block >> NESTED_BLOCK_SHIFT;
+        return {code, factor_of(block),
+                has(weight, TRAIT_NESTED_OFFSETS) ? weight.nested_offsets[nested] : offset};
     }
 };
 

@@ -66,9 +66,8 @@ template <int DTYPE, uint32_t TRAITS> struct run_decoder : scale_decoder<TRAITS>
         }
     }
 
-    /* Likewise. These loads mostly meet in the L1 cache, so they may come late. A kernel that is
-     * short of registers leaves out the offsets of nested blocks, and calls add_offsets. */
-    template <bool WITH_OFFSETS = true, int COUNT, class Place>
+    /* Likewise. These loads mostly meet in the L1 cache, so they may come late. */
+    template <int COUNT, class Place>
     KB_MEMBER void fetch(Place place, run_factors<COUNT> &second) const {
         const auto load_nested = [&](const float *from, float(&to)[COUNT]) {
             KB_UNROLL
@@ -78,7 +77,7 @@ template <int DTYPE, uint32_t TRAITS> struct run_decoder : scale_decoder<TRAITS>
         KB_UNROLL
         for (int i = 0; i < COUNT; i++) {
             second.factors[i] = factor;
-            second.offsets[i] = has(weight, TRAIT_NESTED_OFFSETS) ? -0.0F : this->offset;
+            second.offsets[i] = this->offset;
         }
         if (has(weight, TRAIT_FACTORS) && weight.factor_per_row) {
             KB_UNROLL
@@ -86,17 +85,14 @@ template <int DTYPE, uint32_t TRAITS> struct run_decoder : scale_decoder<TRAITS>
                 second.factors[i] = weight.factors[place(i).row];
         } else if (base::TAKES_BYTE_SCALES && weight.nested_absmax) {
             load_nested(weight.nested_absmax, second.factors);
-            if (WITH_OFFSETS && has(weight, TRAIT_NESTED_OFFSETS))
+            if (has(weight, TRAIT_NESTED_OFFSETS))
                 load_nested(weight.nested_offsets, second.offsets);
         }
     }
 
-    template <int COUNT, int RUN, class Place>
-    KB_MEMBER void add_offsets(Place place, float (&scales)[COUNT][RUN]) const {
-        KB_UNROLL
-        for (int i = 0; i < COUNT * RUN; i++)
-            scales[i / RUN][i % RUN] +=
-                weight.nested_offsets[block_at(layout, place(i / RUN)) >> NESTED_BLOCK_SHIFT];
+    /* The scale that suits the values which the decoder of codes gives. */
+    KB_MEMBER float for_codes(float scale) const {
+        return TRAITS & TRAITS_OF_BYTE_CODES ? scale * byte_code_divisor<DTYPE>(weight) : scale;
     }
 
     /* Calls use(take), where take(word, i) removes the first scale of run i from its word. */
@@ -106,8 +102,7 @@ template <int DTYPE, uint32_t TRAITS> struct run_decoder : scale_decoder<TRAITS>
             use([&](uint32_t &word, int i) {
                 const float scale = decode(word, i);
                 word >>= bits;
-                return TRAITS & TRAITS_OF_BYTE_CODES ? scale * byte_code_divisor<DTYPE>(weight)
-                                                     : scale;
+                return for_codes(scale);
             });
         };
         if (base::TAKES_BYTE_SCALES && layout.scale_bytes == 1)

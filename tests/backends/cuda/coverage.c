@@ -99,7 +99,10 @@ static void add_slab(coverage *c, const cuda_grid *grid, const slab_kernel *kern
     assert_in_range(p->decoders, 2, gpu_min(p->slots, SLAB_DECODERS));
     const uint32_t table_bytes = SLAB_TABLE_BYTES(kernel->traits);
     assert_true(table_bytes + p->slots * p->slot_bytes <= p->scales_at);
-    assert_true(p->scales_at + p->decoders * p->buffer_bytes <= p->controls_at);
+    assert_true(p->scales_at + (SLAB_HAS_WINDOWS(kernel->traits)
+                                    ? SLAB_WINDOWS_BYTES
+                                    : SLAB_DECODERS * p->buffer_bytes) <=
+                p->controls_at);
     const uint32_t directory_bytes = kernel->is_grouped ? SLAB_DIRECTORY_BYTES : 0;
     assert_true(p->controls_at + SLAB_CONTROL_BYTES + directory_bytes <= grid->shared_bytes);
     for (uint32_t block = 0; block < grid->blocks; block++) {

@@ -202,7 +202,8 @@ static bool must_be_taken(const matmul_params *p, const kbit_call *call) {
     if (call->tier == CUDA_TIER_TURING)
         return p->dtype == KBIT_F16 && !p->transposed;
     if (!cuda_takes_traits(CUDA_FLAT_TRAITS, p))
-        return p->dtype != KBIT_F32 && (!p->transposed || call->tier == CUDA_TIER_WGMMA);
+        return p->dtype != KBIT_F32 &&
+               (!p->transposed || (call->tier == CUDA_TIER_WGMMA && p->ld_w % 64 == 0));
     return p->dtype != KBIT_F32 || (call->workspace && !p->offsets);
 }
 

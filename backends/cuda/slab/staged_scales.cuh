@@ -1,13 +1,13 @@
-/* The scales of a slab. The decoder warps take the stages in turn, so each has three stages' time
- * for one. It writes 16-bit scales into its own buffer, and the stage's barrier tells the
- * multipliers that they are there. The multipliers decode the first three stages themselves, all at
- * once.
+/* The scales of a slab, in any format. The decoder warps take the stages in turn, so each has three
+ * stages' time for one. It writes 16-bit scales into its own buffer, and the stage's barrier tells
+ * the multipliers that they are there. The multipliers decode the first three stages themselves,
+ * all at once.
  *
  * A lane of a decoder takes one run, which spans a quarter of the stage, in each of the rows that
  * its quad has in the multipliers. An entry has the scales of one span for a quad's four rows in
  * two units, and then what their zero points add. */
-#ifndef KBIT_CUDA_SLAB_SCALES_CUH
-#define KBIT_CUDA_SLAB_SCALES_CUH
+#ifndef KBIT_CUDA_SLAB_STAGED_SCALES_CUH
+#define KBIT_CUDA_SLAB_STAGED_SCALES_CUH
 
 #include "backends/cuda/slab/block.cuh"
 
@@ -78,7 +78,7 @@ template <class Shape> struct scale_writer {
         run_factors<COUNT> second;
         decoder.fetch(rows_from(FIRST), second);
         if (FIRST == 0)
-            named_barrier<BUFFER_USERS>(AT_FREE_BUFFER + buffer);
+            named_barrier<BUFFER_USERS>(AT_SCALES + buffer);
         decoder.with_format(second, [&](auto take) {
             KB_NO_UNROLL
             for (int span = 0; span < 1 << s.part.scales.run_shift; span++) {
@@ -169,6 +169,8 @@ template <class Shape> struct scale_reader {
             kept_in_register(s.buffer_address(0) + entry_offset<Shape>(0, warp / 2, span));
     }
 
+    KB_MEMBER void begin_stage(int) {}
+
     /* Of this unit, which is even, and the next. */
     KB_MEMBER entry load(int unit) const {
         return load_shared<entry>(address + unit / 2 * WARP * Shape::ENTRY_BYTES);
@@ -176,19 +178,23 @@ template <class Shape> struct scale_reader {
 
     KB_MEMBER void end_stage(const slab &s, int stage) {
         if (stage + s.p.decoders < s.stages)
-            named_barrier_arrive<BUFFER_USERS>(AT_FREE_BUFFER + buffer);
+            named_barrier_arrive<BUFFER_USERS>(AT_SCALES + buffer);
         buffer = buffer + 1 == s.p.decoders ? 0 : buffer + 1;
         address = first + buffer * s.p.buffer_bytes;
     }
+};
 
-    /* Scales the operand of the entry's first or second unit. */
-    static KB_MEMBER void apply(const entry &scales, int side, uint32_t (&a)[4]) {
-        KB_UNROLL
-        for (int i = 0; i < 4; i++) {
-            if constexpr (Shape::HAS_ZEROS)
-                a[i] = add_half<Shape::DTYPE>(a[i], side ? scales.w : scales.z, i % 2);
-            a[i] = multiply_by_half<Shape::DTYPE>(a[i], side ? scales.y : scales.x, i % 2);
-        }
+template <class Shape> struct staged_scales {
+    static constexpr int ARRIVALS = WARP; /* of decoders at a stage's barrier */
+    using reader = scale_reader<Shape>;
+
+    static KB_MEMBER void decode_first(const slab &s, int warp) {
+        if (warp < Shape::UNITS)
+            decode_first_stages<Shape>(s, warp);
+    }
+
+    static KB_MEMBER void decode_rest(const slab &s, int warp) {
+        decode_later_stages<Shape>(s, warp);
     }
 };
 
