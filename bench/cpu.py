@@ -4,6 +4,7 @@ import argparse
 import copy
 import ctypes
 import math
+import operator
 import os
 import statistics
 import subprocess
@@ -19,6 +20,7 @@ import bitsandbytes as bnb
 import torch
 from binding import ADAM, NF4, Device, struct
 from bitsandbytes import functional as bnb_functional
+from cpu_formats import FORMATS
 from cpu_ggml import Ggml
 
 N, K = 14336, 4096
@@ -26,6 +28,7 @@ BLOCK = 64
 NESTED_BLOCK = 256
 ADAM_VALUES = 1 << 24
 INT4_GROUP = 128
+LORA_RANK = 16
 MIN_ROUNDS = 2
 INT8_ACTIVATIONS = 8
 INT8_TOLERANCE = 2e-2
@@ -74,8 +77,10 @@ class Bench:
                 start = self.clock()
                 call()
                 times[name].append(self.clock() - start)
+        first = next(iter(times.values()))
         figures = (
-            f"{name} {min(past) * 1e3:.2f} ({statistics.median(past) * 1e3:.2f})"
+            f"{name} {min(past) * 1e3:.2f} ({statistics.median(past) * 1e3:.2f}) "
+            f"x{statistics.median(map(operator.truediv, past, first)):.2f}"
             for name, past in times.items()
         )
         print(f"{title}: {', '.join(figures)}", flush=True)
@@ -227,6 +232,42 @@ def time_variants(bench: Bench) -> None:
         bench.race(f"variants M={m}", contenders)
 
 
+def time_formats(bench: Bench) -> None:
+    """The packed formats beside NF4, and beside a bare read of 8-bit codes."""
+    parts = quantized(bench)
+    # Between two turns of one format, the others pass through the cache.
+    copies = range(bench.copies(parts["codes"].nbytes * len(FORMATS)))
+    weights = {"NF4": [as_weight4(parts) for _ in copies]}
+    weights |= {name: [make(N, K) for _ in copies] for name, make in FORMATS.items()}
+    read, raw = build_limits().read_bytes, torch.ones(N * K, dtype=torch.uint8)
+    for tier, device in bench.devices.items():
+        for m in bench.rows:
+            x = torch.randn(m, K).bfloat16()
+            contenders: Contenders = {
+                name: [device.op("matmul4", bench.threads, 0, **v) for v in product_args(x, each)]
+                for name, each in weights.items()
+            }
+            if m == 1:
+                contenders["read of 8 bits"] = [partial(read, raw.data_ptr(), N * K, 4096)]
+            bench.race(f"formats, {tier}, M={m}", contenders)
+
+
+def time_low_rank(bench: Bench) -> None:
+    """What the low-rank term adds to a product."""
+    parts = quantized(bench)
+    weights = [as_weight4(parts) for _ in range(bench.copies(parts["codes"].nbytes))]
+    op = partial(bench.device.op, threads=bench.threads)
+    for m in bench.rows:
+        plain = product_args(torch.randn(m, K).bfloat16(), weights)
+        low, up = (torch.randn(rows, LORA_RANK).bfloat16() for rows in (m, N))
+        term = {"rank": LORA_RANK, "low": low, "up": up}
+        contenders: Contenders = {
+            "plain": [op("matmul4", **args) for args in plain],
+            f"rank {LORA_RANK}": [op("matmul4", **args, **term) for args in plain[1:] + plain[:1]],
+        }
+        bench.race(f"low-rank term M={m}", contenders)
+
+
 def time_scaling(bench: Bench) -> None:
     m = max(bench.rows)
     (args,) = product_args(torch.randn(m, K).bfloat16(), [as_weight4(quantized(bench))])
@@ -314,6 +355,8 @@ def time_int8(bench: Bench) -> None:
 SECTIONS = {
     "matmul": time_matmul,
     "variants": time_variants,
+    "formats": time_formats,
+    "low-rank": time_low_rank,
     "codec": time_codec,
     "adam": time_adam,
     "int8": time_int8,
@@ -353,7 +396,8 @@ def main() -> None:
     )
     print(
         f"{bench.device.name}, {options.threads} threads, {N} x {K}, torch {torch.__version__}, "
-        f"bitsandbytes {bnb.__version__}; best (median) milliseconds"
+        f"bitsandbytes {bnb.__version__}; best (median) milliseconds, "
+        "and the median ratio to the first in the same round"
     )
     for section in options.only:
         SECTIONS[section](bench)
