@@ -66,11 +66,13 @@ static void get_usage(void *handle, kbit_device_usage *usage) {
 
 static kbit_status codebook_create(void *handle, const kbit_codebook *codebook, void **state) {
     const cpu_device *device = handle;
-    code_table *table = malloc(sizeof *table);
-    if (!table)
+    cpu_codebook *kept = malloc(sizeof *kept);
+    if (!kept)
         return device->host->fail(KBIT_ERROR_MEMORY, "cannot allocate a codebook's search table");
-    build_table(table, codebook->values, codebook->size, codebook->sorted != 0);
-    *state = table;
+    build_table(&kept->table, codebook->values, codebook->size, codebook->sorted != 0);
+    char *aligned = (char *)kept->storage + (0 - (uintptr_t)kept->storage) % CACHE_LINE;
+    kept->values = memcpy(aligned, codebook->values, (size_t)codebook->size * sizeof(float));
+    *state = kept;
     return KBIT_OK;
 }
 

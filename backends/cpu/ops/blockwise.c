@@ -6,14 +6,17 @@ static nested_terms terms_of(const float *for_each, const float *for_all) {
     return for_each ? (nested_terms){for_each, UINT64_MAX} : (nested_terms){for_all, 0};
 }
 
+static const float *aligned_values(const kbit_codebook *codebook) {
+    return ((const cpu_codebook *)codebook->state)->values;
+}
+
 static kbit_codebook_id standard_scale_codebook(const kbit_weight4 *weight) {
     const weight_format *format = format_of(weight->type);
-    if (!(format->traits & TRAIT_BYTE_SCALES))
+    if (!(format->traits & TRAIT_BYTE_SCALES) || !weight->nested_codebook)
         return 0;
-    const float *standard = standard_codebooks[format->scale_codebook].values;
-    // NOLINTNEXTLINE(bugprone-suspicious-memory-comparison): the tables hold NaNs
-    const int differs =
-        memcmp(weight->nested_codebook->values, standard, CODEBOOK8_SIZE * sizeof *standard);
+    const void *given = weight->nested_codebook->values;
+    const void *standard = standard_codebooks[format->scale_codebook].values;
+    const bool differs = memcmp(given, standard, CODEBOOK8_SIZE * sizeof(float)) != 0;
     return differs ? 0 : format->scale_codebook;
 }
 
@@ -28,7 +31,7 @@ cpu_weight4 cpu_weight4_from(const kbit_weight4 *weight, int64_t count) {
         .scale_dtype = weight->scales ? weight->scale_dtype : KBIT_F32,
         .zero_points = weight->zero_points,
         .scale_codes = weight->scale_codes,
-        .scale_values = weight->nested_codebook ? weight->nested_codebook->values : NULL,
+        .scale_values = weight->nested_codebook ? aligned_values(weight->nested_codebook) : NULL,
         .scale_codebook = standard_scale_codebook(weight),
         .factors = terms_of(weight->nested_absmax, &one),
         .offsets = terms_of(weight->nested_offsets, offset),

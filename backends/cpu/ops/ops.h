@@ -19,6 +19,14 @@
 CPU_OPS(CPU_DECLARE_OP)
 #undef CPU_DECLARE_OP
 
+/* What this plugin keeps of a codebook. It starts with the table, which is all that most ops read.
+ */
+typedef struct {
+    code_table table;
+    const float *values; /* in `storage`, at the start of a cache line: vectors load them often */
+    float storage[CODE_TABLE_SIZE + MAX_LANES];
+} cpu_codebook;
+
 /* For the first `count` values. The result points into `weight`, and reads none of its data. */
 cpu_weight4 cpu_weight4_from(const kbit_weight4 *weight, int64_t count);
 

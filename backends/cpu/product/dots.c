@@ -64,57 +64,69 @@ static void prefetch_scales(const cpu_weight4 *weight, int64_t first, int64_t co
 }
 
 /* A power of two, so that a slice starts a block or lies within one. */
-static int64_t slice_length(const cpu_dot4_kernel *kernel, int x_rows) {
+static int64_t slice_steps(const cpu_dot4_kernel *kernel, int x_rows) {
     int64_t steps = 1;
     while (2 * steps * kernel->step_bytes * x_rows <= SLICE_BYTES)
         steps *= 2;
-    return steps * kernel->step;
+    return steps;
 }
 
-/* The part of a band's call that concerns the set which starts at `row`. */
-static cpu_dot4 set_of(const dots_input *input, const dots_rows *rows, cpu_dot4 band, int64_t row) {
-    band.x = input->scratch + rows->at + row * rows->row_bytes;
-    band.x_rows = (int)min64(rows->set_rows, input->product->m - row);
-    band.sums += row * band.sums_stride;
-    return band;
+/* What each call for a band starts from. The calls change `dot` in place, since a copy would have
+ * to wait for the stores that made it. */
+typedef struct {
+    const cpu_weight4 *weight;
+    const uint8_t *codes, *upcoming;
+    const float *scales;
+    float *sums;
+    int64_t first_block;
+    cpu_dot4 dot;
+} weight_band;
+
+static void aim_at_set(const dots_input *input, const dots_rows *rows, weight_band *band,
+                       int64_t row) {
+    band->dot.x = input->scratch + rows->at + row * rows->row_bytes;
+    band->dot.x_rows = (int)min64(rows->set_rows, input->product->m - row);
+    band->dot.sums = band->sums + row * BAND_ROWS;
+    band->dot.scales = band->scales;
 }
 
-static void multiply_set(const dots_input *input, const dots_rows *rows, const cpu_weight4 *weight,
-                         const cpu_dot4 *band, int64_t row) {
+static void multiply_set(const dots_input *input, const dots_rows *rows, weight_band *band,
+                         int64_t row) {
     const cpu_dot4_kernel *kernel = rows->kernel;
-    const int64_t k = band->k;
-    cpu_dot4 dot = set_of(input, rows, *band, row);
-    const int64_t slice = input->matrix ? k : slice_length(kernel, dot.x_rows);
+    const int64_t k = input->product->k;
+    cpu_dot4 *dot = &band->dot;
+    aim_at_set(input, rows, band, row);
+    const int64_t steps = slice_steps(kernel, dot->x_rows);
+    const int64_t slice = input->matrix ? k : steps * kernel->step;
     for (int64_t at = 0; at < k; at += slice) {
         if (at)
-            dot.x = (const char *)dot.x + slice / kernel->step * kernel->step_bytes * dot.x_rows;
-        dot.codes = band->codes + weight4_bytes(weight, at);
-        dot.scales = band->scales + (at >> dot.scale_shift);
-        dot.first_block = band->first_block + (at >> dot.scale_shift);
-        dot.k = min64(slice, k - at);
-        dot.upcoming = band->upcoming + weight4_bytes(weight, at * dot.rows);
-        kernel->multiply(&dot);
+            dot->x = (const char *)dot->x + steps * kernel->step_bytes * dot->x_rows;
+        dot->codes = band->codes + weight4_bytes(band->weight, at);
+        dot->scales = band->scales + (at >> dot->scale_shift);
+        dot->first_block = band->first_block + (at >> dot->scale_shift);
+        dot->k = min64(slice, k - at);
+        dot->upcoming = band->upcoming + weight4_bytes(band->weight, at * dot->rows);
+        kernel->multiply(dot);
     }
 }
 
-static void multiply_sets(const dots_input *input, const cpu_weight4 *weight,
-                          const cpu_dot4 *band) {
+static void multiply_sets(const dots_input *input, weight_band *band) {
     const int64_t m = input->product->m;
     for (int64_t row = 0; row < m; row += input->all.set_rows) {
         const uint32_t set_mask = (1U << min64(input->all.set_rows, m - row)) - 1;
         if (~input->declined_mask >> row & set_mask)
-            multiply_set(input, &input->all, weight, band, row);
+            multiply_set(input, &input->all, band, row);
     }
     for (int64_t row = 0; input->declined_mask >> row; row++) {
         if (input->declined_mask >> row & 1) {
-            memset(band->sums + row * band->sums_stride, 0, BAND_ROWS * sizeof *band->sums);
-            multiply_set(input, &input->declined, weight, band, row);
+            memset(band->sums + row * BAND_ROWS, 0, BAND_ROWS * sizeof *band->sums);
+            multiply_set(input, &input->declined, band, row);
         }
     }
     for (int64_t row = 0; input->form.sums_shift && row < m; row += input->all.set_rows) {
-        const cpu_dot4 dot = set_of(input, &input->all, *band, row);
+        aim_at_set(input, &input->all, band, row);
         input->kernels->product.subtract_zeros(
-            &dot, (const float *)(input->scratch + input->sums_at) + row * input->row_sums);
+            &band->dot, (const float *)(input->scratch + input->sums_at) + row * input->row_sums);
     }
 }
 
@@ -138,26 +150,25 @@ static void multiply_codes_band(const dots_job *job, const cpu_product *product,
                              !weight->traits && weight->block_shift == USUAL_SCALE_SHIFT &&
                              sums->columns == MAX_LANES && k % input->all.kernel->step == 0;
     if (!stay_nested)
-        cpu_decode_scales(job->kernels, scales, zeros, weight, grid, &region);
+        cpu_decode_scales(job->kernels, scales, zeros, weight, &grid, &region);
     prefetch_scales(weight, next_block, next_block - first_block);
     const bool is_last = sums->column + 2 * sums->columns > product->n;
-    const cpu_dot4 band = {
-        .values = weight->values,
-        .codes = weight->codes + weight4_bytes(weight, region.first),
-        .code_stride = weight4_bytes(weight, k),
-        .scales = scales,
-        .zeros = zeros,
-        .scale_stride = grid.per_row,
-        .scale_shift = grid.shift,
-        .rows = sums->columns,
-        .k = k,
-        .sums = sums->values,
-        .sums_stride = sums->stride,
-        .upcoming = weight->codes + weight4_bytes(weight, is_last ? region.first : next),
-        .nested = stay_nested ? weight : NULL,
-        .first_block = first_block,
-    };
-    multiply_sets(input, weight, &band);
+    weight_band band;
+    band.weight = weight;
+    band.codes = weight->codes + weight4_bytes(weight, region.first);
+    band.upcoming = weight->codes + weight4_bytes(weight, is_last ? region.first : next);
+    band.scales = scales;
+    band.sums = sums->values;
+    band.first_block = first_block;
+    band.dot.values = weight->values;
+    band.dot.code_stride = weight4_bytes(weight, k);
+    band.dot.zeros = zeros;
+    band.dot.scale_stride = grid.per_row;
+    band.dot.scale_shift = grid.shift;
+    band.dot.rows = sums->columns;
+    band.dot.sums_stride = BAND_ROWS;
+    band.dot.nested = stay_nested ? weight : NULL;
+    multiply_sets(input, &band);
 }
 
 static void multiply_int8_band(const dots_job *job, const cpu_product *product,

@@ -96,7 +96,7 @@ static void round_codes(const cpu_kernels *kernels, uint32_t *panel, const cpu_o
     const weight4_grid grid = weight4_grid_of(&weight, operand->stride);
     for (int64_t row = 0; row < region->rows; row++)
         weight4_prefetch_scale(&weight, region->first + region->ahead + row * region->ahead_stride);
-    const int64_t count = cpu_decode_scales(kernels, values, NULL, &weight, grid, region);
+    const int64_t count = cpu_decode_scales(kernels, values, NULL, &weight, &grid, region);
     kernels->product.rounded.round_codes(panel, kernels->product.rounded.tile.word, &weight, region,
                                          &(cpu_scale_rows){values, count, grid.shift});
 }

@@ -114,7 +114,8 @@ bool cpu_product_rounds(const cpu_kernels *kernels, const cpu_product *product);
  * for SPARE_SCALES more, of which MAX_LANES become 0. The region's stride is the row length, and it
  * starts on the grid or lies within one of its cells. Returns `count`. */
 int64_t cpu_decode_scales(const cpu_kernels *kernels, float *scales, float *zeros,
-                          const cpu_weight4 *weight, weight4_grid grid, const cpu_region *region);
+                          const cpu_weight4 *weight, const weight4_grid *grid,
+                          const cpu_region *region);
 
 /* These take products that are not empty, and have one input form. */
 cpu_product_plan cpu_tiles_plan(const cpu_run *run, cpu_products products);

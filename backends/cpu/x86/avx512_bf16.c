@@ -4,7 +4,12 @@
 #include "backends/cpu/vector/multiply.h"
 #include "backends/cpu/x86/x86.h"
 
-enum { STEP_PARTS = CODES_PER_LANE / 2, BF16_DOTS_MAX_ROWS = 8, A_AND_B_OR_C = 0xea };
+enum {
+    STEP_PARTS = CODES_PER_LANE / 2,
+    BF16_DOTS_MAX_ROWS = 8,
+    BF16_STRIPS_MAX_ROWS = 32,
+    A_AND_B_OR_C = 0xea
+};
 
 CPU_INLINE vu bf16_table(vf values) {
     return (vu)_mm512_cvtne2ps_pbh(values, values);
@@ -105,7 +110,7 @@ static void dot4(const cpu_dot4 *dot) {
 void cpu_fill_avx512_bf16(cpu_kernels *kernels) {
     kernels->codec.decode4_for_tiles = decode4_for_tiles;
     kernels->product.tile_bf16 = tile_kernel("avx512bf16-tiles", WORD_BF16, multiply);
-    kernels->product.strip.max_bf16_rows = 2 * LANES;
+    kernels->product.strip.max_bf16_rows = BF16_STRIPS_MAX_ROWS;
     kernels->product.dot4_bf16 =
         dot4_kernel("avx512bf16-dots", BF16_DOTS_MAX_ROWS, STEP_PARTS, arrange, dot4);
 }
