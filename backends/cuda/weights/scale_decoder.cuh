@@ -14,7 +14,9 @@ struct stored_scale {
 /* Make it once the weights may be read. A kernel pays only for the TRAITS that it takes, and its
  * planner declines the others. */
 template <uint32_t TRAITS = CUDA_FLAT_TRAITS> struct scale_decoder {
-    static constexpr bool TAKES_BYTE_SCALES = TRAITS & TRAIT_BYTE_SCALES;
+    /* Nested scales are bytes too, and need no trait. Only integer and 8-bit codes have neither. */
+    static constexpr bool TAKES_BYTE_SCALES =
+        TRAITS & TRAIT_BYTE_SCALES || !(TRAITS & (TRAIT_ZERO_POINTS | TRAITS_OF_BYTE_CODES));
 
     const weight_params &weight;
     const float *byte_values;
