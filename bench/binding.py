@@ -1,6 +1,7 @@
 """libkbit for the benchmarks, on PyTorch tensors. The structs are read from the public headers.
 
-KBIT_LIBRARY names the library; by default it is the one in build/.
+KBIT_LIBRARY names the library; by default it is the one in build/. Only kbit's own kernels run,
+and never the vendor route.
 """
 
 import ctypes
@@ -26,6 +27,7 @@ DTYPES = {torch.float32: 1, torch.float16: 2, torch.bfloat16: 3}
 NF4 = 1
 ADAM = 1
 CONSTANT_WEIGHTS = 2
+CONTEXT_NO_VENDOR = 4
 
 
 def _read_structs() -> dict[str, Any]:
@@ -102,7 +104,7 @@ class Device:
     def __init__(self, spec: str, kernels: str | None = None, plugins: str | None = None) -> None:
         texts = {"kernels": kernels, "plugin_path": plugins}
         buffers = {key: ctypes.create_string_buffer(t.encode()) for key, t in texts.items() if t}
-        options = struct("context_options", **buffers)
+        options = struct("context_options", flags=CONTEXT_NO_VENDOR, **buffers)
         context = ctypes.c_void_p()
         self.handle = ctypes.c_void_p()
         check(library.kbit_context_create(ctypes.byref(options), ctypes.byref(context)))

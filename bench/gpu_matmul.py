@@ -13,9 +13,9 @@ from functools import partial
 
 import bitsandbytes as bnb
 import torch
-from binding import CONSTANT_WEIGHTS, Device, Op
+from binding import Device, Op
 from bitsandbytes import functional as bnb_functional
-from gpu_timing import Call, copies, race, reader
+from gpu_timing import Call, copies, race, race_in_model, reader
 from gpu_weights import Weight4, normal, require_close, rotation
 
 Layers = Callable[[torch.Tensor], Sequence[Call]]
@@ -50,13 +50,13 @@ def dense_weights(n: int, k: int, dtype: torch.dtype) -> list[torch.Tensor]:
 
 
 def forward_calls(
-    device: Device, x: torch.Tensor, weights: list[Weight4], flags: int = 0
+    device: Device, x: torch.Tensor, weights: list[Weight4]
 ) -> tuple[list[Op], list[Call]]:
     """kbit's and bitsandbytes', once they have been seen to agree."""
     (n, k), m = weights[0].shape, len(x)
     y = normal(m, n, dtype=x.dtype)
     args = {"dtype": x.dtype, "m": m, "n": n, "k": k, "x": x, "y": y}
-    ours = [device.op("matmul4", 0, flags, weight=w.kbit, **args) for w in weights]
+    ours = [device.op("matmul4", weight=w.kbit, **args) for w in weights]
     peer: list[Call] = [partial(bnb.matmul_4bit, x, *w.bnb) for w in weights]
     ours[0]()
     require_close(f"matmul4 {m} x {n} x {k}", y, bnb.matmul_4bit(x, *weights[0].bnb))
@@ -73,14 +73,14 @@ def print_ratios(title: str, ratios: dict[int, list[float]]) -> None:
 def forward(device: Device, options: argparse.Namespace) -> None:
     peers = {"tinygemm": tinygemm}
     peers |= {path.stem: runpy.run_path(str(path))["layers"] for path in options.peer}
-    print(f"M: kbit, kbit with constant weights, dense, bitsandbytes, {', '.join(peers)} (µs)")
+    print(f"M: kbit, dense, bitsandbytes, {', '.join(peers)}, kbit after kbit (µs)")
     shapes = []
     ratios: dict[str, dict[int, list[float]]] = {}
     for n, k in SHAPES:
         weights = rotation(device, n, k, dtype=options.dtype)
         dense = dense_weights(n, k, options.dtype)
         others = {name: layers(n, k, len(weights)) for name, layers in peers.items()}
-        (read,) = race([reader(w.codes) for w in weights])
+        (read,) = race_in_model([reader(w.codes) for w in weights])
         print(f"{n} x {k}: bare read {read:.1f}")
         rows = {}
         for m in options.rows:
@@ -88,13 +88,14 @@ def forward(device: Device, options: argparse.Namespace) -> None:
             ours, bnb_calls = forward_calls(device, x, weights)
             contenders: dict[str, Sequence[Call]] = {
                 "kbit": ours,
-                "kbit, constant weights": forward_calls(device, x, weights, CONSTANT_WEIGHTS)[0],
                 "dense cuBLAS": [partial(torch.mm, x, w.t()) for w in dense],
                 "bitsandbytes": bnb_calls,
                 **{name: calls(x) for name, calls in others.items()},
             }
             entered = {name: calls for name, calls in contenders.items() if calls}
-            times = dict(zip(entered, race(*entered.values()), strict=True))
+            times = dict(zip(entered, race_in_model(*entered.values()), strict=True))
+            contenders["kbit after kbit"] = ours
+            (times["kbit after kbit"],) = race(ours)
             rows[m] = {name: round(time, 1) for name, time in times.items()}
             best = min(time for name, time in times.items() if name in (*peers, "bitsandbytes"))
             for title, time in {**times, "the best 4-bit peer": best}.items():

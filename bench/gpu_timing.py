@@ -46,8 +46,9 @@ def race(*contenders: Sequence[Call]) -> list[float]:
     """Median microseconds per call of each contender, in graphs that are replayed in turn."""
     graphs = []
     for calls in contenders:
-        calls[0]()
-        rounds = max(1, min(8, int(GRAPH_MICROSECONDS / (elapsed(calls[0]) * len(calls)))))
+        for call in calls[:2]:
+            call()
+        rounds = max(1, min(8, int(GRAPH_MICROSECONDS / (elapsed(calls[-1]) * len(calls)))))
         graphs.append((capture(calls, rounds), rounds * len(calls)))
     times: list[list[float]] = [[] for _ in graphs]
     turns = list(zip(graphs, times, strict=True))
@@ -57,6 +58,15 @@ def race(*contenders: Sequence[Call]) -> list[float]:
         # A GPU slows down under load, which would favour whichever went first.
         turns.reverse()
     return [statistics.median(own) for own in times]
+
+
+def race_in_model(*contenders: Sequence[Call]) -> list[float]:
+    """The same when each call follows a small kernel of PyTorch's, whose own time is taken off."""
+    small = torch.zeros(4096, device="cuda")
+    other: Call = small.neg_
+    mixed = ([call for own in calls for call in (other, own)] for calls in contenders)
+    *times, alone = race(*mixed, [other] * 100)
+    return [2 * time - alone for time in times]
 
 
 def eager(call: Call) -> float:

@@ -11,7 +11,7 @@ STYLES: dict[str, dict[str, Any]] = {
     "kbit": {"color": "black", "linewidth": 2.5, "zorder": 3},
     "dense cuBLAS": {"color": "#555", "linestyle": "--"},
 }
-HIDDEN = {"kbit, constant weights"}
+HIDDEN = {"kbit after kbit"}
 
 
 def draw(axes: Any, shape: dict[str, Any], operations_per_microsecond: float) -> None:
