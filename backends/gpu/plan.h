@@ -19,6 +19,11 @@
 GPU_OPS(GPU_DECLARE_OP)
 #undef GPU_DECLARE_OP
 
+/* What kernels/packed.h decodes beyond FLAT_TRAITS. */
+#define PACKED_TRAITS                                                                              \
+    (TRAIT_ROW_BLOCKS | TRAIT_HALF_SCALES | TRAIT_ZERO_POINTS | TRAIT_FACTORS |                    \
+     TRAITS_OF_BYTE_CODES)
+
 /* Kernels loop over their work, so any number of groups does it all. */
 enum { GPU_ANY_RESIDENT = 1 << 12 };
 

@@ -13,10 +13,12 @@ enum {
 
 /* The kernel for a call, before its type is added, and the tile that a group makes. */
 typedef struct {
-    const char *name;
+    const char *name, *packed_name;
     int kernel;
     int64_t rows, columns;
 } tiling;
+
+#define TILE_NAMES(name) name, name "_packed"
 
 static kbit_status launch(gpu_device *device, kbit_call *call, tiling tile, int64_t row_slots,
                           int64_t width, const void *params, size_t params_size) {
@@ -38,6 +40,12 @@ static kbit_status launch4(gpu_device *device, const matmul_params *product, kbi
         !gpu_is_aligned(product->weight.codes, CHUNK_BYTES) || product->ld_w % CHUNK_CODES ||
         2 * product->ld_x % CHUNK_BYTES || 2 * product->k % CHUNK_BYTES || product->k > MOST_K)
         return gpu_decline(device, tile.name, "rows of x and of the weights must fill 16 bytes");
+    if (IS_PACKED(product->weight)) {
+        if (!product->weight.exact_reciprocal)
+            return gpu_decline(device, tile.name, "blocks must be multiples of 16, or whole rows");
+        tile.name = tile.packed_name;
+        tile.kernel += TO_PACKED_KERNEL;
+    }
     tile.kernel += product->dtype - KBIT_F16;
     return launch(device, call, tile, ROW_TILE_SLOTS(product, tile.rows), product->width, product,
                   sizeof *product);
@@ -64,21 +72,27 @@ static int64_t dot_columns(const gpu_device *device) {
 static kbit_status dot_matmul4(gpu_device *device, const matmul_params *product, kbit_call *call) {
     if (product->transposed)
         return KBIT_ERROR_UNSUPPORTED;
-    const tiling single = {"dot_single", HIP_KERNEL_dot_single_f16, 1, dot_columns(device)};
-    const tiling batch = {"dot_batch", HIP_KERNEL_dot_batch_f16, DOT_BATCH, dot_columns(device)};
+    /* Decoding these to 16 bits would take as many instructions as the portable GEMV needs. */
+    if (product->weight.traits & TRAITS_OF_BYTE_CODES)
+        return gpu_decline(device, "the dot kernel", "it takes no 8-bit codes");
+    const tiling single = {TILE_NAMES("dot_single"), HIP_KERNEL_dot_single_f16, 1,
+                           dot_columns(device)};
+    const tiling batch = {TILE_NAMES("dot_batch"), HIP_KERNEL_dot_batch_f16, DOT_BATCH,
+                          dot_columns(device)};
     return launch4(device, product, call, rows_per_group(product) == 1 ? single : batch);
 }
 
 static kbit_status dot_int8(gpu_device *device, const int8_product_params *product,
                             kbit_call *call) {
     return launch8(device, product, call,
-                   (tiling){"dot_int8", HIP_KERNEL_dot_int8, DOT_BATCH, dot_columns(device)});
+                   (tiling){"dot_int8", NULL, HIP_KERNEL_dot_int8, DOT_BATCH, dot_columns(device)});
 }
 
 static tiling matrix_tiling(int64_t rows, int short_kernel, int tall_kernel) {
     if (rows <= MOST_SHORT_TILE_ROWS)
-        return (tiling){"matrix_short", short_kernel, SHORT_TILE_ROWS, SHORT_TILE_COLUMNS};
-    return (tiling){"matrix_tall", tall_kernel, TALL_TILE_ROWS, TALL_TILE_COLUMNS};
+        return (tiling){TILE_NAMES("matrix_short"), short_kernel, SHORT_TILE_ROWS,
+                        SHORT_TILE_COLUMNS};
+    return (tiling){TILE_NAMES("matrix_tall"), tall_kernel, TALL_TILE_ROWS, TALL_TILE_COLUMNS};
 }
 
 static kbit_status matrix_matmul4(gpu_device *device, const matmul_params *product,

@@ -1,6 +1,7 @@
 /* The hip plugin: finds the runtime and its devices, and says why when there are none. */
 #include <stdlib.h>
 
+#include "backends/gpu/plan.h"
 #include "backends/hip/device.h"
 #include "backends/hip/system.h"
 #include "common/platform/shell.h"
@@ -22,7 +23,7 @@ static const gpu_backend backend = {
     .launch = launch_portable,
     .matmul4 = tuned_matmul4,
     .int8_product = tuned_int8,
-    .matmul4_traits = TRAIT_LOW_NIBBLE_FIRST | TRAIT_BYTE_SCALES | TRAIT_NESTED_OFFSETS,
+    .matmul4_traits = FLAT_TRAITS | PACKED_TRAITS,
     .gains_from_rounding = tuned_gains_from_rounding,
     .runtime = &hip_runtime,
 };

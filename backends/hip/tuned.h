@@ -8,6 +8,10 @@
     X(dot_single_bf16, matmul_params)                                                              \
     X(dot_batch_f16, matmul_params)                                                                \
     X(dot_batch_bf16, matmul_params)                                                               \
+    X(dot_single_packed_f16, matmul_params)                                                        \
+    X(dot_single_packed_bf16, matmul_params)                                                       \
+    X(dot_batch_packed_f16, matmul_params)                                                         \
+    X(dot_batch_packed_bf16, matmul_params)                                                        \
     X(dot_int8, int8_product_params)
 
 #define HIP_MATRIX_KERNELS(X)                                                                      \
@@ -15,11 +19,17 @@
     X(matrix_short_bf16, matmul_params)                                                            \
     X(matrix_tall_f16, matmul_params)                                                              \
     X(matrix_tall_bf16, matmul_params)                                                             \
+    X(matrix_short_packed_f16, matmul_params)                                                      \
+    X(matrix_short_packed_bf16, matmul_params)                                                     \
+    X(matrix_tall_packed_f16, matmul_params)                                                       \
+    X(matrix_tall_packed_bf16, matmul_params)                                                      \
     X(matrix_short_int8, int8_product_params)                                                      \
     X(matrix_tall_int8, int8_product_params)
 
+#define TO_PACKED_KERNEL 4 /* from a kernel for flat weights, in those lists */
+
 #define CHUNK_BYTES 16 /* every load from global memory */
-#define CHUNK_CODES 32 /* 4-bit weights in a chunk, which never spans two blocks */
+#define CHUNK_CODES 32 /* 4-bit weights in a chunk. Only packed ones change scale in its middle */
 
 #define DOT_BATCH 4        /* rows of x that the batch and int8 kernels take at once */
 #define DOT_WAVE_COLUMNS 4 /* rows of the weights that one wave multiplies */

@@ -31,10 +31,12 @@ static const char *objection(const matmul_params *product) {
 static kbit_status launch_4bit(gpu_device *gpu, const matmul_params *product, kbit_call *call) {
     if (objection(product))
         return KBIT_ERROR_UNSUPPORTED;
-    call->kernel = "xmx4";
-    return launch_tiles(
-        gpu, call, product->dtype == KBIT_F16 ? XPU_KERNEL_xmx4_f16 : XPU_KERNEL_xmx4_bf16,
-        ROW_TILE_SLOTS(product, XMX_TILE_ROWS), product->width, product, sizeof *product);
+    const bool packed = IS_PACKED(product->weight);
+    const int f16_kernel = packed ? XPU_KERNEL_xmx4_packed_f16 : XPU_KERNEL_xmx4_f16;
+    call->kernel = packed ? "xmx4_packed" : "xmx4";
+    return launch_tiles(gpu, call, f16_kernel + product->dtype - KBIT_F16,
+                        ROW_TILE_SLOTS(product, XMX_TILE_ROWS), product->width, product,
+                        sizeof *product);
 }
 
 static kbit_status launch_int8(gpu_device *gpu, const int8_product_params *product,

@@ -47,7 +47,7 @@ static const gpu_backend backend = {
     .launch = launch_portable,
     .matmul4 = xpu_matmul4,
     .int8_product = xpu_int8_product,
-    .matmul4_traits = TRAIT_LOW_NIBBLE_FIRST | TRAIT_BYTE_SCALES | TRAIT_NESTED_OFFSETS,
+    .matmul4_traits = FLAT_TRAITS | PACKED_TRAITS,
     .gains_from_rounding = xpu_gains_from_rounding,
     .runtime = &xpu_runtime,
 };

@@ -2,11 +2,11 @@
  *
  * One dpas multiplies 8 rows of 32 bytes, spread over the lanes, by 32 bytes that each lane holds
  * for its own column. So in either form a thread owns one column of a 64 x 128 tile and half of its
- * rows. A group stages 64 bytes of K in shared memory, with 4-bit weights decoded, in the order
+ * rows. A group stages 64 bytes of K in shared memory, with the weights decoded, in the order
  * that lets a lane fetch each operand whole. Any shape and alignment works. */
 #include "backends/gpu/kernels/groups.h"
 #include "backends/gpu/kernels/int8_product.h"
-#include "backends/gpu/kernels/weight4.h"
+#include "backends/gpu/kernels/packed.h"
 #include "backends/xpu/dpas.h"
 #include "backends/xpu/xmx.h"
 
@@ -60,8 +60,9 @@ KB_FN dpas_rows rows_operand(KB_LOCAL const xmx_shared *shared, int block, int s
 }
 
 /* Eight decoded values of one stored row of the weights. */
-KB_FN u32x4 decode_chunk(const matmul_params *p, int dtype, KB_LOCAL const float *values,
-                         int64_t group, int64_t column, int64_t k, int pass) {
+KB_FN u32x4 decode_chunk(const matmul_params *p, int dtype, bool packed,
+                         KB_LOCAL const float *values, int64_t group, int64_t column, int64_t k,
+                         int pass) {
     enum { ROW_CHUNKS = XMX_TILE_COLUMNS / 8 };
     const uint32_t piece = thread_id() + pass * GPU_GROUP;
     const int64_t rows = p->transposed ? p->k : p->width;
@@ -69,8 +70,8 @@ KB_FN u32x4 decode_chunk(const matmul_params *p, int dtype, KB_LOCAL const float
     const int64_t at = p->transposed ? column + piece % ROW_CHUNKS * 8 : k + staged_chunk() * 8;
     const int valid = row < rows ? valid_part((p->transposed ? p->width : p->k) - at, 8) : 0;
     float w[8];
-    decode_run4(&p->weight, values, weight_offset(&p->weight), (group * rows + row) * p->ld_w + at,
-                valid, w);
+    decode_run(&p->weight, values, packed, weight_offset(&p->weight), p->ld_w, group * rows + row,
+               at, valid, w);
     return make_chunk(narrow_pair(dtype, w[0], w[1]), narrow_pair(dtype, w[2], w[3]),
                       narrow_pair(dtype, w[4], w[5]), narrow_pair(dtype, w[6], w[7]));
 }
@@ -89,8 +90,8 @@ KB_FN void stage_decoded(KB_LOCAL xmx_shared *shared, bool transposed, int pass,
         columns[8 * i + k % 8] = (uint16_t)(chunk_word(chunk, i / 2) >> (16 * (i % 2)));
 }
 
-KB_FN void multiply4(const matmul_params *p, int dtype, KB_LOCAL xmx_shared *shared, row_tile rows,
-                     int64_t column) {
+KB_FN void multiply4(const matmul_params *p, int dtype, bool packed, KB_LOCAL xmx_shared *shared,
+                     row_tile rows, int64_t column) {
     float8 sums[THREAD_BLOCKS];
     KB_UNROLL
     for (int block = 0; block < THREAD_BLOCKS; block++)
@@ -103,8 +104,9 @@ KB_FN void multiply4(const matmul_params *p, int dtype, KB_LOCAL xmx_shared *sha
         stage_x(shared, x.low);
         KB_NO_UNROLL
         for (int pass = 0; pass < WEIGHT_PASSES; pass++)
-            stage_decoded(shared, p->transposed, pass,
-                          decode_chunk(p, dtype, shared->values, rows.group, column, k, pass));
+            stage_decoded(
+                shared, p->transposed, pass,
+                decode_chunk(p, dtype, packed, shared->values, rows.group, column, k, pass));
         group_barrier();
         KB_UNROLL
         for (int step = 0; step < SLICE_STEPS; step++) {
@@ -131,26 +133,26 @@ KB_FN void multiply4(const matmul_params *p, int dtype, KB_LOCAL xmx_shared *sha
     }
 }
 
-KB_FN void xmx4(const matmul_params *p, int dtype, KB_LOCAL xmx_shared *shared) {
+KB_FN void xmx4(const matmul_params *p, int dtype, bool packed, KB_LOCAL xmx_shared *shared) {
     share_code_values(&p->weight, shared->values);
     const int64_t slots = ROW_TILE_SLOTS(p, XMX_TILE_ROWS);
     for (int64_t tile = group_id(); tile < slots * divide_up(p->width, XMX_TILE_COLUMNS);
          tile += group_count()) {
         const row_tile rows = find_row_tile(p, tile % slots, XMX_TILE_ROWS);
         if (rows.count)
-            multiply4(p, dtype, shared, rows, tile / slots * XMX_TILE_COLUMNS);
+            multiply4(p, dtype, packed, shared, rows, tile / slots * XMX_TILE_COLUMNS);
     }
 }
 
-KB_KERNEL(xmx4_f16, matmul_params, 1) {
-    __local xmx_shared shared;
-    xmx4(&p, GPU_F16, &shared);
-}
-
-KB_KERNEL(xmx4_bf16, matmul_params, 1) {
-    __local xmx_shared shared;
-    xmx4(&p, GPU_BF16, &shared);
-}
+#define XMX4_KERNEL(name, dtype, packed)                                                           \
+    KB_KERNEL(name, matmul_params, 1) {                                                            \
+        __local xmx_shared shared;                                                                 \
+        xmx4(&p, dtype, packed, &shared);                                                          \
+    }
+XMX4_KERNEL(xmx4_f16, GPU_F16, false)
+XMX4_KERNEL(xmx4_bf16, GPU_BF16, false)
+XMX4_KERNEL(xmx4_packed_f16, GPU_F16, true)
+XMX4_KERNEL(xmx4_packed_bf16, GPU_BF16, true)
 
 KB_FN u32x4 load_codes(KB_GLOBAL const int8_t *codes, int64_t ld, int64_t row, int64_t rows,
                        int64_t at, int64_t k_end) {

@@ -3,14 +3,15 @@
  * A wave walks along four rows of the weights, 16 bytes of each per lane, so each load of x serves
  * four outputs. Codes become 16-bit values by byte permutes from a table in registers, packed dot
  * products add them up in f32, and the scale is applied once per chunk. There is no shared memory
- * and no barrier. */
+ * and no barrier. Packed weights get a scale for each half of a chunk, and their zero points are
+ * applied with it, to the sum of x. */
 #ifndef KBIT_HIP_DOT_H
 #define KBIT_HIP_DOT_H
 
 #include "backends/gpu/kernels/groups.h"
 #include "backends/gpu/kernels/int8_product.h"
+#include "backends/gpu/kernels/packed.h"
 #include "backends/gpu/kernels/reduce.h"
-#include "backends/gpu/kernels/weight4.h"
 #include "backends/hip/kernels/isa.h"
 
 #define DOT_COLUMNS (WAVES * DOT_WAVE_COLUMNS) /* of a group */
@@ -75,24 +76,52 @@ KB_FN uint32_t reduce_to_lanes(int operation, const uint32_t *sums, int count) {
     return own;
 }
 
-KB_FN void dot_chunks(const matmul_params *p, int dtype, int batch, const byte_tables *tables,
-                      KB_GLOBAL const uint16_t *const *x, const int64_t *weight_rows, float offset,
-                      uint32_t k, uint32_t *sums) {
+/* A lane's chunk of each of the wave's rows, and the scales of its halves. */
+typedef struct {
     u32x4 codes[DOT_WAVE_COLUMNS];
-    float scales[DOT_WAVE_COLUMNS];
+    block_scale scales[2 * DOT_WAVE_COLUMNS];
+} dot_weights;
+
+KB_FN dot_weights load_dot_weights(const matmul_params *p, bool packed, const int64_t *weight_rows,
+                                   float offset, uint32_t k) {
+    const weight_params *weight = &p->weight;
+    dot_weights loaded;
     KB_UNROLL
     for (int c = 0; c < DOT_WAVE_COLUMNS; c++)
-        codes[c] = *(KB_GLOBAL const u32x4 *)(p->weight.codes + (weight_rows[c] >> 1) + k / 2);
+        loaded.codes[c] =
+            *(KB_GLOBAL const u32x4 *)(weight->codes + (weight_rows[c] * p->ld_w >> 1) + k / 2);
+    if (!packed) {
+        KB_UNROLL
+        for (int c = 0; c < DOT_WAVE_COLUMNS; c++)
+            loaded.scales[c].scale =
+                weight_scale(weight, offset, (weight_rows[c] * p->ld_w + k) >> weight->block_shift);
+        return loaded;
+    }
+    int64_t rows[2 * DOT_WAVE_COLUMNS];
+    uint32_t blocks[2 * DOT_WAVE_COLUMNS];
     KB_UNROLL
-    for (int c = 0; c < DOT_WAVE_COLUMNS; c++)
-        scales[c] = weight_scale(&p->weight, offset, (weight_rows[c] + k) >> p->weight.block_shift);
+    for (int i = 0; i < 2 * DOT_WAVE_COLUMNS; i++) {
+        rows[i] = weight_rows[i % DOT_WAVE_COLUMNS];
+        blocks[i] = block_of_run(weight, k + i / DOT_WAVE_COLUMNS * CHUNK_CODES / 2);
+    }
+    load_block_scales(weight, 2 * DOT_WAVE_COLUMNS, rows, blocks, loaded.scales);
+    return loaded;
+}
+
+/* One part of the chunks, with one scale: all of a flat chunk, or half of a packed one. */
+KB_FN void dot_part(const matmul_params *p, int dtype, bool packed, int batch,
+                    const byte_tables *tables, KB_GLOBAL const uint16_t *const *x,
+                    const dot_weights *weights, uint32_t k, int part, uint32_t *sums) {
+    const int words = packed ? 2 : 4;
+    const uint32_t ones = dtype == GPU_F16 ? 0x3c003c00U : 0x3f803f80U;
     float unscaled[DOT_SUMS] = {0.0F};
+    float x_sums[DOT_BATCH] = {0.0F};
     KB_UNROLL
-    for (int word = 0; word < 4; word++) {
+    for (int word = part * words; word < (part + 1) * words; word++) {
         uint32_t pairs[DOT_WAVE_COLUMNS][4];
         KB_UNROLL
         for (int c = 0; c < DOT_WAVE_COLUMNS; c++)
-            decode_pairs(tables, high_nibble_first(&p->weight, chunk_word(codes[c], word)),
+            decode_pairs(tables, high_nibble_first(&p->weight, chunk_word(weights->codes[c], word)),
                          pairs[c]);
         KB_UNROLL
         for (int r = 0; r < batch; r++) {
@@ -102,16 +131,22 @@ KB_FN void dot_chunks(const matmul_params *p, int dtype, int batch, const byte_t
                 float *sum = &unscaled[r * DOT_WAVE_COLUMNS + i / 4];
                 *sum = dot2(dtype, chunk_word(inputs, i % 4), pairs[i / 4][i % 4], *sum);
             }
+            KB_UNROLL
+            for (int i = 0; i < 4 && packed; i++)
+                x_sums[r] = dot2(dtype, chunk_word(inputs, i), ones, x_sums[r]);
         }
     }
     KB_UNROLL
-    for (int i = 0; i < batch * DOT_WAVE_COLUMNS; i++)
-        sums[i] =
-            f32_bits(f32_fma(unscaled[i], scales[i % DOT_WAVE_COLUMNS], f32_from_bits(sums[i])));
+    for (int i = 0; i < batch * DOT_WAVE_COLUMNS; i++) {
+        const block_scale scale = weights->scales[part * DOT_WAVE_COLUMNS + i % DOT_WAVE_COLUMNS];
+        if (packed)
+            unscaled[i] = f32_fma(x_sums[i / DOT_WAVE_COLUMNS], -zero_of(scale), unscaled[i]);
+        sums[i] = f32_bits(f32_fma(unscaled[i], scale.scale, f32_from_bits(sums[i])));
+    }
 }
 
 /* Rows and columns past the end repeat the last one, and are not stored. */
-KB_FN void dot_product4(const matmul_params *p, int dtype, int batch) {
+KB_FN void dot_product4(const matmul_params *p, int dtype, bool packed, int batch) {
     const byte_tables tables = make_byte_tables(dtype, &p->weight);
     const float offset = weight_offset(&p->weight);
     const uint32_t slots = (uint32_t)ROW_TILE_SLOTS(p, batch);
@@ -128,11 +163,15 @@ KB_FN void dot_product4(const matmul_params *p, int dtype, int batch) {
             (KB_GLOBAL const uint16_t *)p->x + (rows.first + min_i64(r, rows.count - 1)) * p->ld_x;
     KB_UNROLL
     for (int c = 0; c < DOT_WAVE_COLUMNS; c++)
-        weight_rows[c] = (rows.group * p->width + min_i64(column + c, p->width - 1)) * p->ld_w;
+        weight_rows[c] = rows.group * p->width + min_i64(column + c, p->width - 1);
 
     uint32_t sums[DOT_SUMS] = {0};
-    for (uint32_t k = lane_id() * CHUNK_CODES; k < (uint32_t)p->k; k += WAVE * CHUNK_CODES)
-        dot_chunks(p, dtype, batch, &tables, x, weight_rows, offset, k, sums);
+    for (uint32_t k = lane_id() * CHUNK_CODES; k < (uint32_t)p->k; k += WAVE * CHUNK_CODES) {
+        const dot_weights weights = load_dot_weights(p, packed, weight_rows, offset, k);
+        KB_UNROLL
+        for (int part = 0; part <= packed; part++)
+            dot_part(p, dtype, packed, batch, &tables, x, &weights, k, part, sums);
+    }
     const uint32_t sum = reduce_to_lanes(REDUCE_ADD_FLOAT, sums, batch * DOT_WAVE_COLUMNS);
     const int r = (int)(lane_id() / DOT_WAVE_COLUMNS);
     const int64_t c = column + lane_id() % DOT_WAVE_COLUMNS;
@@ -140,14 +179,17 @@ KB_FN void dot_product4(const matmul_params *p, int dtype, int batch) {
         store_output(p, rows.group, rows.first + r, c, f32_from_bits(sum));
 }
 
-#define DOT_KERNEL(name, dtype, batch)                                                             \
+#define DOT_KERNEL(name, dtype, packed, batch)                                                     \
     KB_KERNEL(name, matmul_params, 2) {                                                            \
-        dot_product4(&p, dtype, batch);                                                            \
+        dot_product4(&p, dtype, packed, batch);                                                    \
     }
-DOT_KERNEL(dot_single_f16, GPU_F16, 1)
-DOT_KERNEL(dot_single_bf16, GPU_BF16, 1)
-DOT_KERNEL(dot_batch_f16, GPU_F16, DOT_BATCH)
-DOT_KERNEL(dot_batch_bf16, GPU_BF16, DOT_BATCH)
+#define DOT_KERNELS(name, batch)                                                                   \
+    DOT_KERNEL(name##_f16, GPU_F16, false, batch)                                                  \
+    DOT_KERNEL(name##_bf16, GPU_BF16, false, batch)                                                \
+    DOT_KERNEL(name##_packed_f16, GPU_F16, true, batch)                                            \
+    DOT_KERNEL(name##_packed_bf16, GPU_BF16, true, batch)
+DOT_KERNELS(dot_single, 1)
+DOT_KERNELS(dot_batch, DOT_BATCH)
 
 KB_KERNEL(dot_int8, int8_product_params, 2) {
     const uint32_t slots = (uint32_t)divide_up(p.m, DOT_BATCH);

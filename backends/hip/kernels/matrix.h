@@ -2,7 +2,7 @@
  *
  * A group makes one tile of the result. It stages a slice of both operands in shared memory, a row
  * per row of x and per column of the result, and has the next slice's loads in flight while it
- * multiplies. 4-bit weights are decoded on the way in, a chunk per thread, so once per tile; the
+ * multiplies. Low-bit weights are decoded on the way in, a chunk per thread, so once per tile; the
  * backward product transposes them there. The waves stand in two rows, and the sums leave through
  * shared memory so that neighbouring threads store neighbouring values. */
 #ifndef KBIT_HIP_MATRIX_H
@@ -10,7 +10,7 @@
 
 #include "backends/gpu/kernels/groups.h"
 #include "backends/gpu/kernels/int8_product.h"
-#include "backends/gpu/kernels/weight4.h"
+#include "backends/gpu/kernels/packed.h"
 #include "backends/hip/kernels/isa.h"
 
 #define WAVE_ROWS 2
@@ -149,15 +149,17 @@ KB_FN KB_LOCAL const uint32_t *share_band(const matrix_tile *tile, wave_sums sum
 
 /* A thread's chunk of codes runs along a stored row: K, or the columns if transposed. */
 typedef struct {
-    uint32_t column, k; /* of its first weight, within the slice */
-    u32x4 codes;
-    float scale;
+    uint32_t column, k;    /* of its first weight, within the slice */
+    bool packed;           /* a constant in each kernel */
+    u32x4 codes[2];        /* 4-bit ones fill the first */
+    block_scale scales[2]; /* of its halves; a flat chunk has only the first */
 } weight_chunk;
 
-KB_FN weight_chunk place_chunk(const matmul_params *p, const matrix_tile *tile) {
+KB_FN weight_chunk place_chunk(const matmul_params *p, bool packed, const matrix_tile *tile) {
     const uint32_t slice_k = tile->slice_chunks * 8;
     const uint32_t per_column = slice_k / CHUNK_CODES;
     weight_chunk chunk;
+    chunk.packed = packed;
     chunk.column = p->transposed ? thread_id() / slice_k * CHUNK_CODES : thread_id() / per_column;
     chunk.k = p->transposed ? thread_id() % slice_k : thread_id() % per_column * CHUNK_CODES;
     return chunk;
@@ -167,14 +169,42 @@ KB_FN void fetch_weights(const matmul_params *p, float offset, int64_t group, in
                          uint32_t first_k, weight_chunk *chunk) {
     const int64_t column = first_column + chunk->column;
     const int64_t k = first_k + chunk->k;
-    chunk->codes = make_chunk(0, 0, 0, 0);
-    chunk->scale = 0.0F;
+    const block_scale none = {0.0F, INT4_ZERO};
+    chunk->codes[0] = chunk->codes[1] = make_chunk(0, 0, 0, 0);
+    chunk->scales[0] = chunk->scales[1] = none;
     if (column >= p->width || k >= p->k)
         return;
-    const int64_t index = p->transposed ? (group * p->k + k) * p->ld_w + column
-                                        : (group * p->width + column) * p->ld_w + k;
-    chunk->codes = *(KB_GLOBAL const u32x4 *)(p->weight.codes + (index >> 1));
-    chunk->scale = weight_scale(&p->weight, offset, index >> p->weight.block_shift);
+    const weight_params *weight = &p->weight;
+    const int64_t row = p->transposed ? group * p->k + k : group * p->width + column;
+    const int64_t at = p->transposed ? column : k;
+    const int64_t index = row * p->ld_w + at;
+    const bool bytes = chunk->packed && has_byte_codes(weight);
+    KB_GLOBAL const u32x4 *codes = (KB_GLOBAL const u32x4 *)(weight->codes + (index >> !bytes));
+    chunk->codes[0] = codes[0];
+    if (bytes)
+        chunk->codes[1] = codes[1];
+    if (!chunk->packed) {
+        chunk->scales[0].scale = weight_scale(weight, offset, index >> weight->block_shift);
+        return;
+    }
+    const int64_t rows[2] = {row, row};
+    const uint32_t blocks[2] = {block_of_run(weight, (uint32_t)at),
+                                block_of_run(weight, (uint32_t)at + CHUNK_CODES / 2)};
+    load_block_scales(weight, 2, rows, blocks, chunk->scales);
+}
+
+/* Eight of the chunk's weights. */
+KB_FN void decode_chunk_run(const weight_params *weight, KB_LOCAL const float *values,
+                            const weight_chunk *chunk, int run, float *out) {
+    const uint32_t nibbles = chunk_word(chunk->codes[0], run);
+    const u32x4 bytes = chunk->codes[run / 2];
+    if (!chunk->packed)
+        scale_nibbles(weight, values, nibbles, chunk->scales[0].scale, out);
+    else if (has_byte_codes(weight))
+        decode_packed(weight, values, true, chunk_word(bytes, run % 2 * 2),
+                      chunk_word(bytes, run % 2 * 2 + 1), chunk->scales[run / 2], out);
+    else
+        decode_packed(weight, values, false, nibbles, 0, chunk->scales[run / 2], out);
 }
 
 KB_FN void stage_weights(const matmul_params *p, const matrix_tile *tile,
@@ -183,7 +213,7 @@ KB_FN void stage_weights(const matmul_params *p, const matrix_tile *tile,
     KB_UNROLL
     for (int word = 0; word < 4; word++) {
         float w[8];
-        scale_nibbles(&p->weight, values, chunk_word(chunk->codes, word), chunk->scale, w);
+        decode_chunk_run(&p->weight, values, chunk, word, w);
         KB_UNROLL
         for (int i = 0; i < 4; i++)
             decoded[word][i] = narrow_pair(tile->type, w[2 * i], w[2 * i + 1]);
@@ -201,8 +231,8 @@ KB_FN void stage_weights(const matmul_params *p, const matrix_tile *tile,
     }
 }
 
-KB_FN void matrix_product4(const matmul_params *p, int dtype, uint32_t height, uint32_t width,
-                           KB_LOCAL u32x4 *stage, KB_LOCAL float *values) {
+KB_FN void matrix_product4(const matmul_params *p, int dtype, bool packed, uint32_t height,
+                           uint32_t width, KB_LOCAL u32x4 *stage, KB_LOCAL float *values) {
     const uint32_t slots = (uint32_t)ROW_TILE_SLOTS(p, (int)height);
     const row_tile rows = find_row_tile(p, group_id() % slots, (int)height);
     const int64_t first_column = (int64_t)(group_id() / slots) * width;
@@ -214,7 +244,7 @@ KB_FN void matrix_product4(const matmul_params *p, int dtype, uint32_t height, u
     matrix_tile tile;
     wave_sums sums;
     start_tile(&tile, dtype, height, width, stage, sums);
-    weight_chunk weights = place_chunk(p, &tile);
+    weight_chunk weights = place_chunk(p, packed, &tile);
     u32x4 inputs[MOST_THREAD_CHUNKS];
     fetch_weights(p, offset, rows.group, first_column, 0, &weights);
     fetch_dense(&tile, x, 0, inputs);
@@ -268,15 +298,17 @@ KB_FN void matrix_product8(const int8_product_params *p, uint32_t height, uint32
                  store_int8_sum(p, first_row + row, first_column + column, (int32_t)bits))
 }
 
-#define MATRIX_KERNEL4(name, dtype, rows, columns)                                                 \
+#define MATRIX_KERNEL4(name, dtype, packed, rows, columns)                                         \
     KB_KERNEL(name, matmul_params, 2) {                                                            \
         KB_SHARED u32x4 stage[STAGE_CHUNKS(rows, columns)];                                        \
         KB_SHARED float values[16];                                                                \
-        matrix_product4(KB_PARAMS, dtype, rows, columns, stage, values);                           \
+        matrix_product4(KB_PARAMS, dtype, packed, rows, columns, stage, values);                   \
     }
 #define MATRIX_KERNELS(name, rows, columns)                                                        \
-    MATRIX_KERNEL4(name##_f16, GPU_F16, rows, columns)                                             \
-    MATRIX_KERNEL4(name##_bf16, GPU_BF16, rows, columns)                                           \
+    MATRIX_KERNEL4(name##_packed_f16, GPU_F16, true, rows, columns)                                \
+    MATRIX_KERNEL4(name##_packed_bf16, GPU_BF16, true, rows, columns)                              \
+    MATRIX_KERNEL4(name##_f16, GPU_F16, false, rows, columns)                                      \
+    MATRIX_KERNEL4(name##_bf16, GPU_BF16, false, rows, columns)                                    \
     KB_KERNEL(name##_int8, int8_product_params, 2) {                                               \
         KB_SHARED u32x4 stage[STAGE_CHUNKS(rows, columns)];                                        \
         matrix_product8(&p, rows, columns, stage);                                                 \
