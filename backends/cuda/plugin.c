@@ -2,6 +2,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "backends/cuda/rounded/plan.h"
 #include "backends/cuda/vendor/vendor.h"
 #include "backends/cuda/weights/traits.h"
 
@@ -44,6 +45,9 @@ static const gpu_backend backend = {
     .matmul4_low_rank = cuda_matmul4_low_rank,
     .matmul4_multi = cuda_matmul4_multi,
     .matmul4_traits = CUDA_TRAITS,
+    .gains_from_rounding = cuda_gains_from_rounding,
+    .round_lines = cuda_round_lines,
+    .int8_adds_term = true,
     .runtime = &cuda_runtime,
 };
 
@@ -199,6 +203,8 @@ static kbit_status load_kernels(cuda_device *device) {
         status = cuda_load_kernel(device, *portable_kernels[kernel], 0);
     if (status == KBIT_OK)
         status = vendor_load_kernels((vendor_device *)device);
+    if (status == KBIT_OK)
+        status = rounded_prepare(device);
     return status == KBIT_OK ? cuda_load_tuned_kernels(device) : status;
 }
 

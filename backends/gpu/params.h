@@ -194,7 +194,7 @@ typedef struct {
 
 #define ROTATION 64       /* values that are rotated together */
 #define ROUNDING_STRIP 64 /* lines that a group takes at once */
-#define ROUNDING_MOST_BANDS 16
+#define ROUNDING_MOST_BANDS 32
 
 /* Rounds lines [first, first + lines) of an operand to int8; see plan_rounded.c. */
 typedef struct {

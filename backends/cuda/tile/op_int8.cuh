@@ -1,8 +1,9 @@
 /* int8 weights as operand A of a tile. The sums are stored as they are, or are rescaled and get
- * their outlier columns added while they are still in registers. */
+ * their outlier columns or a low-rank term added while they are still in registers. */
 #ifndef KBIT_CUDA_TILE_OP_INT8_CUH
 #define KBIT_CUDA_TILE_OP_INT8_CUH
 
+#include "backends/cuda/rounded/term.cuh"
 #include "backends/cuda/tile/pipeline.cuh"
 #include "backends/gpu/kernels/int8_product.h"
 
@@ -22,11 +23,16 @@ template <class Shape> struct tile_int8 : Shape {
     static constexpr int ASSISTANTS = (PRODUCER_WARPS - COPY_WARPS) * WARP;
     static constexpr int OUTLIER_BATCH = 16;
 
-    /* What the end of a tile needs, with one batch of outlier columns of both operands. The
+    /* What the end of a tile needs, with one batch of the outlier columns or of the term. The
      * assistants fetch it, and the first batch, while the tile is multiplied. */
     struct shared {
-        alignas(8) float x[OUTLIER_BATCH][HEIGHT];
-        float w[OUTLIER_BATCH][TILE_WIDTH];
+        union {
+            struct {
+                float x[OUTLIER_BATCH][HEIGHT];
+                float w[OUTLIER_BATCH][TILE_WIDTH];
+            };
+            term_batch<HEIGHT> term;
+        };
         float x_absmax[HEIGHT];
         int8_column columns[TILE_WIDTH];
         int outliers;
@@ -99,6 +105,8 @@ template <class Shape> struct tile_int8 : Shape {
                 memory.columns[column + thread] =
                     int8_column_of(&p, min(t.column + column + thread, params.width - 1));
             gather_outliers<ASSISTANTS>(p, t, thread, 0, outliers, memory);
+            if (p.rank)
+                memory.term.template fetch<ASSISTANTS>(p, t, thread, 0);
             barrier_arrive(&memory.full);
         });
     }
@@ -138,6 +146,22 @@ template <class Shape> struct tile_int8 : Shape {
                     values[i] = f32_fma(i % 2 ? x[i / 4 * 4].y : x[i / 4 * 4].x, w[i % 4 / 2 * 8],
                                         values[i]);
             }
+        }
+    }
+
+    KB_MEMBER void add_term(const int8_product_params &p, const tile &t, term_batch<HEIGHT> &term,
+                            float (&values)[HEIGHT / 2]) const {
+        KB_NO_UNROLL
+        for (int rank = 0; rank < p.rank; rank += 16) {
+            if (rank > 0 && rank % term.RANKS == 0) {
+                consumer_barrier();
+                term.template fetch<CONSUMERS>(p, t, threadIdx.x, rank);
+                consumer_barrier();
+            }
+            if (p.dtype == GPU_F16)
+                term.template multiply<GPU_F16>(p.transposed, warp, rank % term.RANKS, values);
+            else
+                term.template multiply<GPU_BF16>(p.transposed, warp, rank % term.RANKS, values);
         }
     }
 
@@ -194,6 +218,7 @@ template <class Shape> struct tile_int8 : Shape {
         KB_UNROLL
         for (int i = 0; i < HEIGHT / 2; i++)
             values[i] = int8_output(memory.columns[own_column() + i % 4 / 2 * 8], values[i]);
+        add_term(p, t, memory.term, values);
         barrier_arrive(&memory.empty);
         if (p.dtype == GPU_F32)
             store_words((float *)p.y, p.ld_y, params.width, t, values, owned);

@@ -18,9 +18,12 @@ KB_FN float factor_of_line(const rounding_params *p, int64_t line, uint32_t larg
 
 KB_FN float factor_of_measured_line(const rounding_params *p, int64_t line, bool stores) {
     uint32_t largest = 0;
+    /* No branch parts the loads, so they do not wait for each other. */
     KB_UNROLL
     for (uint32_t band = 0; band < ROUNDING_MOST_BANDS; band++)
-        largest = max_u32(largest, p->partials[min_u32(band, p->bands - 1) * p->lines + line]);
+        largest =
+            max_u32(largest,
+                    p->partials[min_u32(band, p->bands - 1) * (uint32_t)p->lines + (uint32_t)line]);
     return factor_of_line(p, line, largest, stores);
 }
 
