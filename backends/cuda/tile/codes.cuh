@@ -29,8 +29,9 @@ template <int PITCH> KB_FN uint4 load_down(const uint8_t *w, uint32_t offset, in
 }
 
 /* The swizzle of a sum of separate bits is that of each, joined by exclusive or. */
-template <int PITCH> KB_FN uint4 load_along(const uint8_t *w, uint32_t offset, int row, int byte) {
-    return *(const uint4 *)(w + (offset ^ swizzled<PITCH>(row * PITCH + byte)));
+template <int PITCH>
+KB_FN const uint8_t *chunk_at(const uint8_t *w, uint32_t offset, int row, int byte) {
+    return w + (offset ^ swizzled<PITCH>(row * PITCH + byte));
 }
 
 /* Forward, a stored byte is one operand register, and lane t of a quad needs byte t of each word of
@@ -57,7 +58,8 @@ template <int DTYPE, bool BACKWARD, int PITCH> struct tile_nibbles {
         KB_UNROLL
         for (int i = 0; i < (BACKWARD ? 2 : 4); i++)
             words[i] = BACKWARD ? load_down<PITCH>(w, offset, step, i)
-                                : load_along<PITCH>(w, offset, i % 2, step * 32 + i / 2 * 16);
+                                : *(const uint4 *)chunk_at<PITCH>(w, offset, i % 2,
+                                                                  step * 32 + i / 2 * 16);
     }
 
     KB_MEMBER void look_up(pair *values) const {
@@ -76,21 +78,27 @@ template <int DTYPE, bool BACKWARD, int PITCH> struct tile_nibbles {
     }
 };
 
-/* Forward, lane t of a quad needs bytes 2 t and 2 t + 1 of every eight. Its two rows would take 32
- * registers, so they are loaded only when they are decoded, where 4-bit codes visit their table. */
+/* Forward, lane t of a quad needs bytes 2 t and 2 t + 1 of every eight. They are loaded when they
+ * are decoded, where 4-bit codes visit their table. The last four quads load their two rows in the
+ * other order, so that no two quads meet in a bank, and their selectors undo that. */
 template <int DTYPE, bool BACKWARD, int PITCH> struct tile_bytes {
     byte_decoder<DTYPE> decode;
-    uint32_t offset, selector;
+    uint32_t offset, selectors[2];
     uint4 words[2];
     const uint8_t *box;
     int first_byte; /* a constant, once the steps of a stage are unrolled */
 
-    KB_MEMBER tile_bytes(const weight_params &weight, const no_table &, int warp)
-        : decode(weight),
-          offset(kept_in_register(swizzled<PITCH>(BACKWARD ? lane_id() * PITCH + warp * 16
-                                                           : own_column(warp) * PITCH))),
-          selector(
-              kept_in_register(byte_pair_selector(2 * lane_in_quad(), 2 * lane_in_quad() + 1))) {}
+    KB_MEMBER tile_bytes(const weight_params &weight, const no_table &, int warp) : decode(weight) {
+        const int swapped = quad_id() / 4;
+        const int along = (own_column(warp) + swapped) * PITCH + lane_in_quad() / 2 * 4;
+        offset =
+            kept_in_register(swizzled<PITCH>(BACKWARD ? lane_id() * PITCH + warp * 16 : along));
+        KB_UNROLL
+        for (int side = 0; side < 2 && !BACKWARD; side++) {
+            const int byte = (side ^ swapped) * 4 + lane_in_quad() % 2 * 2;
+            selectors[side] = kept_in_register(byte_pair_selector(byte, byte + 1));
+        }
+    }
 
     static KB_MEMBER int own_column(int warp) {
         return warp * 16 + 2 * quad_id();
@@ -112,10 +120,11 @@ template <int DTYPE, bool BACKWARD, int PITCH> struct tile_bytes {
                 values[i] = decode(chunk_word(words[octet / 4], octet % 4), 0,
                                    byte_pair_selector(side, side + 2));
             } else {
-                const uint4 chunk =
-                    load_along<PITCH>(box, offset, side, first_byte + octet / 2 * 16);
-                values[i] = decode(chunk_word(chunk, octet % 2 * 2),
-                                   chunk_word(chunk, octet % 2 * 2 + 1), selector);
+                const auto word = [&](int row) {
+                    return ((const uint32_t *)chunk_at<PITCH>(
+                        box, offset, row, first_byte + octet / 2 * 16))[octet % 2 * 2];
+                };
+                values[i] = decode(word(0), word(1), selectors[side]);
             }
         }
     }

@@ -140,19 +140,25 @@ struct tile_4bit : Shape {
             own_shifts = load_scales(p, at + scales::PLANE);
     }
 
+    static KB_MEMBER pair of_operand(const step_scales &step, int i) {
+        return step.of[BACKWARD ? i / 2 : i / (16 / SPANS)];
+    }
+
+    KB_MEMBER void add_shifts(uint32_t (&values)[16]) const {
+        KB_UNROLL
+        for (int i = 0; i < 16; i++)
+            values[i] = BACKWARD ? add_pairs<DTYPE>(values[i], of_operand(own_shifts, i))
+                                 : add_half<DTYPE>(values[i], of_operand(own_shifts, i), i % 2);
+    }
+
     KB_MEMBER pair scaled(const pair *values, int i) const {
-        const int index = BACKWARD ? i / 2 : i / (16 / SPANS);
-        const pair both = own_scales.of[index];
+        const pair both = of_operand(own_scales, i);
         if constexpr (F32) {
             const float2 factor = BACKWARD ? both : join_pairs(both, both, i % 2);
             return make_float2(values[i].x * factor.x, values[i].y * factor.y);
         } else {
-            uint32_t value = values[i];
-            if constexpr (HAS_ZEROS)
-                value = BACKWARD ? add_pairs<DTYPE>(value, own_shifts.of[index])
-                                 : add_half<DTYPE>(value, own_shifts.of[index], i % 2);
-            return BACKWARD ? multiply_pairs<DTYPE>(value, both)
-                            : multiply_by_half<DTYPE>(value, both, i % 2);
+            return BACKWARD ? multiply_pairs<DTYPE>(values[i], both)
+                            : multiply_by_half<DTYPE>(values[i], both, i % 2);
         }
     }
 
@@ -175,6 +181,8 @@ struct tile_4bit : Shape {
             codes.look_up(values);
             if (step + 1 == STEPS && cursor.advance())
                 take_scales(p, memory);
+            if constexpr (HAS_ZEROS)
+                add_shifts(values);
             engine::free_operand(values);
             KB_UNROLL
             for (int i = 0; i < 16; i++)
