@@ -14,6 +14,10 @@ static void fetch_terms(const cpu_kernels *kernels, float rows[TERMS][BLEND_COLU
                                   up->dtype, columns);
         return;
     }
+    /* The next columns are usually this thread's too. */
+    for (int64_t i = 0; i < columns; i++)
+        prefetch_at(up->data,
+                    ((column + columns + i) * up->stride + term) * dtype_bytes(up->dtype));
     float stored[BLEND_COLUMNS * TERMS];
     const int64_t run = up->stride == terms ? columns : 1;
     for (int64_t i = 0; i < columns; i += run)
