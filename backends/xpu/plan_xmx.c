@@ -55,6 +55,9 @@ static const gpu_family families[XMX_FAMILIES] = {
 static void try_family(xpu_device *device, xmx_family family) {
     bool usable = false;
     kbit_status status = xpu_need_module(device, XPU_MODULE_XMX);
+    /* The test compares with the portable kernel, whose module a rounded product has not built. */
+    if (status == KBIT_OK && family == XMX_INT8)
+        status = xpu_need_module(device, XPU_MODULE_INT8);
     if (status == KBIT_OK)
         status = gpu_self_test(&device->gpu, device->id, &families[family], &usable);
     if (status == KBIT_OK || status == KBIT_ERROR_UNSUPPORTED)

@@ -23,11 +23,20 @@ kbit_status rounded_prepare(cuda_device *device) {
     return status;
 }
 
+/* The mma tier's int8 tile makes some 750 multiply-adds a cycle on a multiprocessor. These chips
+ * can make at least 1,024 in 16 bits, and the others of that tier at most 512. Hopper comes here
+ * only to stand for the others. */
+static bool outruns_mma_tile(const cuda_device *device) {
+    const int architecture = device->architecture;
+    return architecture == 80 || architecture == 87 || (architecture >= 100 && architecture < 120);
+}
+
 bool cuda_gains_from_rounding(gpu_device *gpu, const matmul_params *product,
                               const kbit_call *call) {
-    (void)gpu;
-    if (call->tier < CUDA_TIER_WGMMA || product->dtype == KBIT_F32)
+    if (product->dtype == KBIT_F32)
         return gpu_outweighs_rounding(product);
+    if (call->tier < CUDA_TIER_WGMMA)
+        return !outruns_mma_tile((cuda_device *)gpu) && gpu_outweighs_rounding(product);
     const double m = (double)product->m, width = (double)product->width, k = (double)product->k;
     const double weight_cost = product->transposed ? TRANSPOSED_WEIGHT_COST : WEIGHT_COST;
     const int launches = product->transposed ? 3 : 2;

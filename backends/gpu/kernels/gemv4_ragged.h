@@ -15,17 +15,16 @@ typedef struct {
     float of_team[GPU_TEAMS][RAGGED_THREAD_ROWS * RAGGED_BATCH];
 } ragged_shared;
 
-KB_FN void ragged_accumulate(const matmul_params *p, bool packed, int batch,
-                             KB_LOCAL const float *values, int64_t row, int64_t column,
-                             float *sums) {
+KB_FN void ragged_accumulate(const matmul_params *p, int batch, KB_LOCAL const float *values,
+                             int64_t row, int64_t column, float *sums) {
     const float offset = weight_offset(&p->weight);
     for (int64_t k = 8 * (thread_id() % RAGGED_LANES); k < p->k; k += 8 * RAGGED_LANES) {
         const int valid = valid_part(p->k - k, 8);
         float w[RAGGED_THREAD_ROWS][8];
         KB_UNROLL
         for (int c = 0; c < RAGGED_THREAD_ROWS; c++)
-            decode_run(&p->weight, values, packed, offset, p->k, min_i64(column + c, p->width - 1),
-                       k, valid, w[c]);
+            decode_run4(&p->weight, values, offset, min_i64(column + c, p->width - 1) * p->k + k,
+                        valid, w[c]);
         KB_UNROLL
         for (int r = 0; r < batch; r++) {
             float x[8];
@@ -36,6 +35,29 @@ KB_FN void ragged_accumulate(const matmul_params *p, bool packed, int batch,
                 *sum = f32_fma(x[i % 8], w[i / 8][i % 8], *sum);
             }
         }
+    }
+}
+
+/* One row of x, and one of the weights at a time: more would spill on Intel's Arc A-series. */
+KB_FN void ragged_accumulate_packed(const matmul_params *p, KB_LOCAL const float *values,
+                                    int64_t row, int64_t column, float *sums) {
+    KB_NO_UNROLL
+    for (int c = 0; c < RAGGED_THREAD_ROWS; c++) {
+        float sum = 0.0F;
+        for (int64_t k = 8 * (thread_id() % RAGGED_LANES); k < p->k; k += 8 * RAGGED_LANES) {
+            const int valid = valid_part(p->k - k, 8);
+            float w[8];
+            float x[8];
+            decode_packed_run(&p->weight, values, min_i64(column + c, p->width - 1), (uint32_t)k,
+                              valid, w);
+            load8(p->dtype, p->x, row * p->ld_x + k, valid, x);
+            KB_UNROLL
+            for (int i = 0; i < 8; i++)
+                sum = f32_fma(x[i], w[i], sum);
+        }
+        KB_UNROLL
+        for (int i = 0; i < RAGGED_THREAD_ROWS; i++)
+            sums[i] = i == c ? sum : sums[i];
     }
 }
 
@@ -55,7 +77,10 @@ KB_FN void ragged_gemv4(const matmul_params *p, bool packed, int batch,
         KB_UNROLL
         for (int i = 0; i < batch * RAGGED_THREAD_ROWS; i++)
             sums[i] = 0.0F;
-        ragged_accumulate(p, packed, batch, shared->values, row, column, sums);
+        if (packed)
+            ragged_accumulate_packed(p, shared->values, row, column, sums);
+        else
+            ragged_accumulate(p, batch, shared->values, row, column, sums);
         KB_UNROLL
         for (int i = 0; i < batch * RAGGED_THREAD_ROWS; i++) {
             const uint32_t sum = reduce_in_team(REDUCE_ADD_FLOAT, f32_bits(sums[i]), GPU_TEAM);
@@ -85,7 +110,6 @@ KB_KERNEL(gemv4_batch, matmul_params, 2) {
     ragged_gemv4(KB_PARAMS, false, RAGGED_BATCH, &shared);
 }
 
-/* With a batch, this would spill on Intel's Arc A-series. */
 KB_KERNEL(gemv4_single_packed, matmul_params, 2) {
     KB_SHARED ragged_shared shared;
     ragged_gemv4(KB_PARAMS, true, 1, &shared);
