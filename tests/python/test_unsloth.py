@@ -7,7 +7,8 @@ import kbit.transformers
 import pytest
 import torch
 from helpers import decoded, error, linear4
-from kbit.torch import _routes
+from kbit.bnb.quant_state import parts_of
+from kbit.torch import _routes, _term_op
 from kbit.torch._product4 import keeps_many_rows
 from kbit.transformers import _features
 
@@ -101,6 +102,30 @@ def test_unsloth_keeps_the_rest(ours, unsloth, monkeypatch, case):
     options = {"dropout": (0.1, None), "bias": (None, b[:, 0])}.get(case, ())
     base = codes, None if case == "dense" else state
     assert unsloth._apply(unsloth.LoRA_W, x, *base, *adapter, *options) == "unsloth's"
+
+
+def test_the_operator_checks_a_weight_again_once_it_changes(device, monkeypatch):
+    layer, checks, check = linear4(device), [], _term_op._check
+    monkeypatch.setattr(_term_op, "_check", lambda *args: checks.append(1) or check(*args))
+    monkeypatch.setattr(_term_op, "_checked", {})
+    x, low, up = (torch.randn(size, device=device) for size in ((3, 96), (3, 8), (272, 8)))
+    state = layer.weight.quant_state
+
+    def multiply():
+        return _term_op.matmul4_with_term(x, low, up, False, *parts_of(layer.weight.data, state))
+
+    for change in (
+        int,
+        int,
+        state.state2.code.neg_,
+        lambda: state.absmax.set_(state.absmax.flip(0)),
+    ):
+        change()
+        assert error(multiply(), x.double() @ decoded(layer).T + low @ up.T) < 1e-5
+    assert len(checks) == 3
+    state.absmax.data = state.absmax[:7]
+    with pytest.raises(kbit.ArgumentError, match="needs"):
+        multiply()
 
 
 def test_a_cpu_is_not_faster():

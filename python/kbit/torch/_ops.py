@@ -11,7 +11,6 @@ import kbit
 from kbit.torch._product4 import product4
 from kbit.torch._product8 import linear8
 from kbit.torch._stored import stored_weight, weight_and_order
-from kbit.torch._term import Term
 
 __all__ = ["differentiable4", "differentiable8", "needs_dispatcher", "product4", "stored_weight"]
 
@@ -65,28 +64,10 @@ def matmul4(
     return product4(x, stored, bias, offsets, backward, None, order)
 
 
+@matmul4.register_fake
 def _matmul4_shape(x: Tensor, bias: Any, offsets: Any, backward: bool, *weight: Any) -> Tensor:
     shape = weight[1]
     return x.new_empty((*x.shape[:-1], shape[-1] if backward else shape[-2]))
-
-
-matmul4.register_fake(_matmul4_shape)
-
-
-@torch.library.custom_op(
-    "kbit::_matmul4_with_term",
-    mutates_args=(),
-    schema=f"(Tensor x, Tensor low, Tensor factor, bool backward, {WEIGHT_SCHEMA}) -> Tensor",
-)
-def matmul4_with_term(
-    x: Tensor, low: Tensor, factor: Tensor, backward: bool, *weight: Any
-) -> Tensor:
-    """For the body of an autograd function that a compiler traces. It has no derivative."""
-    stored, order = weight_and_order(*weight)
-    return product4(x, stored, None, None, backward, Term(low, factor), order)
-
-
-matmul4_with_term.register_fake(_matmul4_shape)
 
 
 def bias_gradient(ctx: Any, dy: Tensor) -> Tensor | None:

@@ -16,9 +16,10 @@ from torch import Tensor
 from kbit.bnb import linear4, status
 from kbit.bnb.guards import find, uses_only
 from kbit.bnb.quant_state import is_known, parts_of
-from kbit.torch._ops import matmul4_with_term, needs_dispatcher
+from kbit.torch._ops import needs_dispatcher
 from kbit.torch._product4 import keeps_many_rows
 from kbit.torch._term import Term
+from kbit.torch._term_op import matmul4_with_term
 from kbit.transformers._features import FEATURES
 
 # Smaller steps are bound by the host, where these products gain nothing.
