@@ -106,12 +106,15 @@ template <class Shape> struct table_multiplier : slab_sums<Shape> {
         const auto run_ahead = [&](int operand, int stage, const uint4(&x)[BATCHES]) {
             if (operand < OPERANDS && operand % 4 == 0)
                 load_words(address, operand);
-            if (operand == OPERANDS) {
+            constexpr int LAST_WORDS = (OPERANDS - 1) / 4 * 4;
+            if (operand == max(LAST_WORDS, PHASE) + PHASE) {
                 uint32_t loaded = words.x;
                 KB_UNROLL
                 for (const uint4 &batch : x)
                     loaded |= batch.x;
                 release_slot(s, ring, loaded);
+            }
+            if (operand == OPERANDS) {
                 ring.advance(s.p);
                 address = s.slot_address<Shape>(ring.slot);
                 if (stage + 1 < s.stages)

@@ -78,15 +78,13 @@ template <int DTYPE, bool BACKWARD, int PITCH> struct tile_nibbles {
     }
 };
 
-/* Forward, lane t of a quad needs bytes 2 t and 2 t + 1 of every eight. They are loaded when they
- * are decoded, where 4-bit codes visit their table. The last four quads load their two rows in the
- * other order, so that no two quads meet in a bank, and their selectors undo that. */
+/* Forward, lane t of a quad needs bytes 2 t and 2 t + 1 of every eight. The last four quads load
+ * their two rows in the other order, so that no two quads meet in a bank, and their selectors undo
+ * that. */
 template <int DTYPE, bool BACKWARD, int PITCH> struct tile_bytes {
     byte_decoder<DTYPE> decode;
     uint32_t offset, selectors[2];
-    uint4 words[2];
-    const uint8_t *box;
-    int first_byte; /* a constant, once the steps of a stage are unrolled */
+    uint32_t words[8][BACKWARD ? 1 : 2]; /* for each octet of K */
 
     KB_MEMBER tile_bytes(const weight_params &weight, const no_table &, int warp) : decode(weight) {
         const int swapped = quad_id() / 4;
@@ -105,27 +103,30 @@ template <int DTYPE, bool BACKWARD, int PITCH> struct tile_bytes {
     }
 
     KB_MEMBER void load(const uint8_t *w, int step) {
-        box = w;
-        first_byte = step * TILE_STEP_K;
         KB_UNROLL
-        for (int half = 0; half < 2 && BACKWARD; half++)
-            words[half] = load_down<PITCH>(w, offset, step, half);
+        for (int i = 0; i < (BACKWARD ? 2 : 16); i++) {
+            if constexpr (BACKWARD) {
+                const uint4 half = load_down<PITCH>(w, offset, step, i);
+                KB_UNROLL
+                for (int octet = 0; octet < 4; octet++)
+                    words[4 * i + octet][0] = chunk_word(half, octet);
+            } else {
+                const int octet = i / 2, row = i % 2;
+                const uint8_t *chunk =
+                    chunk_at<PITCH>(w, offset, row, step * TILE_STEP_K + octet / 2 * 16);
+                words[octet][row] = *(const uint32_t *)(chunk + octet % 2 * 8);
+            }
+        }
     }
 
     KB_MEMBER void look_up(uint32_t *values) const {
         KB_UNROLL
         for (int i = 0; i < 16; i++) {
             const int octet = i / 2, side = i % 2;
-            if constexpr (BACKWARD) {
-                values[i] = decode(chunk_word(words[octet / 4], octet % 4), 0,
-                                   byte_pair_selector(side, side + 2));
-            } else {
-                const auto word = [&](int row) {
-                    return ((const uint32_t *)chunk_at<PITCH>(
-                        box, offset, row, first_byte + octet / 2 * 16))[octet % 2 * 2];
-                };
-                values[i] = decode(word(0), word(1), selectors[side]);
-            }
+            if constexpr (BACKWARD)
+                values[i] = decode(words[octet][0], 0, byte_pair_selector(side, side + 2));
+            else
+                values[i] = decode(words[octet][0], words[octet][1], selectors[side]);
         }
     }
 };
