@@ -70,7 +70,7 @@ static kbit_status round_lines(gpu_device *device, rounding_params params, kbit_
                                    : KBIT_ERROR_UNSUPPORTED;
     if (status != KBIT_ERROR_UNSUPPORTED)
         return status;
-    const int64_t strips = gpu_divide_up(params.lines, ROUNDING_STRIP);
+    const int64_t strips = gpu_divide_up(params.lines, GPU_GROUP);
     const int64_t bands = gpu_divide_up((int64_t)device->compute_units * BAND_RESIDENT, strips);
     params.bands =
         (uint32_t)gpu_min(gpu_min(bands, ROUNDING_MOST_BANDS), params.ld_codes / ROTATION);
