@@ -160,7 +160,7 @@ def multi(device: Device, options: argparse.Namespace) -> None:
                     for n, y, w in zip(widths, ys, layer, strict=True)
                 ]
                 structs = [struct("matmul4_args", **part) for part in parts]
-                products = (ctypes.c_void_p * len(parts))(*map(ctypes.addressof, structs))
+                products: Any = (ctypes.c_void_p * len(parts))(*map(ctypes.addressof, structs))
                 products.referents = structs
                 together.append(device.op("matmul4_multi", count=len(parts), products=products))
                 apart += [device.op("matmul4", **part) for part in parts]

@@ -31,7 +31,8 @@
 #define KB_PARAM_AT(type, array, index) (array)[index]
 #endif
 
-/* A kernel that needs many registers and never shuffles, so its waves may be smaller than a team.
+/* A kernel that needs many registers and never shuffles beyond eight threads, so its waves may be
+ * smaller than a team.
  */
 #ifndef KB_ROOMY_KERNEL
 #define KB_ROOMY_KERNEL KB_KERNEL

@@ -23,7 +23,7 @@ typedef enum kbit_log_level {
     KBIT_LOG_TRACE = 6,
 } kbit_log_level;
 
-/* What a forward 4-bit product may do with its activations. */
+/* What a low-bit product may do with its activations. */
 typedef enum kbit_activations {
     KBIT_ACTIVATIONS_DEFAULT = 0, /* in options: use KBIT_ACTIVATIONS, or else float */
     KBIT_ACTIVATIONS_FLOAT = 1,   /* keep them, unless a call has KBIT_EXEC_INT8_ACTIVATIONS */
