@@ -32,6 +32,10 @@ static const char *kernel_with(kbit_device *device, uint32_t flag) {
 }
 
 const char *tune_vendor_kernel(kbit_device *device) {
+    kbit_device_info info = {.struct_size = sizeof info};
+    /* The xpu plugin has one route, and would compile a whole module to say so. */
+    if (kbit_device_get_info(device, &info) != KBIT_OK || strcmp(info.backend, "xpu") == 0)
+        return NULL;
     const char *kernel = kernel_with(device, KBIT_EXEC_PREFER_VENDOR);
     return strcmp(kernel, kernel_with(device, KBIT_EXEC_NO_VENDOR)) != 0 ? kernel : NULL;
 }
