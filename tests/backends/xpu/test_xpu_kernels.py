@@ -25,6 +25,7 @@ RUNS = {
     "codec": ("mtl", CODEC, [], "quantize4"),
     "xmx8": ("dg2", "matmul4,matmul4_grouped_backward,int8_linear", ["--tier", "xmx"], "xmx4"),
     "backward": ("mtl", BACKWARD, [], "matmul_tile"),
+    "multi": ("mtl", "matmul4_multi,gather_columns", [], "gather_columns"),
     "optimizer16": ("pvc", "optimizer_step", ["--tier", "xmx", "--quick"], "step8"),
     "xmx16": ("pvc", XMX_OPS, ["--tier", "xmx", "--quick"], "xmx_int8"),
 }
@@ -86,7 +87,8 @@ def test_a_faulty_xmx_kernel_is_switched_off(check, fault, messages):
     _, kernels, warnings = check(
         "pvc", "matmul4_backward,int8_matmul", options, STANDIN_FAULT=fault
     )
-    assert kernels == {"matmul_tile", "int8_tile", "none"}
+    low_rank = "matmul4_backward+matmul"
+    assert kernels == {"matmul_tile", "matmul_tile_packed", low_rank, "int8_tile", "none"}
     assert len(warnings.splitlines()) == len(messages)
     assert all(message in warnings for message in messages)
 
