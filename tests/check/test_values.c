@@ -430,8 +430,10 @@ static void the_vendor_route_joins_its_panels(void **state) {
     const int64_t m = 40, n = 4099, k = 8200, tall = 3700;
     kbit_device_info info = {.struct_size = sizeof info};
     assert_ok(kbit_device_get_info(device, &info));
-    if (strcmp(info.backend, "cuda") != 0)
+    if (strcmp(info.backend, "cuda") != 0) {
+        print_message("needs a GPU of NVIDIA's\n");
         skip();
+    }
     uint64_t *bits = on_host(n * k, 1);
     random_stream random = {1};
     for (int64_t i = 0; i < n * k / 8; i++)
