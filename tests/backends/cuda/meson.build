@@ -32,13 +32,14 @@ test(
   suite: 'backends',
 )
 
-# The vendor route needs no GPU either. Its stand-in asks for the library of CUDA 12 alone, so that
-# an installed one of CUDA 13 stays out.
-fake_cublaslt = shared_library(
-  'cublasLt',
+# The vendor route needs no GPU either. Its stand-in asks for the fake by a soname that no file has,
+# and so finds a library only once a test has loaded the fake.
+fake_soname = 'libloaded-cublaslt.so'
+fake_cublaslt = shared_module(
+  'fake-cublaslt',
   'fake_cublaslt.c',
   meson.project_source_root() / 'check/numbers.c',
-  soversion: 12,
+  link_args: '-Wl,-soname,' + fake_soname,
   include_directories: includes,
   dependencies: libm,
 )
@@ -54,7 +55,7 @@ vendor_plugin = shared_module(
     '-isystem' + cuda_include_dir,
     '-fno-strict-aliasing',
     '-DVENDOR_PANEL_BYTES=49152',
-    '-DVENDOR_LIBRARIES="libcublasLt.so.12"',
+    '-DVENDOR_LIBRARIES="@0@"'.format(fake_soname),
     '-DCPU_PLUGIN_PATH="@0@"'.format(cpu_plugin.full_path()),
   ],
   link_args: '-Wl,--wrap=gpu_weight_params',
@@ -73,8 +74,7 @@ test(
     dependencies: [cmocka, check_dep, threads, dependency('dl')],
     link_with: core_fixture,
   ),
-  # Meson would put the fake's folder on the library path.
-  env: {'MALLOC_PERTURB_': '0', 'LD_LIBRARY_PATH': ''},
+  env: {'MALLOC_PERTURB_': '0'},
   depends: [cpu_plugin, vendor_plugin, fake_cublaslt],
   suite: 'backends',
   timeout: 300,

@@ -11,7 +11,6 @@
 #include "tests/backends/cuda/fake_cublaslt.h"
 #include "tests/core/fixture.h"
 
-#define LIBRARY "libcublasLt.so.12"
 #define PROFILE "library-routes-cuda-sm-75-stand-in-r-gpu.txt"
 #define HEADING "kbit " KBIT_VERSION " routes\n"
 #define VENDOR "dequantize4+cublas"
@@ -84,9 +83,6 @@ static bool leaves(const char *kernel, kbit_op op, kbit_dtype dtype, int64_t m, 
 
 static void without_the_library_nothing_changes(void **state) {
     (void)state;
-    void *installed = dlopen(LIBRARY, RTLD_LAZY);
-    if (installed)
-        skip();
     start(0);
     assert_string_equal(route_of(KBIT_OP_MATMUL4, KBIT_F16, 512, 1, KBIT_EXEC_PREFER_VENDOR),
                         "fused");
