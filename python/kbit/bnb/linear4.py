@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 
 from kbit._blockwise import Weight4
-from kbit._errors import UnsupportedError
-from kbit._frameworks.pytorch import TorchCall, codebook_content, forget_with, plain_methods
+from kbit._frameworks.pytorch import codebook_content, forget_with, plain_methods
 from kbit.bnb import status
 from kbit.bnb.quant_state import QuantState, is_known, is_repacked, parts_of
 from kbit.torch._ops import WATCHERS, bias_gradient, differentiable4, needs_dispatcher
-from kbit.torch._product4 import Product, product4
+from kbit.torch._product4 import Product, product4, reusable_product
 from kbit.torch._stored import stored_weight
 from kbit.torch._term import Term, add_term
 
@@ -89,13 +88,9 @@ def _check(
         used[1:] = weight.scale_codes, weight.nested_absmax, weight.nested_offset
     if not facts or list(map(id, used)) != list(map(id, held[::2])) or 0 in weight.shape:
         return None
-    call = TorchCall("x", x)
-    try:
-        product = Product(call, weight)
-    except UnsupportedError:
-        return None
+    product = reusable_product(x, weight)
     # Another thread may have changed the weight during the check.
-    if call.copies or _look_at(weight.codes, state, []) != facts:
+    if product is None or _look_at(weight.codes, state, []) != facts:
         return None
     _checked[id(state)] = facts, product, forget_with(state, _checked)
     return product

@@ -259,6 +259,16 @@ class Product:
         return result
 
 
+def reusable_product(x: Tensor, weight: kbit.Weight4) -> Product | None:
+    """None if the weight is not supported there, or has a part that each call must copy."""
+    call = TorchCall("x", x)
+    try:
+        product = Product(call, weight)
+    except kbit.UnsupportedError:
+        return None
+    return None if call.copies else product
+
+
 @functools.cache
 def keeps_many_rows(where: torch.device, dtype: torch.dtype) -> bool:
     """Whether a product of a size that training has stays with kbit's kernel there."""

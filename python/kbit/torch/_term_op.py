@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kbit._errors import UnsupportedError
-from kbit._frameworks.pytorch import TorchCall, codebook_content
+from kbit._frameworks.pytorch import codebook_content
 from kbit.torch._ops import WEIGHT_SCHEMA
-from kbit.torch._product4 import Product, product4
+from kbit.torch._product4 import Product, product4, reusable_product
 from kbit.torch._stored import weight_and_order
 from kbit.torch._term import Term
 
@@ -42,12 +41,7 @@ def _check(x: Tensor, parts: tuple[Any, ...], facts: tuple[Any, ...]) -> Product
     used = {id(part) for part in vars(weight).values() if isinstance(part, Tensor)}
     if order is not None or not used <= set(map(id, parts)) or 0 in weight.shape:
         return None
-    call = TorchCall("x", x)
-    try:
-        product = Product(call, weight)
-    except UnsupportedError:
-        return None
-    if call.copies:
+    if (product := reusable_product(x, weight)) is None:
         return None
     if len(_checked) >= MOST_CHECKED:
         _checked.clear()
