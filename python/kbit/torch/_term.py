@@ -15,6 +15,10 @@ class Term(NamedTuple):
     """LoRA's B in a forward product, and its A in a backward one."""
 
 
+def as_rows(x: Tensor) -> Tensor:
+    return x.reshape(-1, x.shape[-1])
+
+
 def add_term(y: Tensor, term: Term, backward: bool) -> Tensor:
     """In place, by PyTorch's product."""
     y.view(-1, y.shape[-1]).addmm_(term.low, term.factor if backward else term.factor.t())

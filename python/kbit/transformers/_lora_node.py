@@ -11,7 +11,7 @@ from torch import Tensor, addmm, mm, nn
 
 from kbit.bnb.lora import is_bare
 from kbit.torch._ops import needs_dispatcher
-from kbit.torch._term import Term
+from kbit.torch._term import Term, as_rows
 
 _is_grad_enabled, _set_grad_enabled = torch.is_grad_enabled, torch._C._set_grad_enabled
 
@@ -33,13 +33,9 @@ class Adapter(NamedTuple):
     """The base's."""
 
 
-def _rows(x: Tensor) -> Tensor:
-    return x.reshape(-1, x.shape[-1])
-
-
 def _kept(x: Tensor, mask: Tensor | None) -> Tensor:
     """Dropout without its factor, which joins the scaling."""
-    return _rows(x if mask is None else x * mask)
+    return as_rows(x if mask is None else x * mask)
 
 
 class Lora4(torch.autograd.Function):
@@ -61,7 +57,7 @@ class Lora4(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (x, low, mask), (down, up), scale = ctx.saved_tensors, ctx.adapters, ctx.scale
         wants_x, wants_down, wants_up, _ = ctx.needs_input_grad
-        down, up, rows = down.to(x.dtype), up.to(x.dtype), _rows(dy)
+        down, up, rows = down.to(x.dtype), up.to(x.dtype), as_rows(dy)
         is_watched = _is_grad_enabled() or needs_dispatcher(dy)
         kept = _kept(x, mask) if wants_down or is_watched else None
         if is_watched:
@@ -75,7 +71,7 @@ class Lora4(torch.autograd.Function):
             return None, d_down, d_up, None
         dx = ctx.base.input_gradient(rows, Term(d_low, down) if mask is None else None)
         if mask is not None:
-            dx.addcmul_(mm(d_low, down), _rows(mask))
+            dx.addcmul_(mm(d_low, down), as_rows(mask))
         return dx.view(x.shape), d_down, d_up, None
 
 
@@ -134,7 +130,7 @@ def run(x: Tensor, base: Base, adapter: Adapter, drawn_type: torch.dtype) -> Ten
         if rate:
             mask = torch.native_dropout(torch.empty_like(x, dtype=drawn_type), rate, True)[1]
             scale /= 1 - rate
-        rows = _rows(x)
+        rows = as_rows(x)
         low = rows.new_empty(len(rows), len(down))
         low.addmm_(
             rows if mask is None else _kept(x, mask), down.to(dtype).t(), beta=0, alpha=scale

@@ -18,7 +18,7 @@ from kbit.bnb.guards import find, uses_only
 from kbit.bnb.quant_state import is_known, parts_of
 from kbit.torch._ops import needs_dispatcher
 from kbit.torch._product4 import keeps_many_rows
-from kbit.torch._term import Term
+from kbit.torch._term import Term, as_rows
 from kbit.torch._term_op import matmul4_with_term
 from kbit.transformers._features import FEATURES
 
@@ -70,17 +70,13 @@ def _layers(flat: Sequence[Any]) -> list[_Layer]:
     return [_Layer(*flat[start : start + _EACH]) for start in range(0, len(flat), _EACH)]
 
 
-def _rows(x: Tensor) -> Tensor:
-    return x.reshape(-1, x.shape[-1])
-
-
 def _split(joined: Tensor, layers: list[_Layer], dim: int) -> tuple[Tensor, ...]:
     return joined.split([layer.down.shape[0] for layer in layers], dim)
 
 
 def _forward(x: Tensor, layers: list[_Layer]) -> tuple[list[Tensor], Tensor]:
     """The results of layers that share an input, and their scaled x · Aᵀ, side by side."""
-    rows = _rows(x)
+    rows = as_rows(x)
     lows = rows @ torch.cat([layer.down * layer.scale for layer in layers]).to(x.dtype).t()
     pairs = zip(layers, _split(lows, layers, 1), strict=True)
     return [layer.product(x, low, False) for layer, low in pairs], lows
@@ -90,7 +86,7 @@ def _input_gradient(dys: Sequence[Tensor], layers: list[_Layer]) -> tuple[Tensor
     """Also gives the scaled dy · B of the layers, side by side."""
     d_lows, dx = [], None
     for index, layer in enumerate(layers):
-        dy = _rows(dys[index])
+        dy = as_rows(dys[index])
         d_lows.append(dy @ (layer.up * layer.scale).to(dy.dtype))
         part = layer.product(dy, d_lows[-1], True)
         dx = part if dx is None else dx.add_(part)
@@ -101,9 +97,9 @@ def _adapter_gradients(
     x: Tensor, dys: Sequence[Tensor], lows: Tensor, d_lows: Tensor, layers: list[_Layer]
 ) -> list[Tensor | None]:
     """In the places of the layers' arguments."""
-    d_downs, gradients = _split(d_lows.t() @ _rows(x), layers, 0), []
+    d_downs, gradients = _split(d_lows.t() @ as_rows(x), layers, 0), []
     for index, low in enumerate(_split(lows, layers, 1)):
-        gradients += [None, None, d_downs[index], _rows(dys[index]).t() @ low, None]
+        gradients += [None, None, d_downs[index], as_rows(dys[index]).t() @ low, None]
     return gradients
 
 
@@ -154,7 +150,7 @@ class GatedMlp(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         layers, (x, gate, up, lows, last_low) = _saved(ctx)
         d_hidden, d_low = _input_gradient([dy], layers[2:])
-        hidden, d_up, d_gate = ctx.differentiate(d_hidden, _rows(gate), _rows(up))
+        hidden, d_up, d_gate = ctx.differentiate(d_hidden, as_rows(gate), as_rows(up))
         last = _adapter_gradients(hidden, [dy], last_low, d_low, layers[2:])
         del hidden, d_hidden
         dx, d_lows = _input_gradient([d_gate, d_up], layers[:2])
