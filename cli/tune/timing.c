@@ -53,6 +53,17 @@ static void name_family(char family[ROUTE_NAME_SIZE], const char *kernel) {
              kernel);
 }
 
+/* Appends one if the kernel is the first of its family. */
+static route_timing *timing_of_family(route_timing *timings, int *count, const char *kernel) {
+    route_timing fresh = {0};
+    name_family(fresh.kernel, kernel);
+    for (int i = 0; i < *count; i++)
+        if (strcmp(timings[i].kernel, fresh.kernel) == 0)
+            return &timings[i];
+    timings[*count] = fresh;
+    return &timings[(*count)++];
+}
+
 static kbit_status time_route(bench *b, const bench_workload *work, uint32_t flag,
                               bench_result *result) {
     b->exec.flags = KBIT_EXEC_CONSTANT_WEIGHTS | flag;
@@ -72,12 +83,7 @@ kbit_status tune_time_rows(bench *b, tuned_product product, int64_t rows,
         TRY(time_route(b, &work, KBIT_EXEC_PREFER_VENDOR, &vendor));
         if (strcmp(fused.kernel, vendor.kernel) == 0)
             continue;
-        route_timing *timing = timings;
-        timings[*count] = (route_timing){0};
-        name_family(timings[*count].kernel, fused.kernel);
-        while (strcmp(timing->kernel, timings[*count].kernel) != 0)
-            timing++;
-        *count += timing == timings + *count;
+        route_timing *timing = timing_of_family(timings, count, fused.kernel);
         timing->weights++;
         timing->fused += fused.seconds;
         timing->vendor += vendor.seconds;

@@ -156,8 +156,9 @@ class Multi:
             if weight.shape[1] != rows.columns:
                 shape = list(weight.shape)
                 raise ArgumentError(f"{name} has shape {shape}; it needs {rows.columns} columns")
-            extras = (None if given is None else given[index] for given in (biases, low_ranks))
-            fields = _input_fields(call, rows, weight, next(extras), next(extras))
+            bias = None if biases is None else biases[index]
+            low_rank = None if low_ranks is None else low_ranks[index]
+            fields = _input_fields(call, rows, weight, bias, low_rank)
             result, fields["y"] = call.empty((*rows.shape[:-1], weight.shape[0]), rows.dtype)
             self.results.append(result)
             self._kept.append((_native.pack_matmul4(**fields), fields))

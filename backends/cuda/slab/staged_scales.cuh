@@ -26,7 +26,7 @@ template <class Shape> KB_FN uint32_t own_unit(const slab &s, int stage) {
     return unit_at(s.part.scales, min(column, s.p.k - QUARTER_K));
 }
 
-/* integer_multiplier puts a code into the lowest bits of this number. */
+/* integer_operands puts a code into the lowest bits of this number. */
 template <int DTYPE> constexpr float INTEGER_BASE = DTYPE == GPU_F16 ? 1024.0F : 128.0F;
 
 template <class Shape> KB_FN uint32_t take_shifts(uint32_t *zero_points) {
