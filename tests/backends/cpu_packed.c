@@ -145,10 +145,85 @@ static void every_scale_code_is_its_tables_entry(void **state) {
     for_each_tier(decode_scales);
 }
 
+enum { LONG_K = 100 * 64, LONG_N = 22, SPOILT_ROW = 5 };
+
+/* Against the decoded weights. A NaN among them must reach its own column and no other. */
+static void multiply_long_rows(kbit_device *device, const kbit_weight4 *weight, int64_t m,
+                               int64_t k) {
+    static float x[WEIGHTS], decoded[WEIGHTS], y[MOST_ROWS * LONG_N];
+    uint16_t halves[MOST_ROWS * LONG_N];
+    assert_ok(kbit_dequantize4(device,
+                               KBIT_ARGS(kbit_dequantize4_args, .dtype = KBIT_F32,
+                                         .count = LONG_N * k, .weight = weight, .output = decoded),
+                               NULL));
+    assert_ok(kbit_matmul4(device,
+                           KBIT_ARGS(kbit_matmul4_args, .dtype = KBIT_BF16, .m = m, .n = LONG_N,
+                                     .k = k, .x = data.halves, .weight = weight, .y = halves),
+                           NULL));
+    assert_ok(kbit_convert(x, KBIT_F32, data.halves, KBIT_BF16, m * k));
+    assert_ok(kbit_convert(y, KBIT_F32, halves, KBIT_BF16, m * LONG_N));
+    double errors = 0, squares = 0;
+    for (int64_t at = 0; at < m * LONG_N; at++) {
+        double sum = 0;
+        for (int64_t i = 0; i < k; i++)
+            sum += (double)x[at / LONG_N * k + i] * decoded[at % LONG_N * k + i];
+        assert_int_equal(!isnan(y[at]), !isnan(sum));
+        errors += isnan(sum) ? 0 : pow(y[at] - sum, 2);
+        squares += isnan(sum) ? 0 : sum * sum;
+    }
+    if (!(sqrt(errors / squares) <= 4e-3))
+        fail_msg("type %d, %d x %d is off by %g", (int)weight->type, (int)m, (int)k,
+                 sqrt(errors / squares));
+}
+
+static void multiply_each_kind_of_scale(kbit_device *device, int64_t m, int64_t k) {
+    static uint8_t bytes[WEIGHTS];
+    static float reals[WEIGHTS];
+    memcpy(bytes, data.scale_codes, sizeof bytes);
+    memcpy(reals, data.reals, sizeof reals);
+    bytes[SPOILT_ROW * k / 16] = bytes[SPOILT_ROW * k / 32] = UINT8_MAX;
+    reals[SPOILT_ROW * k / 32] = NAN;
+    kbit_weight4 weights[] = {
+        {.type = KBIT_NF4, .block_size = 64, .scale_codes = data.codes, .nested_absmax = reals},
+        {.type = KBIT_MXFP4, .block_size = 32, .scale_codes = bytes},
+        {.type = KBIT_NVFP4,
+         .block_size = 16,
+         .row_length = k,
+         .scale_codes = bytes,
+         .factors = reals,
+         .factor_per_row = 1},
+        {.type = KBIT_INT4,
+         .block_size = 32,
+         .row_length = k,
+         .scales = reals,
+         .scale_dtype = KBIT_F32,
+         .zero_points = data.zero_points},
+    };
+    for (size_t i = 0; i < sizeof weights / sizeof *weights; i++) {
+        weights[i].struct_size = sizeof *weights;
+        weights[i].codes = data.codes;
+        multiply_long_rows(device, &weights[i], m, k);
+    }
+}
+
+/* Kernels take several rows of weights at once, and each row's scales a run at a time. */
+static void multiply_few_long_rows(kbit_device *device) {
+    for (int64_t k = LONG_K; k <= LONG_K + 32; k += 32) {
+        multiply_each_kind_of_scale(device, 1, k);
+        multiply_each_kind_of_scale(device, 5, k);
+    }
+}
+
+static void a_scale_reaches_its_own_block_alone(void **state) {
+    (void)state;
+    for_each_tier(multiply_few_long_rows);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_shared_input_and_threads_change_no_bit),
         cmocka_unit_test(every_scale_code_is_its_tables_entry),
+        cmocka_unit_test(a_scale_reaches_its_own_block_alone),
     };
     return cmocka_run_group_tests(tests, fill_data, NULL);
 }

@@ -77,6 +77,9 @@ typedef struct {
     const uint8_t *upcoming; /* as many bytes as this call reads are prefetched from here */
     /* In place of `scales`, for a kernel that takes nested ones as they are stored. */
     const cpu_weight4 *nested;
+    /* The same for any that cpu_codec_kernels.scales takes, and for `zeros`, on a matrix unit. The
+     * kernel then also prefetches those of the next rows. */
+    const cpu_weight4 *stored;
     int64_t first_block;
 } cpu_dot4;
 
@@ -87,6 +90,7 @@ typedef struct {
     int64_t step;       /* values in one vector of codes */
     int64_t step_bytes; /* of the arranged activations */
     int finest_scale_shift;
+    bool takes_all_rows; /* in one call over the whole K, if they are more than DOT_ROWS */
     /* Up to these many rows of x it takes cpu_dot4.nested, for MAX_LANES rows of whole steps of a
      * weight with no traits and blocks of 2^USUAL_SCALE_SHIFT values. */
     int64_t max_nested_rows;

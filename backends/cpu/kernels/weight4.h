@@ -119,6 +119,12 @@ CPU_INLINE void weight4_prefetch_block(const cpu_weight4 *weight, int64_t block)
         prefetch_at(weight->zero_points, block);
 }
 
+CPU_INLINE void weight4_prefetch_blocks(const cpu_weight4 *weight, int64_t first, int64_t count) {
+    const int64_t per_line = CACHE_LINE / (weight->scales ? dtype_bytes(weight->scale_dtype) : 1);
+    for (int64_t at = 0; at < count; at += per_line)
+        weight4_prefetch_block(weight, first + at);
+}
+
 /* With row blocks this is an estimate, which spares a division. */
 CPU_INLINE void weight4_prefetch_scale(const cpu_weight4 *weight, int64_t value) {
     weight4_prefetch_block(weight, weight->traits & TRAIT_ROW_BLOCKS

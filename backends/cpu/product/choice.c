@@ -2,27 +2,16 @@
  */
 #include "backends/cpu/product/product.h"
 
-static bool is_empty(const cpu_product *product) {
-    return product->m == 0 || product->n == 0;
+static void run_nothing(const cpu_run *run, cpu_products products, char *scratch) {
+    (void)run, (void)products, (void)scratch;
 }
 
 static cpu_product_plan plan_together(const cpu_run *run, cpu_products products) {
-    if (is_empty(products.each))
-        return (cpu_product_plan){.kernel = run->kernels->tier};
+    if (products.each->m == 0 || products.each->n == 0)
+        return (cpu_product_plan){.kernel = run->kernels->tier, .run = run_nothing};
     const cpu_product_plan few = products.each->weights.transposed ? cpu_strips_plan(run, products)
                                                                    : cpu_dots_plan(run, products);
     return few.kernel ? few : cpu_tiles_plan(run, products);
-}
-
-static void run_together(const cpu_run *run, cpu_products products, char *scratch) {
-    if (is_empty(products.each))
-        return;
-    if (cpu_dots_plan(run, products).kernel)
-        cpu_dots_run(run, products, scratch);
-    else if (cpu_strips_plan(run, products).kernel)
-        cpu_strips_run(run, products, scratch);
-    else
-        cpu_tiles_run(run, products, scratch);
 }
 
 cpu_product_plan cpu_product_plan_for(const cpu_run *run, const cpu_product *product) {
@@ -30,7 +19,7 @@ cpu_product_plan cpu_product_plan_for(const cpu_run *run, const cpu_product *pro
 }
 
 void cpu_product_run(const cpu_run *run, const cpu_product *product, char *scratch) {
-    run_together(run, (cpu_products){product, 1}, scratch);
+    cpu_product_plan_for(run, product).run(run, (cpu_products){product, 1}, scratch);
 }
 
 static bool is_same_form(cpu_input_form a, cpu_input_form b) {
@@ -56,16 +45,17 @@ static int64_t split_by_form(const cpu_run *run, cpu_products products, cpu_prod
 kbit_status cpu_products_op(cpu_run *run, cpu_products products) {
     cpu_products parts[KBIT_MOST_PRODUCTS];
     const int64_t count = split_by_form(run, products, parts);
+    cpu_product_plan plans[KBIT_MOST_PRODUCTS];
     int64_t bytes = 0;
     for (int64_t i = 0; i < count; i++) {
-        const cpu_product_plan plan = plan_together(run, parts[i]);
+        plans[i] = plan_together(run, parts[i]);
         if (i == 0)
-            run->call->kernel = plan.kernel;
-        bytes = max64(bytes, plan.scratch_bytes);
+            run->call->kernel = plans[i].kernel;
+        bytes = max64(bytes, plans[i].scratch_bytes);
     }
     const kbit_status status = cpu_run_reserve(run, bytes);
     for (int64_t i = 0; status == KBIT_OK && !run->call->query && i < count; i++)
-        run_together(run, parts[i], run->scratch);
+        plans[i].run(run, parts[i], run->scratch);
     cpu_run_end(run);
     return status;
 }

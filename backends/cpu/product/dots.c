@@ -42,27 +42,6 @@ static int threads_for(const cpu_run *run, const dots_job *job) {
     return (int)min64(run->threads, DOTS_THREADS_SCRATCH / max64(job->thread_bytes, 1));
 }
 
-cpu_product_plan cpu_dots_plan(const cpu_run *run, cpu_products products) {
-    const cpu_product *product = products.each;
-    cpu_product_plan plan = {0};
-    if (product->weights.transposed || product->k == 0)
-        return plan;
-    if (product->weights.kind == OPERAND_INT8 && product->m <= DOT_ROWS)
-        plan.kernel = run->kernels->product.dot_int8.name;
-    const dots_job job = plan_job(run, products);
-    if (job.input.all.kernel)
-        plan = (cpu_product_plan){job.input.all.kernel->name,
-                                  job.input.bytes + threads_for(run, &job) * job.thread_bytes,
-                                  job.input.form};
-    return plan;
-}
-
-static void prefetch_scales(const cpu_weight4 *weight, int64_t first, int64_t count) {
-    const int64_t per_line = CACHE_LINE / (weight->scales ? dtype_bytes(weight->scale_dtype) : 1);
-    for (int64_t at = 0; at < count; at += per_line)
-        weight4_prefetch_block(weight, first + at);
-}
-
 /* A power of two, so that a slice starts a block or lies within one. */
 static int64_t slice_steps(const cpu_dot4_kernel *kernel, int x_rows) {
     int64_t steps = 1;
@@ -82,10 +61,8 @@ typedef struct {
     cpu_dot4 dot;
 } weight_band;
 
-static void aim_at_set(const dots_input *input, const dots_rows *rows, weight_band *band,
-                       int64_t row) {
-    band->dot.x = input->scratch + rows->at + row * rows->row_bytes;
-    band->dot.x_rows = (int)min64(rows->set_rows, input->product->m - row);
+static void aim_at_sums(weight_band *band, int64_t row, int64_t rows) {
+    band->dot.x_rows = (int)rows;
     band->dot.sums = band->sums + row * BAND_ROWS;
     band->dot.scales = band->scales;
 }
@@ -95,9 +72,10 @@ static void multiply_set(const dots_input *input, const dots_rows *rows, weight_
     const cpu_dot4_kernel *kernel = rows->kernel;
     const int64_t k = input->product->k;
     cpu_dot4 *dot = &band->dot;
-    aim_at_set(input, rows, band, row);
+    aim_at_sums(band, row, min64(rows->set_rows, input->product->m - row));
+    dot->x = input->scratch + rows->at + row * rows->row_bytes;
     const int64_t steps = slice_steps(kernel, dot->x_rows);
-    const int64_t slice = input->matrix ? k : steps * kernel->step;
+    const int64_t slice = rows->is_sliced ? steps * kernel->step : k;
     for (int64_t at = 0; at < k; at += slice) {
         if (at)
             dot->x = (const char *)dot->x + steps * kernel->step_bytes * dot->x_rows;
@@ -123,8 +101,8 @@ static void multiply_sets(const dots_input *input, weight_band *band) {
             multiply_set(input, &input->declined, band, row);
         }
     }
-    for (int64_t row = 0; input->form.sums_shift && row < m; row += input->all.set_rows) {
-        aim_at_set(input, &input->all, band, row);
+    for (int64_t row = 0; input->form.sums_shift && row < m; row += DOT_ROWS) {
+        aim_at_sums(band, row, min64(DOT_ROWS, m - row));
         input->kernels->product.subtract_zeros(
             &band->dot, (const float *)(input->scratch + input->sums_at) + row * input->row_sums);
     }
@@ -149,9 +127,12 @@ static void multiply_codes_band(const dots_job *job, const cpu_product *product,
     const bool stay_nested = product->m <= input->all.kernel->max_nested_rows && !weight->scales &&
                              !weight->traits && weight->block_shift == USUAL_SCALE_SHIFT &&
                              sums->columns == MAX_LANES && k % input->all.kernel->step == 0;
-    if (!stay_nested)
+    const bool stay_stored = input->matrix && grid.is_stored && grid.shift <= USUAL_SCALE_SHIFT &&
+                             (weight->scales || weight->scale_codebook);
+    if (!stay_nested && !stay_stored)
         cpu_decode_scales(job->kernels, scales, zeros, weight, &grid, &region);
-    prefetch_scales(weight, next_block, next_block - first_block);
+    if (!stay_stored)
+        weight4_prefetch_blocks(weight, next_block, next_block - first_block);
     const bool is_last = sums->column + 2 * sums->columns > product->n;
     weight_band band;
     band.weight = weight;
@@ -168,6 +149,7 @@ static void multiply_codes_band(const dots_job *job, const cpu_product *product,
     band.dot.rows = sums->columns;
     band.dot.sums_stride = BAND_ROWS;
     band.dot.nested = stay_nested ? weight : NULL;
+    band.dot.stored = stay_stored ? weight : NULL;
     multiply_sets(input, &band);
 }
 
@@ -211,7 +193,7 @@ static void multiply_bands(const void *context, int64_t first, int64_t end, int 
         matrix->end();
 }
 
-void cpu_dots_run(const cpu_run *run, cpu_products products, char *scratch) {
+static void run_dots(const cpu_run *run, cpu_products products, char *scratch) {
     dots_job job = plan_job(run, products);
     cpu_run team = *run;
     team.threads = threads_for(run, &job);
@@ -219,4 +201,19 @@ void cpu_dots_run(const cpu_run *run, cpu_products products, char *scratch) {
         cpu_dots_prepare(&team, &job.input, scratch);
     cpu_parallel(&team, cpu_column_blocks(products, BAND_ROWS),
                  ceil_div(MIN_TASK_WEIGHTS, BAND_ROWS * products.each->k), multiply_bands, &job);
+}
+
+cpu_product_plan cpu_dots_plan(const cpu_run *run, cpu_products products) {
+    const cpu_product *product = products.each;
+    cpu_product_plan plan = {.run = run_dots};
+    if (product->weights.transposed || product->k == 0)
+        return plan;
+    if (product->weights.kind == OPERAND_INT8 && product->m <= DOT_ROWS)
+        plan.kernel = run->kernels->product.dot_int8.name;
+    const dots_job job = plan_job(run, products);
+    if (job.input.all.kernel)
+        plan = (cpu_product_plan){job.input.all.kernel->name,
+                                  job.input.bytes + threads_for(run, &job) * job.thread_bytes,
+                                  job.input.form, run_dots};
+    return plan;
 }

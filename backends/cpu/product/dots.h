@@ -8,7 +8,8 @@
 typedef struct {
     const cpu_dot4_kernel *kernel;
     int64_t set_rows, row_bytes;
-    int64_t at; /* in the scratch */
+    bool is_sliced; /* along K */
+    int64_t at;     /* in the scratch */
 } dots_rows;
 
 typedef struct {

@@ -23,7 +23,7 @@ static const cpu_dot4_kernel *kernel_for(const cpu_kernels *kernels, const cpu_p
 
 static dots_rows lay_out(dots_input *input, const cpu_dot4_kernel *kernel, int64_t set_rows) {
     const int64_t row_bytes = ceil_div(input->product->k, kernel->step) * kernel->step_bytes;
-    return (dots_rows){kernel, set_rows, row_bytes,
+    return (dots_rows){kernel, set_rows, row_bytes, !input->matrix && set_rows <= DOT_ROWS,
                        scratch_part(&input->bytes, input->product->m * row_bytes)};
 }
 
@@ -40,7 +40,8 @@ dots_input cpu_dots_input_for(const cpu_kernels *kernels, const cpu_product *pro
     input.form.kernel = kernel;
     input.form.swaps_pairs = weight->traits & TRAIT_LOW_NIBBLE_FIRST;
     input.form.has_halves = grid.shift < GROUP_SHIFT;
-    input.all = lay_out(&input, kernel, input.matrix ? product->m : DOT_ROWS);
+    const bool is_one_set = input.matrix || (kernel->takes_all_rows && product->m > DOT_ROWS);
+    input.all = lay_out(&input, kernel, is_one_set ? product->m : DOT_ROWS);
     if (kernel->takes_row)
         input.declined = lay_out(&input, &kernels->product.dot4_f32, 1);
     if (weight->traits & TRAIT_ZERO_POINTS && !input.matrix) {

@@ -97,6 +97,7 @@ typedef struct {
     const char *kernel;
     int64_t scratch_bytes;
     cpu_input_form form;
+    void (*run)(const cpu_run *run, cpu_products products, char *scratch);
 } cpu_product_plan;
 
 /* Planning reads no operand's values, and depends on none of the weights' pointers. */
@@ -119,14 +120,11 @@ int64_t cpu_decode_scales(const cpu_kernels *kernels, float *scales, float *zero
 
 /* These take products that are not empty, and have one input form. */
 cpu_product_plan cpu_tiles_plan(const cpu_run *run, cpu_products products);
-void cpu_tiles_run(const cpu_run *run, cpu_products products, char *scratch);
 
 /* The plan's kernel is NULL if dot products do not suit. */
 cpu_product_plan cpu_dots_plan(const cpu_run *run, cpu_products products);
-void cpu_dots_run(const cpu_run *run, cpu_products products, char *scratch);
 
 /* The same for strips. A transposed product is always alone. */
 cpu_product_plan cpu_strips_plan(const cpu_run *run, cpu_products products);
-void cpu_strips_run(const cpu_run *run, cpu_products products, char *scratch);
 
 #endif

@@ -43,17 +43,6 @@ static strips_job plan_job(const cpu_run *run, const cpu_product *product) {
     return job;
 }
 
-cpu_product_plan cpu_strips_plan(const cpu_run *run, cpu_products products) {
-    const cpu_product *product = products.each;
-    const cpu_strip_kernel *kernel = &run->kernels->product.strip;
-    const bool is_bf16 = product->activations.dtype == KBIT_BF16;
-    if (!product->weights.transposed ||
-        product->m > (is_bf16 ? kernel->max_bf16_rows : kernel->max_rows))
-        return (cpu_product_plan){0};
-    const strips_job job = plan_job(run, product);
-    return (cpu_product_plan){kernel->name, job.threads * job.thread_bytes, {.kernel = kernel}};
-}
-
 /* `x` is that of the slab's first row. */
 static void add_slab(const strips_job *job, const result_strip *strip, const cpu_operand *stored,
                      int64_t first, int64_t rows, const float *x) {
@@ -123,7 +112,7 @@ static void multiply_strips(const void *context, int64_t first, int64_t end, int
     }
 }
 
-void cpu_strips_run(const cpu_run *run, cpu_products products, char *scratch) {
+static void run_strips(const cpu_run *run, cpu_products products, char *scratch) {
     const cpu_product *product = products.each;
     strips_job job = plan_job(run, product);
     job.scratch = scratch;
@@ -132,4 +121,16 @@ void cpu_strips_run(const cpu_run *run, cpu_products products, char *scratch) {
     cpu_parallel(&team, ceil_div(product->n, job.width),
                  ceil_div(MIN_TASK_WEIGHTS, job.width * max64(product->k, 1)), multiply_strips,
                  &job);
+}
+
+cpu_product_plan cpu_strips_plan(const cpu_run *run, cpu_products products) {
+    const cpu_product *product = products.each;
+    const cpu_strip_kernel *kernel = &run->kernels->product.strip;
+    const bool is_bf16 = product->activations.dtype == KBIT_BF16;
+    if (!product->weights.transposed ||
+        product->m > (is_bf16 ? kernel->max_bf16_rows : kernel->max_rows))
+        return (cpu_product_plan){0};
+    const strips_job job = plan_job(run, product);
+    return (cpu_product_plan){
+        kernel->name, job.threads * job.thread_bytes, {.kernel = kernel}, run_strips};
 }

@@ -112,13 +112,6 @@ static int threads_for(const cpu_run *run, const tiles_job *job) {
     return (int)min64(run->threads, ALL_THREADS_SCRATCH / job->thread_bytes);
 }
 
-cpu_product_plan cpu_tiles_plan(const cpu_run *run, cpu_products products) {
-    const tiles_job job = plan_job(run, products);
-    return (cpu_product_plan){job.kernel->name,
-                              job.shared_bytes + threads_for(run, &job) * job.thread_bytes,
-                              {.kernel = job.kernel}};
-}
-
 static uint32_t *thread_buffer(const tiles_job *job, int thread, int64_t offset) {
     return (uint32_t *)(job->scratch + job->shared_bytes + thread * job->thread_bytes + offset);
 }
@@ -333,7 +326,7 @@ static void multiply_tasks(const void *context, int64_t first, int64_t end, int 
         job->kernel->end();
 }
 
-void cpu_tiles_run(const cpu_run *run, cpu_products products, char *scratch) {
+static void run_tiles(const cpu_run *run, cpu_products products, char *scratch) {
     const cpu_product *product = products.each;
     tiles_job job = plan_job(run, products);
     job.scratch = scratch;
@@ -354,4 +347,12 @@ void cpu_tiles_run(const cpu_run *run, cpu_products products, char *scratch) {
                          cpu_column_blocks(products, job.block_columns),
                      ceil_div(MIN_TASK_WORK, task_work), multiply_tasks, &job);
     }
+}
+
+cpu_product_plan cpu_tiles_plan(const cpu_run *run, cpu_products products) {
+    const tiles_job job = plan_job(run, products);
+    return (cpu_product_plan){job.kernel->name,
+                              job.shared_bytes + threads_for(run, &job) * job.thread_bytes,
+                              {.kernel = job.kernel},
+                              run_tiles};
 }

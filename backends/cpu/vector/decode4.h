@@ -113,21 +113,6 @@ CPU_INLINE void decode_next(block_walk walk, walk_place *place, const float *sca
     place->out = output_at(place->out, walk.dtype, CODE_GROUP);
 }
 
-/* The next SCALE_BATCH blocks, or as many as there are. */
-CPU_INLINE void fetch_blocks(block_walk walk, float *scales, float *zeros, weight4_block block) {
-    const cpu_weight4 *weight = walk.weight;
-    const int64_t left = weight->blocks - block.number;
-    if (left < SCALE_BATCH) {
-        portable_scales(scales, weight, block, left);
-        if (walk.kind == GROUP_WITH_ZERO)
-            portable_zeros(zeros, weight->zero_points + block.number, left);
-        return;
-    }
-    decode_scales(scales, weight, block, SCALE_BATCH);
-    for (int64_t at = 0; walk.kind == GROUP_WITH_ZERO && at < SCALE_BATCH; at += LANES)
-        v_store(zeros, KBIT_F32, at, v_zeros(weight->zero_points + block.number + at));
-}
-
 /* Whole groups, from the start of one. */
 CPU_INLINE void decode_blocks(block_walk walk, walk_place place, weight4_block block,
                               int64_t groups) {
@@ -135,7 +120,7 @@ CPU_INLINE void decode_blocks(block_walk walk, walk_place place, weight4_block b
     const int64_t group_scales = walk.kind == GROUP_IN_HALVES ? 2 : 1;
     for (; groups > 0; block.number += SCALE_BATCH) {
         float scales[SCALE_BATCH], zeros[SCALE_BATCH];
-        fetch_blocks(walk, scales, zeros, block);
+        fetch_scale_batch(scales, walk.kind == GROUP_WITH_ZERO ? zeros : NULL, walk.weight, block);
         if (walk.kind == GROUP_IN_HALVES || (size == CODE_GROUP && !has_byte_codes(walk.kind))) {
             const int64_t run = min64(SCALE_BATCH / group_scales, groups);
             for (int64_t i = 0; i < run; i++)

@@ -64,4 +64,19 @@ CPU_INLINE void decode_scales(float *out, const cpu_weight4 *weight, weight4_blo
         portable_scales(out, weight, block, count);
 }
 
+/* The next SCALE_BATCH blocks, or as many as there are. `zeros` may be NULL. */
+CPU_INLINE void fetch_scale_batch(float *scales, float *zeros, const cpu_weight4 *weight,
+                                  weight4_block block) {
+    const int64_t left = weight->blocks - block.number;
+    if (left < SCALE_BATCH) {
+        portable_scales(scales, weight, block, left);
+        if (zeros)
+            portable_zeros(zeros, weight->zero_points + block.number, left);
+        return;
+    }
+    decode_scales(scales, weight, block, SCALE_BATCH);
+    for (int64_t at = 0; zeros && at < SCALE_BATCH; at += LANES)
+        v_store(zeros, KBIT_F32, at, v_zeros(weight->zero_points + block.number + at));
+}
+
 #endif

@@ -4,20 +4,16 @@
  *
  * Register 0 holds the sums, 1 to 4 the weights, and 5 to 7 the activations. */
 #include "backends/cpu/vector/multiply.h"
-#include "backends/cpu/x86/amx.h"
+#include "backends/cpu/x86/amx_decode.h"
 #include "backends/cpu/x86/x86.h"
+#include "common/numerics/codebooks.h"
 
 enum {
     STEP_TILES = STEP / CODE_GROUP,
     RING = 2,
     FIRST_WEIGHT_TILE = 1,
     STEP_SHIFT = 7,
-    A_AND_B_OR_C = 0xea,
 };
-
-/* About half a unit of bf16, so that cutting the low bits off a product rounds it. Its products
- * with small whole numbers are exact. */
-#define HALF_UNIT_MORE 0x1.00b8p0F
 
 typedef vu step_buffer[STEP_TILES][SIDE];
 
@@ -34,32 +30,6 @@ static void begin(int x_rows) {
 
 static void end(void) {
     _tile_release();
-}
-
-typedef struct {
-    vf values;
-    vu starts, nibble_bits, upper_bytes;
-} decoder;
-
-/* Each 64 bits of a decoded group come from 16 bits of its codes, from their two halves in turn.
- * Both bytes of a value get its nibble times four, and so pick the upper half of an f32. The next
- * bit tells the halves of the group apart. */
-CPU_INLINE decoder decoder_for(const float *values) {
-    const vu lanes = v_lane_numbers();
-    decoder d = {.values = v_load(values, KBIT_F32, 0) * HALF_UNIT_MORE,
-                 .starts = (lanes / 4 * 16 + lanes % 2 * 8) * 0x01010101U + 0x3e3e0202U,
-                 .nibble_bits = v_splat(0x3c3c3c3cU),
-                 .upper_bytes = 0x03020302U + lanes / 2 % 2 * 0x40404040U};
-    /* Or else gcc builds them anew for each row. */
-    __asm__("" : "+v"(d.starts), "+v"(d.nibble_bits), "+v"(d.upper_bytes));
-    return d;
-}
-
-CPU_INLINE __m512i table_indices(const decoder *d, const uint8_t *codes) {
-    const __m512i windows =
-        _mm512_multishift_epi64_epi8((__m512i)d->starts, broadcast_group(codes));
-    return _mm512_ternarylogic_epi32(windows, (__m512i)d->nibble_bits, (__m512i)d->upper_bytes,
-                                     A_AND_B_OR_C);
 }
 
 static void arrange(void *arranged, const float *x) {
@@ -96,61 +66,30 @@ CPU_INLINE void multiply_one(const cpu_dot4 *dot, step_buffer *ring, uint64_t st
     }
 }
 
-/* How much of a step there is; the rest is decoded as zeros. */
-typedef struct {
-    int64_t rows, groups;
-    int scale_shift;
-    const cpu_weight4 *nested; /* a weight with no traits, whose scales are decoded here */
-    float offset;
-    bool has_zeros, has_one_scale, in_halves;
-} step_form;
-
-/* The codebook times the scale of half a group. `first` is the step's first scale or block. */
-CPU_INLINE vf group_table(const cpu_dot4 *dot, const decoder *d, step_form form, uint64_t first,
-                          int64_t half) {
-    const int64_t within = form.has_one_scale ? 0 : half * HALF_GROUP >> form.scale_shift;
-    if (form.has_zeros)
-        return v_fma(X86(set1_ps)((dot->zeros + first)[within]), X86(set1_ps)(-HALF_UNIT_MORE),
-                     d->values) *
-               (dot->scales + first)[within];
-    if (!form.nested)
-        return d->values * (dot->scales + first)[within];
-    const float code = form.nested->scale_values[(form.nested->scale_codes + first)[within]];
-    return v_fma(X86(set1_ps)(code),
-                 d->values * form.nested->factors.values[first / KBIT_NESTED_BLOCK],
-                 d->values * form.offset);
-}
-
-CPU_INLINE vu decode_group(const cpu_dot4 *dot, const decoder *d, step_form form,
-                           const uint8_t *codes, uint64_t first, int64_t group) {
-    const __m512i indices = table_indices(d, codes + group * CODE_GROUP / 2);
-    const __m512i table = (__m512i)group_table(dot, d, form, first, 2 * group);
-    if (!form.in_halves)
-        return (vu)_mm512_permutexvar_epi8(indices, table);
-    return (vu)_mm512_permutex2var_epi8(table, indices,
-                                        (__m512i)group_table(dot, d, form, first, 2 * group + 1));
-}
-
 CPU_INLINE void advance(const cpu_dot4 *dot, step_buffer *ring, const decoder *d, int64_t step,
                         step_form form) {
     step_buffer *buffer = &ring[(uint64_t)step % RING];
     const uint8_t *codes = dot->codes + step * VECTOR_BYTES;
     const uint8_t *upcoming = dot->upcoming + step * form.rows * VECTOR_BYTES;
-    uint64_t scale = (form.nested ? dot->first_block : 0) + (step * STEP >> form.scale_shift);
+    const uint64_t first = (uint64_t)step * STEP >> form.scale_shift;
+    uint64_t scale = form.batch ? first % SCALE_BATCH : dot->first_block + first;
     UNROLLED_FOR (int64_t row = 0; row < SIDE; row++) {
         vu decoded[STEP_TILES] = {{0}};
         UNROLLED_FOR (int64_t group = 0; group < STEP_TILES; group++) {
             if (row < form.rows && group < form.groups)
-                decoded[group] = decode_group(dot, d, form, codes, scale, group);
+                decoded[group] = decode_group(d, form, codes, row, scale, group);
         }
         UNROLLED_FOR (int64_t group = 0; group < STEP_TILES; group++)
             (*buffer)[group][row] = decoded[group];
         prefetch_at(upcoming, row * VECTOR_BYTES);
         if (row + 1 < form.rows) {
             codes += dot->code_stride;
-            scale += dot->scale_stride;
             /* Or else gcc keeps 32 addresses, on the stack. */
-            __asm__("" : "+r"(codes), "+r"(scale));
+            __asm__("" : "+r"(codes));
+            if (!form.batch) {
+                scale += dot->scale_stride;
+                __asm__("" : "+r"(scale));
+            }
         }
         if (step > 0 && row % STEP_TILES == STEP_TILES - 1)
             multiply_one(dot, ring, (uint64_t)(step - 1), (int)row / STEP_TILES);
@@ -160,39 +99,91 @@ CPU_INLINE void advance(const cpu_dot4 *dot, step_buffer *ring, const decoder *d
 #define WHOLE_STEP(...)                                                                            \
     ((step_form){.rows = SIDE, .groups = STEP_TILES, .scale_shift = __VA_ARGS__})
 
-CPU_INLINE void advance_all(const cpu_dot4 *dot, step_buffer *ring) {
-    const decoder d = decoder_for(dot->values);
-    const int64_t whole_steps = dot->rows == SIDE ? dot->k / STEP : 0;
-    if (dot->nested) {
-        const cpu_weight4 nested = *dot->nested;
-        const float offset = nested_term(nested.offsets, 0);
-        for (int64_t step = 0; step < whole_steps; step++)
-            advance(dot, ring, &d, step,
-                    WHOLE_STEP(USUAL_SCALE_SHIFT, .nested = &nested, .offset = offset));
-        return;
+CPU_INLINE void advance_nested(const cpu_dot4 *dot, step_buffer *ring) {
+    const decoder d = decoder_for(dot->values, TABLE_F32);
+    const cpu_weight4 nested = *dot->nested;
+    const float offset = nested_term(nested.offsets, 0);
+    for (int64_t step = 0; step < dot->k / STEP; step++)
+        advance(dot, ring, &d, step,
+                WHOLE_STEP(USUAL_SCALE_SHIFT, .weight = &nested, .offset = offset));
+}
+
+/* A step's share of those of the next rows. */
+CPU_INLINE void prefetch_scales(const cpu_dot4 *dot, const cpu_weight4 *weight, int64_t step,
+                                int shift) {
+    const int64_t count = (int64_t)SIDE * STEP >> shift;
+    weight4_prefetch_blocks(weight, dot->first_block + SIDE * dot->scale_stride + step * count,
+                            count);
+}
+
+/* For each scale code, its products with the codebook, which are exact in bf16. */
+static __m256i nvfp4_codebooks[CODE_TABLE_SIZE];
+
+static void fill_nvfp4_codebooks(void) {
+    static bool is_filled;
+    const vf values = v_load(standard_codebooks[KBIT_CODEBOOK_E2M1].values, KBIT_F32, 0);
+    const float *scales = standard_codebooks[KBIT_CODEBOOK_E4M3].values;
+#pragma omp critical
+    {
+        for (int code = 0; !is_filled && code < CODE_TABLE_SIZE; code++)
+            v_store(&nvfp4_codebooks[code], KBIT_BF16, 0, values * scales[code]);
+        is_filled = true;
     }
+}
+
+CPU_INLINE bool is_whole_nvfp4(const cpu_dot4 *dot) {
+    return dot->stored && dot->stored->scale_codebook == KBIT_CODEBOOK_E4M3 && dot->rows == SIDE &&
+           dot->k % STEP == 0;
+}
+
+/* Returns the factor of each row, which its sums still lack. */
+CPU_INLINE vf advance_nvfp4(const cpu_dot4 *dot, step_buffer *ring) {
+    const decoder d = decoder_for(dot->values, TABLE_JOINED);
+    const cpu_weight4 bytes = {.scale_codes = dot->stored->scale_codes};
+    for (int64_t step = 0; step < dot->k / STEP; step++) {
+        prefetch_scales(dot, &bytes, step, GROUP_SHIFT - 1);
+        advance(dot, ring, &d, step,
+                WHOLE_STEP(GROUP_SHIFT - 1, .weight = &bytes, .codebooks = nvfp4_codebooks));
+    }
+    const nested_terms factors = dot->stored->factors;
+    return factors.mask ? v_load(factors.values, KBIT_F32, dot->first_block / dot->scale_stride)
+                        : (vf)X86(set1_ps)(*factors.values);
+}
+
+#define ADVANCE(...) advance(dot, ring, &d, step, WHOLE_STEP(__VA_ARGS__, .batch = &batch))
+
+CPU_INLINE void advance_in_batches(const cpu_dot4 *dot, step_buffer *ring) {
     const int shift = dot->scale_shift;
+    const decoder d = decoder_for(dot->values, shift < GROUP_SHIFT ? TABLE_INTERLEAVED : TABLE_F32);
+    const int64_t whole_steps = dot->rows == SIDE ? dot->k / STEP : 0;
+    scale_batch batch;
     for (int64_t step = 0; step * STEP < dot->k; step++) {
+        if (!(step * STEP & (((int64_t)SCALE_BATCH << shift) - 1)))
+            fetch_batch(&batch, *dot, step * STEP >> shift);
+        if (dot->stored)
+            prefetch_scales(dot, dot->stored, step, shift);
         if (step >= whole_steps || (dot->zeros && shift < GROUP_SHIFT))
             advance(dot, ring, &d, step,
                     (step_form){.rows = dot->rows,
                                 .groups = (dot->k - step * STEP) / CODE_GROUP,
                                 .scale_shift = shift,
+                                .batch = &batch,
                                 .has_zeros = dot->zeros != NULL,
                                 .in_halves = true});
         else if (dot->zeros && shift >= STEP_SHIFT)
-            advance(dot, ring, &d, step,
-                    WHOLE_STEP(shift, .has_zeros = true, .has_one_scale = true));
+            ADVANCE(shift, .has_zeros = true, .has_one_scale = true);
+        else if (dot->zeros && shift == USUAL_SCALE_SHIFT)
+            ADVANCE(USUAL_SCALE_SHIFT, .has_zeros = true);
         else if (dot->zeros)
-            advance(dot, ring, &d, step, WHOLE_STEP(shift, .has_zeros = true));
+            ADVANCE(GROUP_SHIFT, .has_zeros = true);
         else if (shift >= STEP_SHIFT)
-            advance(dot, ring, &d, step, WHOLE_STEP(shift, .has_one_scale = true));
+            ADVANCE(shift, .has_one_scale = true);
         else if (shift == USUAL_SCALE_SHIFT)
-            advance(dot, ring, &d, step, WHOLE_STEP(USUAL_SCALE_SHIFT));
+            ADVANCE(USUAL_SCALE_SHIFT);
         else if (shift == GROUP_SHIFT)
-            advance(dot, ring, &d, step, WHOLE_STEP(GROUP_SHIFT));
+            ADVANCE(GROUP_SHIFT);
         else
-            advance(dot, ring, &d, step, WHOLE_STEP(GROUP_SHIFT - 1, .in_halves = true));
+            ADVANCE(GROUP_SHIFT - 1, .in_halves = true);
     }
 }
 
@@ -200,7 +191,13 @@ static void multiply(const cpu_dot4 *given) {
     const cpu_dot4 dot = *given;
     step_buffer ring[RING];
     _tile_zero(0);
-    advance_all(&dot, ring);
+    vf factors = X86(set1_ps)(1);
+    if (dot.nested)
+        advance_nested(&dot, ring);
+    else if (is_whole_nvfp4(&dot))
+        factors = advance_nvfp4(&dot, ring);
+    else
+        advance_in_batches(&dot, ring);
     UNROLLED_FOR (int tile = 0; tile < STEP_TILES; tile++)
         multiply_one(&dot, ring, (uint64_t)(dot.k - 1) / STEP, tile);
     vf sums[SIDE] = {{0}};
@@ -208,10 +205,11 @@ static void multiply(const cpu_dot4 *given) {
     _tile_stored(0, sums, ROW_BYTES);
     v_transpose(sums);
     for (int64_t i = 0; i < dot.x_rows; i++)
-        v_store(dot.sums, KBIT_F32, i * dot.sums_stride, sums[i]);
+        v_store(dot.sums, KBIT_F32, i * dot.sums_stride, sums[i] * factors);
 }
 
 void cpu_fill_amx_dots(cpu_kernels *kernels) {
+    fill_nvfp4_codebooks();
     kernels->product.matrix_dot4_bf16 = (cpu_matrix_dot4_kernel){
         dot4_kernel("amx-dots", SIDE, STEP_TILES, arrange, multiply), begin, end};
     kernels->product.matrix_dot4_bf16.dots.max_nested_rows = SIDE;

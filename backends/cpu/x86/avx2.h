@@ -263,13 +263,16 @@ CPU_INLINE code4_table v_table_of_high_bytes(const uint32_t values[CODES4]) {
     return table;
 }
 
-CPU_INLINE void v_decode_pairs(vu pairs[2], const code4_table *table, vu codes, int half) {
-    const __m256i nibbles = step_nibbles(codes, half);
+CPU_INLINE void look_up_pairs(vu pairs[2], const code4_table *table, __m256i nibbles) {
     const __m256i low = table->has_no_low_bytes ? _mm256_setzero_si256()
                                                 : _mm256_shuffle_epi8(table->planes[0], nibbles);
     const __m256i high = _mm256_shuffle_epi8(table->planes[1], nibbles);
     pairs[0] = (vu)_mm256_unpacklo_epi8(low, high);
     pairs[1] = (vu)_mm256_unpackhi_epi8(low, high);
+}
+
+CPU_INLINE void v_decode_pairs(vu pairs[2], const code4_table *table, vu codes, int half) {
+    look_up_pairs(pairs, table, step_nibbles(codes, half));
 }
 
 /* Parts 0 to 3 are the first values of the pairs, and the others the second. */
@@ -278,7 +281,7 @@ CPU_INLINE int v_pair_order(int part, int lane) {
 }
 
 CPU_INLINE const uint8_t *v_pair_halves(void) {
-    static const uint8_t order[] = {0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};
+    static const uint8_t order[] = {0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15};
     return order;
 }
 

@@ -3,11 +3,14 @@
  *
  * The eight activations of a lane share a power of two as their scale, so most of them stay exact.
  * Rows and codebooks that would lose more than the type's tolerance allows are declined. */
-#include "backends/cpu/x86/whole.h"
+#include "backends/cpu/x86/fixed.h"
+
 #include "backends/cpu/x86/x86.h"
+#if LANES == 8
+#include "backends/cpu/x86/avx2_fixed.h"
+#endif
 
 enum {
-    PAIRS = CODES_PER_LANE / 2,
     TOP_BIT = 14, /* of a lane's largest activation */
     /* Eight products fit in an int32, and FP4, E2M1 and INT4 become whole numbers. */
     CODEBOOK_TOP = 8064,
@@ -23,6 +26,13 @@ enum {
 #define HAS_SPARE_REGISTERS true
 #endif
 
+/* With VNNI or wider vectors, loading and storing the sums costs more than decoding again. */
+#if !defined(VNNI) && LANES == 8
+#define TAKES_ALL_ROWS 1
+#else
+#define TAKES_ALL_ROWS 0
+#endif
+
 #define SMALLEST_TOP 0x1p-64F
 #define SMALLEST_TYPICAL 0x1p-40F
 #define CODEBOOK_ERROR 0x1p-11F /* relative, as from rounding to f16 */
@@ -30,11 +40,6 @@ enum {
  * its geometric mean, which outliers do not move; normal data has 1.9. */
 #define BF16_SPREAD 64.0F
 #define F16_SPREAD 12.0F
-
-typedef struct {
-    vu pairs[PAIRS];
-    vf scales;
-} fixed_step;
 
 typedef struct {
     uint32_t whole[CODES4];
@@ -106,13 +111,8 @@ CPU_INLINE whole_step decode_step(const code4_table *table, vu codes) {
 
 CPU_INLINE void multiply_step(int x_rows, vf sums[DOT_ROWS], const whole_step *weights, vf scales,
                               const vu *x) {
-    UNROLLED_FOR (int row = 0; row < x_rows; row++) {
-        const fixed_step *step = (const fixed_step *)x + row;
-        vu whole = v_dot_pairs(weights->parts[0], step->pairs[0]);
-        UNROLLED_FOR (int i = 1; i < PAIRS; i++)
-            whole = v_add_dot_pairs(whole, weights->parts[i], step->pairs[i]);
-        sums[row] = v_fma(v_real(whole), step->scales * scales, sums[row]);
-    }
+    UNROLLED_FOR (int row = 0; row < x_rows; row++)
+        sums[row] = add_products(sums[row], weights, scales, (const fixed_step *)x + row);
 }
 
 CPU_INLINE dot4_style style_for(const fixed_codebook *book) {
@@ -124,19 +124,39 @@ CPU_INLINE dot4_style style_for(const fixed_codebook *book) {
                         .decodes_ahead = HAS_SPARE_REGISTERS};
 }
 
-static void multiply(const cpu_dot4 *dot) {
 #if LANES == 8
-    if (dot->x_rows == 1 && !dot->nested) {
+static void multiply_one_row(const cpu_dot4 *dot) {
+    if (!dot->nested) {
         const fixed_codebook coarse = fixed_codebook_of(dot->values, COARSE_TOP);
         if (coarse.is_coarse) {
-            const code4_table table = v_table_of_high_bytes(coarse.whole);
-            dot4_ordered_rows(style_for(&coarse), 1, &table, dot);
+            multiply_in_twos(dot, v_table_of_high_bytes(coarse.whole), coarse.unit);
             return;
         }
     }
+    const fixed_codebook book = fixed_codebook_of(dot->values, CODEBOOK_TOP);
+    if (dot->nested)
+        multiply_nested_in_twos(*dot, v_table_of_halves(book.whole), book.unit);
+    else
+        multiply_in_twos(dot, v_table_of_halves(book.whole), book.unit);
+}
+#endif
+
+static void multiply(const cpu_dot4 *dot) {
+#if LANES == 8
+    if (goes_in_twos(dot)) {
+        multiply_one_row(dot);
+        return;
+    }
 #endif
     const fixed_codebook book = fixed_codebook_of(dot->values, CODEBOOK_TOP);
-    multiply_dot4(dot, v_table_of_halves(book.whole), style_for(&book));
+    const code4_table table = v_table_of_halves(book.whole);
+#if TAKES_ALL_ROWS
+    if (dot->x_rows > DOT_ROWS) {
+        multiply_all_rows(*dot, table, book.unit);
+        return;
+    }
+#endif
+    WITH_DOT_ROWS(dot->x_rows, dot4_ordered_rows(style_for(&book), ROWS, &table, dot))
 }
 
 void TIERED(cpu_fill_fixed)(cpu_kernels *kernels) {
@@ -144,6 +164,7 @@ void TIERED(cpu_fill_fixed)(cpu_kernels *kernels) {
                                          sizeof(fixed_step) / VECTOR_BYTES, arrange, multiply);
     kernel.order_for_halves = v_pair_halves();
     kernel.takes_codebook = takes_codebook;
+    kernel.takes_all_rows = TAKES_ALL_ROWS;
     kernel.takes_row = takes_row;
     kernels->product.dot4_f16 = kernel;
     kernels->product.dot4_bf16 = kernel;
