@@ -89,10 +89,12 @@ kbit_status cuda_int8_product(gpu_device *gpu, const int8_product_params *produc
 /* The tuned families. Each loads its kernels in `prepare`, and takes a call or declines it. */
 kbit_status direct_prepare(cuda_device *device);
 kbit_status direct_gemv(cuda_device *device, const matmul_params *product, kbit_call *call);
-kbit_status direct_gemm(cuda_device *device, const matmul_params *product, kbit_call *call);
+/* With `only_at_best`, it declines if it lacks the workspace that it wants. */
+kbit_status direct_gemm(cuda_device *device, const matmul_params *product, bool only_at_best,
+                        kbit_call *call);
 kbit_status gemv_prepare(cuda_device *device);
-enum { GEMV_MOST_ROWS = 32 }; /* up to here it beats the portable kernels */
-int gemv_best_rows(const matmul_params *product, const kbit_call *call); /* and the GEMMs */
+enum { GEMV_MOST_ROWS = 32 };                     /* up to here it beats the portable kernels */
+int gemv_best_rows(const matmul_params *product); /* and the GEMMs */
 kbit_status gemv_matmul4(cuda_device *device, const matmul_params *product, kbit_call *call);
 kbit_status slab_prepare(cuda_device *device); /* after tile_prepare, which counts the clusters */
 kbit_status slab_matmul4(cuda_device *device, const matmul_params *products, int count,

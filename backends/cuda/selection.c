@@ -27,22 +27,33 @@ static bool suits_direct_gemv(const matmul_params *product, int tier) {
         return product->m <= rows * product->groups;
     /* The other GEMV needs Ampere, and takes only the flat formats. */
     return product->m <= DIRECT_GEMV_ROWS &&
-           (tier == CUDA_TIER_TURING || !cuda_takes_traits(CUDA_FLAT_TRAITS, product));
+           (tier == CUDA_TIER_TURING || !cuda_takes_traits(FLAT_TRAITS, product));
+}
+
+/* For the second batch of rows, the GEMM is faster if it has its workspace. */
+static bool gemm_beats_gemv(const matmul_params *product, int tier) {
+    return tier == CUDA_TIER_MMA && !product->offsets && cuda_takes_traits(FLAT_TRAITS, product) &&
+           product->m > DIRECT_GEMV_ROWS && product->m <= gemv_best_rows(product);
 }
 
 static kbit_status matmul4_in_tier(gpu_device *gpu, const matmul_params *product, kbit_call *call) {
     cuda_device *device = (cuda_device *)gpu;
     const int tier = call->tier;
+    const size_t wanted_before = call->workspace_wanted;
     kbit_status status = KBIT_ERROR_UNSUPPORTED;
     if (tier == CUDA_TIER_WGMMA)
         status = slab_matmul4(device, product, 1, call);
     if (status == KBIT_ERROR_UNSUPPORTED && suits_direct_gemv(product, tier))
         status = direct_gemv(device, product, call);
+    if (status == KBIT_ERROR_UNSUPPORTED && gemm_beats_gemv(product, tier))
+        status = direct_gemm(device, product, true, call);
     if (status == KBIT_ERROR_UNSUPPORTED && tier >= CUDA_TIER_MMA &&
-        product->m <= gemv_best_rows(product, call))
+        product->m <= gemv_best_rows(product))
         status = gemv_matmul4(device, product, call);
-    if (status == KBIT_ERROR_UNSUPPORTED && tier < CUDA_TIER_WGMMA)
-        status = direct_gemm(device, product, call);
+    if (status == KBIT_ERROR_UNSUPPORTED && tier < CUDA_TIER_WGMMA) {
+        call->workspace_wanted = wanted_before;
+        status = direct_gemm(device, product, false, call);
+    }
     if (status != KBIT_ERROR_UNSUPPORTED)
         return status;
     if (tier < CUDA_TIER_MMA)
@@ -54,7 +65,7 @@ static kbit_status matmul4_in_tier(gpu_device *gpu, const matmul_params *product
         status = gemv_matmul4(device, product, call);
     /* Such as blocks of 16 in rows that end inside a step. */
     if (status == KBIT_ERROR_UNSUPPORTED && tier == CUDA_TIER_WGMMA)
-        status = direct_gemm(device, product, call);
+        status = direct_gemm(device, product, false, call);
     return status;
 }
 

@@ -49,6 +49,16 @@ static inline uint32_t gpu_log2(int64_t power_of_two) {
     return (uint32_t)__builtin_ctzll((unsigned long long)power_of_two);
 }
 
+/* A dtype of 0 stands for int8. */
+static inline int64_t gpu_value_bytes(kbit_dtype dtype) {
+    return dtype == KBIT_F32 ? 4 : dtype ? 2 : 1;
+}
+
+/* An optional operand, or workspace that a query was not lent, stays NULL. */
+static inline void *gpu_advance(const void *values, int64_t count, int64_t value_bytes) {
+    return values ? (char *)values + count * value_bytes : NULL;
+}
+
 /* Adds an aligned piece to the workspace that the call wants. It gives the piece's address, which
  * is of use only if gpu_has_workspace holds after the last piece. */
 void *gpu_want_workspace(kbit_call *call, int64_t bytes);

@@ -25,7 +25,7 @@ static bool has_byte_codes(const matmul_params *params) {
 }
 
 static bool suits_gemv(const matmul_params *params) {
-    const int64_t x_pitch = params->ld_x * (params->dtype == KBIT_F32 ? 4 : 2);
+    const int64_t x_pitch = params->ld_x * gpu_value_bytes(params->dtype);
     const double most_tiles =
         ((double)params->m + (double)params->groups) * (double)params->width / GEMV_WIDTH(1);
     const bool has_spans = !IS_PACKED(params->weight) || params->weight.exact_reciprocal;

@@ -83,24 +83,20 @@ static kbit_status round_lines(gpu_device *device, rounding_params params, kbit_
     return KBIT_OK;
 }
 
-/* An optional operand stays NULL. */
-static void *advance(const void *values, int dtype, int64_t count) {
-    return values ? (char *)values + count * (dtype == KBIT_F32 ? 4 : 2) : NULL;
-}
-
 static kbit_status multiply_panel(gpu_device *device, const matmul_params *product,
                                   const rounding_params *x, const rounding_params *weights,
                                   const kbit_call *call) {
+    const int64_t size = gpu_value_bytes(product->dtype);
     int8_product_params panel = int8_product_of(product);
     panel.n = weights->lines;
     panel.x_codes = x->codes;
     panel.x_absmax = x->absmax;
     panel.w = weights->codes;
     panel.w_absmax = weights->absmax;
-    panel.y = advance(product->y, product->dtype, weights->first);
-    panel.bias = advance(product->bias, product->dtype, weights->first);
-    panel.adapter = advance(product->adapter, product->dtype,
-                            weights->first * (product->transposed ? 1 : product->ld_adapter));
+    panel.y = gpu_advance(product->y, weights->first, size);
+    panel.bias = gpu_advance(product->bias, weights->first, size);
+    panel.adapter = gpu_advance(
+        product->adapter, weights->first * (product->transposed ? 1 : product->ld_adapter), size);
     kbit_call on_fresh_weights = *call;
     on_fresh_weights.flags &= ~(uint64_t)KBIT_EXEC_CONSTANT_WEIGHTS;
     return device->backend->int8_product(device, &panel, &on_fresh_weights);

@@ -1,19 +1,19 @@
 /* x · Wᵀ in tiles, for GPUs without wgmma. reader.cuh has the layout of the weights.
  *
- * A block takes one tile, or with splits a part of its K. Each warp has its own weight rows, or its
- * own part of the block's K, and all the tile's rows of x: so a weight is decoded once, and a load
- * of x from shared memory feeds several mma. Two stages of x take turns there. The warps on one
- * part of K wait only for each other, so while they issue their loads, those on another part
- * multiply. */
+ * stream_k/parts.cuh gives a block its parts of tiles. Each warp has its own weight rows, or its
+ * own stretch of the part's K, and all the tile's rows of x: so a weight is decoded once, and a
+ * load of x from shared memory feeds several mma. Two stages of x take turns there. The warps on
+ * one stretch wait only for each other, so while they issue their loads, those on another multiply.
+ */
 #include "backends/cuda/direct/row_reader.cuh"
+#include "backends/cuda/stream_k/parts.cuh"
 #include "backends/gpu/kernels/groups.h"
 
 namespace {
 
 constexpr int ROW_CHUNKS = DIRECT_STEP_K / 8; /* of 16 bytes, in a step of one row of x */
 
-/* racecheck misreads __syncthreads while other warps still pass barriers of their own. */
-enum { AMONG_ALL = 1, WITHIN_PART };
+enum { AMONG_ALL = 1, WITHIN_STRETCH };
 
 /* Warps ACROSS the columns, each with the reader's rows, times warps ALONG K. */
 template <class Reader, int HEIGHT_, int ACROSS_, int ALONG_> struct gemm_shape {
@@ -22,12 +22,15 @@ template <class Reader, int HEIGHT_, int ACROSS_, int ALONG_> struct gemm_shape 
     static constexpr int UNITS = Reader::UNITS, BATCHES = HEIGHT / 8;
     static constexpr int WIDTH = ACROSS * UNITS * 16, THREADS = ACROSS * ALONG * WARP;
 
-    union shared {
-        struct {
-            table_for<Reader::TRAITS> table;
+    using relay = sum_relay<ACROSS, 4 * BATCHES * UNITS, (THREADS > 256 ? 96 : 160)>;
+
+    struct shared {
+        table_for<Reader::TRAITS> table;
+        union {
             uint4 x[ALONG][2][HEIGHT][ROW_CHUNKS];
-        } running;
-        float4 partial[ALONG > 1 ? ALONG - 1 : 1][ALONG > 1 ? BATCHES *UNITS : 1][ACROSS * WARP];
+            float4 partial[ALONG > 1 ? ALONG - 1 : 1][ALONG > 1 ? BATCHES *UNITS : 1]
+                          [ACROSS * WARP];
+        };
     };
 };
 
@@ -93,6 +96,8 @@ template <class Shape>
 KB_FN void add_along(typename Shape::shared &shared, int along,
                      float (&sums)[Shape::BATCHES][Shape::UNITS][4]) {
     const int thread = threadIdx.x % (Shape::ACROSS * WARP);
+    /* One is enough, but racecheck then reports hazards across it. */
+    named_barrier<Shape::THREADS>(AMONG_ALL);
     named_barrier<Shape::THREADS>(AMONG_ALL);
     KB_UNROLL
     for (int i = 0; i < Shape::BATCHES * Shape::UNITS && along > 0; i++) {
@@ -140,40 +145,29 @@ KB_FN void store_tile(const direct_params &p, const row_tile &rows, int column, 
     }
 }
 
-template <class Shape> KB_FN void gemm(const direct_params &p) {
-    using reader_type = typename Shape::reader;
-    extern __shared__ __align__(128) uint8_t shared_bytes[];
-    auto &shared = *(typename Shape::shared *)shared_bytes;
-    const int warp = warp_id(), along = warp / Shape::ACROSS;
-    /* Blocks that run together share their weights. */
-    const int slot = blockIdx.x % p.row_tiles, split = blockIdx.x / p.row_tiles % p.splits;
-    const int column = blockIdx.x / p.row_tiles / p.splits * Shape::WIDTH +
-                       warp % Shape::ACROSS * Shape::UNITS * 16;
-    const int part = split * Shape::ALONG + along, parts = p.splits * Shape::ALONG;
-    const int end = p.steps * (part + 1) / parts;
-    int step = p.steps * part / parts;
-
-    shared.running.table.template build<reader_type::DTYPE>(p.product.weight, Shape::THREADS);
-    wait_for_inputs();
-    const row_tile rows = find_row_tile(&p.product, slot, Shape::HEIGHT);
-    if (rows.count == 0)
-        return;
-    __syncthreads();
-    const auto stage_at = [&](int side) { return shared.running.x[along][side][0]; };
+/* Each warp along K takes one stretch of the part's steps. */
+template <class Shape>
+KB_FN void multiply_part(const direct_params &p, typename Shape::shared &shared,
+                         typename Shape::reader &reader, const row_tile &rows,
+                         const tile_part &part, int along,
+                         float (&sums)[Shape::BATCHES][Shape::UNITS][4]) {
+    const int length = part.end_stage - part.first_stage;
+    int step = part.first_stage * Shape::ALONG + along * length;
+    const int end = min(step + length, p.steps);
+    const auto stage_at = [&](int side) { return shared.x[along][side][0]; };
     x_copier<Shape> copier(p.product, rows, step);
-    reader_type reader(p, shared.running.table);
-    reader.seek((int)rows.group, column);
-    if (step < end) {
+    if (step < end)
         reader.template fetch<0>(step);
+    /* The last part may still have been in the stages. */
+    named_barrier<Shape::THREADS>(AMONG_ALL);
+    if (step < end)
         copier.start(stage_at(0));
-    }
 
     const int own_chunk = quad_id() * ROW_CHUNKS + chunk_place(quad_id(), 4 * lane_in_quad());
-    float sums[Shape::BATCHES][Shape::UNITS][4] = {};
     const auto multiply_stage = [&](auto side) {
         reader.template take<side>();
         copier.finish(stage_at(side));
-        named_barrier<Shape::ACROSS * WARP>(WITHIN_PART + along);
+        named_barrier<Shape::ACROSS * WARP>(WITHIN_STRETCH + along);
         if (++step < end) {
             reader.template fetch<1 - side>(step);
             copier.start(stage_at(1 - side));
@@ -194,10 +188,44 @@ template <class Shape> KB_FN void gemm(const direct_params &p) {
         if (step < end)
             multiply_stage(side<1>());
     }
-    if constexpr (Shape::ALONG > 1)
-        add_along<Shape>(shared, along, sums);
-    if (along == 0)
-        store_tile<Shape>(p, rows, column + reader.own_column(), split, sums);
+}
+
+template <class Shape> KB_FN void gemm(const direct_params &p) {
+    using reader_type = typename Shape::reader;
+    extern __shared__ __align__(128) uint8_t shared_bytes[];
+    auto &shared = *(typename Shape::shared *)shared_bytes;
+    const int warp = warp_id(), along = warp / Shape::ACROSS;
+    const int stages = (p.steps + Shape::ALONG - 1) / Shape::ALONG;
+    /* Blocks that run together share their weights. */
+    const auto rows_of = [&](int index) {
+        return find_row_tile(&p.product, index % p.row_tiles, Shape::HEIGHT);
+    };
+    const auto column_of = [&](int index) {
+        return index / p.row_tiles * Shape::WIDTH + warp % Shape::ACROSS * Shape::UNITS * 16;
+    };
+    shared.table.template build<reader_type::DTYPE>(p.product.weight, Shape::THREADS);
+    wait_for_inputs();
+    named_barrier<Shape::THREADS>(AMONG_ALL);
+    part_cursor cursor(p.cut);
+    tile_part part;
+    while (cursor.next(p.cut, p.tiles, stages, part)) {
+        const row_tile rows = rows_of(part.index);
+        if (rows.count == 0)
+            continue;
+        reader_type reader(p, shared.table);
+        reader.seek((int)rows.group, column_of(part.index));
+        float sums[Shape::BATCHES][Shape::UNITS][4] = {};
+        multiply_part<Shape>(p, shared, reader, rows, part, along, sums);
+        if constexpr (Shape::ALONG > 1)
+            add_along<Shape>(shared, along, sums);
+        /* The tile's place is worked out again, rather than kept in registers. */
+        const int index = kept_in_register(part.index);
+        const typename Shape::relay relay = {p.cut, warp_id()};
+        if (along == 0 && (p.splits > 1 || relay.complete(part, stages, sums[0][0])))
+            store_tile<Shape>(p, rows_of(index), column_of(index) + reader.own_column(),
+                              blockIdx.x % p.splits, sums);
+        __syncwarp(); /* tells the assembler that the loop is not divergent */
+    }
 }
 
 template <class Shape>
@@ -229,11 +257,11 @@ __global__ void __launch_bounds__(GPU_GROUP) add_splits(const __grid_constant__ 
 }
 
 template <int DTYPE, bool TURING, uint32_t TRAITS, int UNITS, int HEIGHT, int ACROSS, int ALONG>
-constexpr direct_kernel entry(const char *name, const char *split_name) {
-    using shape = gemm_shape<reader_for<DTYPE, TURING, UNITS, TRAITS>, HEIGHT, ACROSS, ALONG>;
+constexpr direct_kernel entry(kernel_names names) {
+    using shape =
+        gemm_shape<reader_for<DTYPE, TURING, UNITS, TRAITS, (HEIGHT > 96)>, HEIGHT, ACROSS, ALONG>;
     return {(const void *)direct_gemm_product<shape>,
-            name,
-            split_name,
+            names,
             DTYPE,
             TRAITS,
             TURING,
@@ -248,7 +276,7 @@ constexpr direct_kernel entry(const char *name, const char *split_name) {
 
 /* The last arguments are the traits, the units of a warp, the height, and the warps across and
  * along. */
-#define GEMM_KERNEL(name, ...) entry<__VA_ARGS__>(name, name "_split")
+#define GEMM_KERNEL(name, ...) entry<__VA_ARGS__>(KERNEL_NAMES(name))
 #define TURING_KERNEL(name, ...) GEMM_KERNEL(name, GPU_F16, true, __VA_ARGS__)
 #define MMA_KERNELS(name, ...)                                                                     \
     GEMM_KERNEL(name, GPU_F16, false, __VA_ARGS__), GEMM_KERNEL(name, GPU_BF16, false, __VA_ARGS__)
@@ -259,13 +287,14 @@ constexpr direct_kernel entry(const char *name, const char *split_name) {
         MMA_KERNELS("mma_gemm64" suffix, traits, 2, 64, 4, 2)
 
 extern "C" const direct_kernel direct_gemm_kernels[] = {
-    TURING_KERNEL("turing_gemm16", CUDA_FLAT_TRAITS, 2, 16, 4, 2),
-    TURING_KERNEL("turing_gemm32", CUDA_FLAT_TRAITS, 2, 32, 8, 1),
-    MMA_KERNELS("mma_gemm32", CUDA_FLAT_TRAITS, 2, 32, 4, 2),
-    MMA_KERNELS("mma_gemm48", CUDA_FLAT_TRAITS, 2, 48, 4, 2),
-    MMA_KERNELS("mma_gemm64", CUDA_FLAT_TRAITS, 2, 64, 4, 2),
-    MMA_KERNELS("mma_gemm96", CUDA_FLAT_TRAITS, 2, 96, 8, 1),
-    MMA_KERNELS("mma_gemm128", CUDA_FLAT_TRAITS, 2, 128, 8, 1),
+    TURING_KERNEL("turing_gemm16", FLAT_TRAITS, 2, 16, 4, 2),
+    TURING_KERNEL("turing_gemm32", FLAT_TRAITS, 2, 32, 8, 1),
+    MMA_KERNELS("mma_gemm16", FLAT_TRAITS, 2, 16, 4, 3),
+    MMA_KERNELS("mma_gemm32", FLAT_TRAITS, 2, 32, 4, 3),
+    MMA_KERNELS("mma_gemm48", FLAT_TRAITS, 2, 48, 4, 2),
+    MMA_KERNELS("mma_gemm64", FLAT_TRAITS, 2, 64, 4, 2),
+    MMA_KERNELS("mma_gemm96", FLAT_TRAITS, 2, 96, 8, 1),
+    MMA_KERNELS("mma_gemm128", FLAT_TRAITS, 2, 128, 8, 1),
     ROW_KERNELS("_rows", DIRECT_ROW_TRAITS),
     ROW_KERNELS("_bytes", CUDA_BYTE_TRAITS),
     {},

@@ -164,7 +164,7 @@ __global__ void __launch_bounds__(THREADS, 1)
 
 #define GEMV_KERNEL(name, dtype, turing, traits)                                                   \
     {                                                                                              \
-        (const void *)direct_gemv_product<dtype, turing, traits>, name, name "_split", dtype,      \
+        (const void *)direct_gemv_product<dtype, turing, traits>, KERNEL_NAMES(name), dtype,       \
             traits, turing, DIRECT_GEMV_HEIGHT, DIRECT_GEMV_WIDTH, 1, THREADS,                     \
             sizeof(gemv_shared<traits>)                                                            \
     }
@@ -174,7 +174,7 @@ __global__ void __launch_bounds__(THREADS, 1)
         GEMV_KERNEL("mma_gemv" suffix, GPU_BF16, false, traits)
 
 extern "C" const direct_kernel direct_gemv_kernels[] = {
-    GEMV_KERNELS("", CUDA_FLAT_TRAITS),
+    GEMV_KERNELS("", FLAT_TRAITS),
     GEMV_KERNELS("_rows", DIRECT_ROW_TRAITS),
     GEMV_KERNELS("_bytes", CUDA_BYTE_TRAITS),
     {},

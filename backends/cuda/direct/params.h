@@ -3,6 +3,7 @@
 #define KBIT_CUDA_DIRECT_PARAMS_H
 
 #include "backends/cuda/groups/params.h"
+#include "backends/cuda/stream_k/params.h"
 #include "backends/cuda/weights/traits.h"
 
 enum {
@@ -22,15 +23,17 @@ typedef struct {
     float *partial;     /* GEMM with splits: [splits, m, ld_partial] */
     int32_t ld_partial; /* whole tiles */
     int32_t row_tiles;  /* GEMM only: as ROW_TILE_SLOTS counts them */
-    int32_t splits;     /* parts of K: thread blocks of the GEMM, or warps of the GEMV */
+    int32_t splits;     /* equal parts of K: blocks of the GEMM, or warps of the GEMV */
     int32_t steps;      /* along all of K */
+    int32_t tiles;      /* GEMM only */
+    stream_k_params cut;
     scale_layout scales;
     int32_t fine_scales; /* a scale may change every 32 values, rather than every 64 */
 } direct_params;
 
 typedef struct {
     const void *function; /* NULL ends a list */
-    const char *name, *split_name;
+    kernel_names names;
     int dtype;
     uint32_t traits;
     int for_turing;    /* it uses no instruction that sm_75 lacks */

@@ -3,6 +3,7 @@
 #include "backends/cuda/device.h"
 #include "backends/cuda/direct/params.h"
 #include "backends/cuda/extents.h"
+#include "backends/cuda/stream_k/plan.h"
 #include "backends/gpu/plan.h"
 
 enum {
@@ -17,15 +18,15 @@ enum {
 static const double BLOCK_CYCLES = 4500, BLOCK_CYCLES_PER_ROW = 35;
 static const double FRAGMENT_CYCLES = 10; /* beside those of its mma */
 static const double ADDING_CYCLES = 4000;
-static const double PARTIAL_BYTES_PER_CYCLE = 10;
+static const double PARTIAL_BYTES_PER_CYCLE = 10, COLLECTED_SUMS_PER_CYCLE = 8;
 
 /* Those of the one reader that takes the product, or 0. A lane has two scales for 4-bit codes, if
  * one load fetches both, and otherwise one. */
 static uint32_t reader_traits(const matmul_params *product) {
     const scale_layout scales = cuda_scale_layout(product);
     const bool has_one_span = scales.span_shift >= DIRECT_PIECE_SHIFT;
-    if (cuda_takes_traits(CUDA_FLAT_TRAITS, product))
-        return CUDA_FLAT_TRAITS;
+    if (cuda_takes_traits(FLAT_TRAITS, product))
+        return FLAT_TRAITS;
     if (cuda_takes_traits(CUDA_BYTE_TRAITS, product))
         return has_one_span ? CUDA_BYTE_TRAITS : 0;
     return has_one_span || scales.run_shift ? DIRECT_ROW_TRAITS : 0;
@@ -101,7 +102,7 @@ kbit_status direct_gemv(cuda_device *device, const matmul_params *product, kbit_
     const int64_t items = groups_likely_row_tiles(product->m, groups, kernel->height) *
                           column_tiles / (1 + (product->groups - 1) / RANGE_MOST_GROUPS);
     params.splits = team_size(device, items, groups > 0, gpu_divide_up(params.steps, 2));
-    call->kernel = params.splits > 1 ? kernel->split_name : kernel->name;
+    call->kernel = params.splits > 1 ? kernel->names.split : kernel->names.whole;
     if (call->query)
         return KBIT_OK;
     const cuda_grid grid =
@@ -116,7 +117,7 @@ kbit_status direct_gemv(cuda_device *device, const matmul_params *product, kbit_
 
 typedef struct {
     const direct_kernel *kernel; /* NULL: none can take the product */
-    int64_t splits;
+    stream_k_cut cut;            /* a second kernel adds its splits */
     double cycles;
 } gemm_choice;
 
@@ -124,8 +125,10 @@ static int64_t ld_partial(const matmul_params *product, const direct_kernel *ker
     return gpu_divide_up(product->width, kernel->width) * kernel->width;
 }
 
-static int64_t partial_bytes(const matmul_params *product, const gemm_choice *choice) {
-    return choice->splits * product->m * ld_partial(product, choice->kernel) *
+static int64_t workspace_bytes(const matmul_params *product, const gemm_choice *choice) {
+    if (choice->cut.splits <= 1)
+        return stream_k_relay_bytes(&choice->cut);
+    return choice->cut.splits * product->m * ld_partial(product, choice->kernel) *
            (int64_t)sizeof(float);
 }
 
@@ -138,25 +141,30 @@ static double mma_cycles(const cuda_device *device) {
 static double estimate(const cuda_device *device, const matmul_params *product,
                        const gemm_choice *choice) {
     const direct_kernel *kernel = choice->kernel;
+    const stream_k_cut *cut = &choice->cut;
     const int64_t groups = product->offsets ? product->groups : 0;
-    const int64_t blocks = groups_likely_row_tiles(product->m, groups, kernel->height) *
-                           gpu_divide_up(product->width, kernel->width) * choice->splits;
+    const int64_t units = device->gpu.compute_units;
+    const int64_t tiles = groups_likely_row_tiles(product->m, groups, kernel->height) *
+                          gpu_divide_up(product->width, kernel->width);
     const int64_t stage_k = (int64_t)kernel->stage_steps * DIRECT_STEP_K;
-    const int64_t stages = gpu_divide_up(product->k, stage_k * choice->splits);
-    const double fragments = (double)(stages * stage_k * kernel->width) / FRAGMENT_VALUES;
+    const int64_t stages = gpu_divide_up(product->k, stage_k);
     const double fragment = FRAGMENT_CYCLES + mma_cycles(device) * kernel->height / BATCH_ROWS;
-    const double waves = (double)gpu_divide_up(blocks, device->gpu.compute_units);
-    const double cycles =
-        waves * (fragments * fragment + BLOCK_CYCLES + BLOCK_CYCLES_PER_ROW * kernel->height);
-    if (choice->splits == 1)
+    const double stage = (double)(stage_k * kernel->width) / FRAGMENT_VALUES * fragment;
+    const double part = BLOCK_CYCLES + BLOCK_CYCLES_PER_ROW * kernel->height;
+    const double waves = (double)gpu_divide_up(tiles * cut->splits, units);
+    const int64_t collected = (units - 1) / tiles * cut->relay_sums;
+    if (cut->relay_sums)
+        return (double)gpu_divide_up(tiles * stages, units) * stage + (waves + 1) * part +
+               (double)collected / COLLECTED_SUMS_PER_CYCLE;
+    const double cycles = waves * ((double)gpu_divide_up(stages, cut->splits) * stage + part);
+    if (cut->splits == 1)
         return cycles;
     return cycles + ADDING_CYCLES +
-           (double)partial_bytes(product, choice) / device->gpu.compute_units /
-               PARTIAL_BYTES_PER_CYCLE;
+           (double)workspace_bytes(product, choice) / (double)units / PARTIAL_BYTES_PER_CYCLE;
 }
 
 static gemm_choice choose(const cuda_device *device, const matmul_params *product, int tier,
-                          int64_t most_splits) {
+                          int64_t most_bytes) {
     gemm_choice best = {0};
     for (const direct_kernel *kernel = direct_gemm_kernels; kernel->function; kernel++) {
         const int64_t tiles =
@@ -165,10 +173,16 @@ static gemm_choice choose(const cuda_device *device, const matmul_params *produc
             continue;
         const int64_t stages =
             gpu_divide_up(product->k, (int64_t)kernel->stage_steps * DIRECT_STEP_K);
-        for (int64_t splits = 1; splits <= gpu_min(most_splits, stages); splits++) {
-            gemm_choice choice = {kernel, splits, 0};
-            if (splits > 1 && partial_bytes(product, &choice) > MOST_PARTIAL_BYTES)
-                break;
+        stream_k_cut cuts[MOST_SPLITS + 1] = {
+            stream_k_relayed(tiles, stages, device->gpu.compute_units,
+                             (int64_t)kernel->height * kernel->width),
+            stream_k_whole(tiles, tiles)};
+        for (int splits = 2; splits <= MOST_SPLITS; splits++)
+            cuts[splits] = stream_k_split(tiles, stages, splits);
+        for (int i = 0; i <= MOST_SPLITS; i++) {
+            gemm_choice choice = {kernel, cuts[i], 0};
+            if (!choice.cut.blocks || workspace_bytes(product, &choice) > most_bytes)
+                continue;
             choice.cycles = estimate(device, product, &choice);
             if (!best.kernel || choice.cycles < best.cycles)
                 best = choice;
@@ -186,29 +200,31 @@ static kbit_status add_splits(const cuda_device *device, const direct_params *pa
     return cuda_launch(device, &grid, params, stream);
 }
 
-kbit_status direct_gemm(cuda_device *device, const matmul_params *product, kbit_call *call) {
+kbit_status direct_gemm(cuda_device *device, const matmul_params *product, bool only_at_best,
+                        kbit_call *call) {
     if (product->transposed || !cuda_counts_in_ints(product))
         return KBIT_ERROR_UNSUPPORTED;
     direct_params params = params_of(product);
-    gemm_choice choice = choose(device, product, call->tier, product->offsets ? 1 : MOST_SPLITS);
-    if (choice.splits > 1) {
-        params.partial = gpu_want_workspace(call, partial_bytes(product, &choice));
-        if (!params.partial)
-            choice = choose(device, product, call->tier, 1);
-    }
+    gemm_choice choice =
+        choose(device, product, call->tier, product->offsets ? 0 : MOST_PARTIAL_BYTES);
+    const int64_t bytes = workspace_bytes(product, &choice);
+    params.partial = bytes ? gpu_want_workspace(call, bytes) : NULL;
+    if (bytes && !params.partial)
+        choice = only_at_best ? (gemm_choice){0} : choose(device, product, call->tier, 0);
     const direct_kernel *kernel = choice.kernel;
     if (!kernel)
         return KBIT_ERROR_UNSUPPORTED;
-    call->kernel = choice.splits > 1 ? kernel->split_name : kernel->name;
+    call->kernel = stream_k_name(&choice.cut, &kernel->names);
     if (call->query)
         return KBIT_OK;
 
-    params.splits = (int32_t)choice.splits;
+    params.splits = (int32_t)choice.cut.splits;
     params.ld_partial = (int32_t)ld_partial(product, kernel);
     params.row_tiles = (int32_t)ROW_TILE_SLOTS(product, kernel->height);
-    const cuda_grid grid = grid_of(kernel, params.row_tiles * choice.splits *
-                                               gpu_divide_up(product->width, kernel->width));
+    params.tiles = params.row_tiles * (params.ld_partial / kernel->width);
+    params.cut = stream_k_params_of(&choice.cut, params.partial);
+    const cuda_grid grid = grid_of(kernel, choice.cut.blocks);
     const kbit_status status = cuda_launch(device, &grid, &params, call->stream);
-    return status == KBIT_OK && choice.splits > 1 ? add_splits(device, &params, call->stream)
+    return status == KBIT_OK && params.splits > 1 ? add_splits(device, &params, call->stream)
                                                   : status;
 }

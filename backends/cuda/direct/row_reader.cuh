@@ -111,9 +111,9 @@ template <class Shape> struct row_reader : Shape {
     }
 };
 
-template <int DTYPE, bool TURING, int UNITS, uint32_t TRAITS>
-using reader_for = std::conditional_t<TRAITS == CUDA_FLAT_TRAITS,
-                                      flat_reader<reader_shape<DTYPE, TURING, UNITS, TRAITS>>,
+template <int DTYPE, bool TURING, int UNITS, uint32_t TRAITS, bool LEAN = false>
+using reader_for = std::conditional_t<TRAITS == FLAT_TRAITS,
+                                      flat_reader<reader_shape<DTYPE, TURING, UNITS, TRAITS>, LEAN>,
                                       row_reader<reader_shape<DTYPE, TURING, UNITS, TRAITS>>>;
 
 #endif

@@ -5,8 +5,7 @@
 
 enum {
     BEST_ROWS = 16,
-    F32_ROWS_BEFORE_WGMMA = 2,
-    F32_ROWS_BEFORE_MMA = 4,
+    BEST_F32_ROWS = 4,
     MOST_BLOCK_VALUES = 1 << 30, /* the kernel counts a block's weights in an int */
     SHARED_BYTES_FOR_MOST_WARPS = 160 << 10,
     SUM_SHARE = 6, /* the partial sums get this fraction of the shared memory */
@@ -42,14 +41,12 @@ static int64_t scale_bytes(const matmul_params *product, int64_t units) {
     return (product->dtype == KBIT_F32 ? 4 : 2) * GEMV_SCALE_POSITION(scales);
 }
 
-int gemv_best_rows(const matmul_params *product, const kbit_call *call) {
-    if (product->dtype != KBIT_F32)
-        return BEST_ROWS;
-    return call->tier >= CUDA_TIER_WGMMA ? F32_ROWS_BEFORE_WGMMA : F32_ROWS_BEFORE_MMA;
+int gemv_best_rows(const matmul_params *product) {
+    return product->dtype == KBIT_F32 ? BEST_F32_ROWS : BEST_ROWS;
 }
 
 kbit_status gemv_matmul4(cuda_device *device, const matmul_params *product, kbit_call *call) {
-    if (product->transposed || product->offsets || !cuda_takes_traits(CUDA_FLAT_TRAITS, product))
+    if (product->transposed || product->offsets || !cuda_takes_traits(FLAT_TRAITS, product))
         return KBIT_ERROR_UNSUPPORTED;
 
     const gemv_kernel *kernel = kernel_for(product);

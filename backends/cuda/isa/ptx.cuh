@@ -60,6 +60,17 @@ KB_FN uint4 load_once(const uint4 *from) {
     return v;
 }
 
+/* Whoever acquires the word, in any block, also sees what was written before it was released. */
+KB_FN void store_releasing(uint64_t *to, uint64_t word) {
+    asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(to), "l"(word) : "memory");
+}
+
+KB_FN uint64_t load_acquiring(const uint64_t *from) {
+    uint64_t word;
+    asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(word) : "l"(from) : "memory");
+    return word;
+}
+
 /* Safe even while an earlier kernel writes the line, since all writes pass through that cache. */
 KB_FN void prefetch_line(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

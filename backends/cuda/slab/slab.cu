@@ -16,8 +16,8 @@
 
 namespace {
 
-/* Stages that a block asks for while the kernel before it ends. */
-constexpr int HEAD_START = 8;
+/* Stages that a block asks for while the kernel before it ends. More would hold up the first. */
+constexpr int HEAD_START = 2;
 constexpr int GROUPED_HEAD_START = 3;
 /* The next kernel may start when this many are left to copy. Any sooner, its requests would hold up
  * this one's. Any later, some blocks have ended, and two of its own land on one multiprocessor. */

@@ -1,8 +1,9 @@
-/* Picks the height of a product's tiles, and how many blocks split K. */
+/* Picks the height of a product's tiles, and how the blocks share them. */
 #ifndef KBIT_CUDA_TILE_CHOICE_H
 #define KBIT_CUDA_TILE_CHOICE_H
 
 #include "backends/cuda/device.h"
+#include "backends/cuda/stream_k/plan.h"
 
 typedef struct {
     tile_op op;
@@ -10,12 +11,13 @@ typedef struct {
     scale_layout scales;
     int64_t m, width, k;
     int64_t groups; /* 0 without offsets */
+    int64_t most_relay_bytes;
 } tile_problem;
 
 typedef struct {
     const tile_kernel *kernel; /* NULL: none can take the product */
-    int splits;
-    int64_t blocks, column_tiles;
+    stream_k_cut cut;          /* its splits are the blocks of a cluster */
+    int64_t column_tiles;
     double cycles;
 } tile_launch;
 
@@ -23,6 +25,7 @@ typedef struct {
  * their own, with smaller tiles. Otherwise `rest` has no kernel. */
 typedef struct {
     tile_launch main, rest;
+    float *relay; /* the planner finds the workspace */
 } tile_choice;
 
 /* The lists of a tier, and then NULL. A product takes the first that has a kernel for it. */

@@ -89,7 +89,7 @@ struct ampere {
 
 extern "C" const tile_kernel mma_tile_kernels[] = {
     TILE_BACKWARD_KERNELS("mma_tile32", tile_shape<ampere, 32, 1, 6, 1>),
-    TILE_BACKWARD_KERNELS("mma_tile128", tile_shape<ampere, 128, 1, 3, 1>),
+    TILE_BACKWARD_KERNELS("mma_tile64", tile_shape<ampere, 64, 1, 4, 1>),
     TILE_F32_KERNELS("mma_tile32_f32", tile_shape<ampere, 32, 1, 3, 1>),
     TILE_KERNEL("mma_tile64", tile_int8<tile_shape<ampere, 64, 1, 3, 1>>),
     {},

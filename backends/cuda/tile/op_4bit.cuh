@@ -11,7 +11,7 @@
 #include "backends/cuda/tile/scales.cuh"
 #include "backends/cuda/tile/split_f32.cuh"
 
-constexpr uint32_t USUAL_TRAITS = CUDA_FLAT_TRAITS | TRAIT_HALF_SCALES;
+constexpr uint32_t USUAL_TRAITS = FLAT_TRAITS | TRAIT_HALF_SCALES;
 
 /* A row of the weights may have two scales in a step, or else always has a run of four. */
 template <uint32_t TRAITS_, int SPANS_> struct tile_format {
@@ -32,6 +32,7 @@ struct tile_4bit : Shape {
     static constexpr int LEAST_SPAN_SHIFT = BACKWARD && TRAITS & TRAIT_ROW_BLOCKS ? 4 : 5;
     static constexpr bool TAKES_RUNS = SPANS == 4;
     static constexpr bool TAKES_TERM = engine::HAS_TMA && !F32;
+    static constexpr int RELAY_REGISTERS = Shape::RESIDENT > 1 ? 64 : F32 ? 128 : 192;
     static_assert(!F32 || TRAITS == USUAL_TRAITS);
 
     using sum_type = float;
@@ -85,8 +86,9 @@ struct tile_4bit : Shape {
     }
 
     static KB_MEMBER void prefetch(const tile_params &p, const schedule<HEIGHT> &work) {
-        if (!p.range.offsets)
-            scales::prefetch(p, work.at(blockIdx.x / p.splits), work.first_stage * STAGE_K);
+        tile_part first;
+        if (!p.range.offsets && part_cursor(p.cut).next(p.cut, INT_MAX, p.stages, first))
+            scales::prefetch(p, work.at(first), first.first_stage * STAGE_K);
     }
 
     static KB_MEMBER int2 weight_box(const tile_params &p, const tile &t, int stage) {
@@ -103,8 +105,8 @@ struct tile_4bit : Shape {
                                                     memory.pairs.nested_values);
         decltype(reader.ring) ring = {0, 1};
         work.for_each_tile([&](const tile &t) {
-            memory.ring.fill_all(p, decoder, t, work.first_stage * STAGE_K,
-                                 work.end_stage * STAGE_K, ring);
+            memory.ring.fill_all(p, decoder, t, t.first_stage * STAGE_K, t.end_stage * STAGE_K,
+                                 ring);
         });
     }
 

@@ -5,6 +5,7 @@
 #include <cuda.h>
 
 #include "backends/cuda/groups/params.h"
+#include "backends/cuda/stream_k/params.h"
 #include "backends/cuda/weights/traits.h"
 
 enum {
@@ -48,6 +49,7 @@ typedef struct {
     int32_t first_column_tile, column_tiles; /* of this launch */
     int32_t stages;                          /* along all of K */
     int32_t splits; /* blocks of a cluster that share a tile, each with a part of K */
+    stream_k_params cut;
     int32_t term_stages;
     scale_layout scales;
     int32_t fine_scales; /* log2 of the scales that a stored row has in a step */
@@ -56,7 +58,7 @@ typedef struct {
 
 typedef struct {
     const void *function; /* NULL ends a list */
-    const char *name, *split_name;
+    kernel_names names;
     tile_op op;
     uint32_t traits;
     int least_span_shift;

@@ -4,7 +4,8 @@
  * they are decoded once and never written back; x is operand B, whose height is free. A tile is 128
  * output columns by up to Op::HEIGHT rows of x. Eight consumer warps take 16 columns each. Of the
  * four producer warps, Op::COPY_WARPS fill a ring of stages in turn, and the others assist the Op.
- * Blocks are persistent, and the producers run ahead into the next tile.
+ * Blocks are persistent, and the producers run ahead into the next tile. K may be split among the
+ * blocks of a cluster, or as stream_k/parts.cuh describes.
  *
  * `Op` knows the operands (op_4bit.cuh, op_int8.cuh), and its `engine` the instructions
  * that copy and multiply (mma.cu, wgmma.cu). */
@@ -16,7 +17,9 @@
 constexpr int CONSUMER_WARPS = 8;
 constexpr int CONSUMERS = CONSUMER_WARPS * WARP;
 constexpr int PRODUCER_WARPS = (TILE_THREADS - CONSUMERS) / WARP;
-constexpr int SHORT_RUN_STEPS = 32;
+/* Memory serves requests in no order. So a block asks only for this many stages until the first has
+ * come: behind a whole ring of copies, that one and the first scales would take 2 µs longer. */
+constexpr int FIRST_STAGES = 2;
 constexpr int STAGE_ALIGNMENT = 1024; /* the period of the widest swizzle */
 
 enum { AT_START = 1, AMONG_PRODUCERS, AMONG_CONSUMERS, AMONG_WARP_PAIRS };
@@ -64,7 +67,7 @@ KB_FN void copy_stages(const tile_params &p, const schedule<Op::HEIGHT> &work,
                        tile_shared<Op> &shared, int warp) {
     using engine = typename Op::engine;
     /* More warps than stages could get a whole lap ahead, which parities cannot tell. */
-    static_assert(Op::COPY_WARPS <= Op::STAGES);
+    static_assert(Op::COPY_WARPS <= Op::STAGES && FIRST_STAGES < Op::STAGES);
     const auto copy_weights = [&](const tile &t, int stage, int slot) {
         engine::begin_copies(&shared.full[slot], sizeof shared.stages[slot].w +
                                                      Op::X_BOXES * p.tile_rows * TILE_ROW_BYTES);
@@ -74,17 +77,17 @@ KB_FN void copy_stages(const tile_params &p, const schedule<Op::HEIGHT> &work,
     ring_position<Op::STAGES> ring = {warp, 1};
     bool waited = p.range.offsets != nullptr;
     int skip = warp;
-    const bool is_short = Op::COPY_WARPS == 1 && p.splits > 1 &&
-                          (work.end_stage - work.first_stage) * Op::STEPS <= SHORT_RUN_STEPS;
+    bool is_first = Op::COPY_WARPS == 1;
     work.for_each_tile([&](const tile &t) {
-        int stage = work.first_stage + skip;
+        int stage = t.first_stage + skip;
         int copied_until = 0;
         if (!waited) {
             /* While the kernel before this one ends, the first weights can be on their way. */
-            const int end = min(work.first_stage + Op::STAGES, work.end_stage);
+            const int ahead = is_first && !p.constant_weights ? FIRST_STAGES : Op::STAGES;
+            const int end = min(t.first_stage + ahead, t.end_stage);
             for (int early = stage; early < end; early += Op::COPY_WARPS) {
                 if (p.constant_weights)
-                    copy_weights(t, early, early - work.first_stage);
+                    copy_weights(t, early, early - t.first_stage);
                 else
                     engine::prefetch_box(p.w, Op::weight_box(p, t, early));
             }
@@ -93,11 +96,10 @@ KB_FN void copy_stages(const tile_params &p, const schedule<Op::HEIGHT> &work,
             waited = true;
         }
         KB_NO_UNROLL
-        for (; stage < work.end_stage; stage += Op::COPY_WARPS, ring.advance(Op::COPY_WARPS)) {
+        for (; stage < t.end_stage; stage += Op::COPY_WARPS, ring.advance(Op::COPY_WARPS)) {
             uint64_t *full = &shared.full[ring.slot];
             barrier_wait(&shared.empty[ring.slot], ring.parity);
-            /* In a short run, the first scales must not queue behind a whole ring of copies. */
-            if (is_short && stage == work.first_stage + 1)
+            if (is_first && stage == t.first_stage + FIRST_STAGES)
                 barrier_wait(&shared.full[0], 0);
             if (stage >= copied_until)
                 copy_weights(t, stage, ring.slot);
@@ -109,11 +111,12 @@ KB_FN void copy_stages(const tile_params &p, const schedule<Op::HEIGHT> &work,
             engine::end_copies(full);
             arrive_for_warp<engine>(full, true);
         }
-        skip = stage - work.end_stage;
+        skip = stage - t.end_stage;
+        is_first = false;
         if constexpr (Op::TAKES_TERM) {
             static_assert(Op::COPY_WARPS == 1);
             KB_NO_UNROLL
-            for (int i = 0; i < work.term_stages(); i++, ring.advance(1)) {
+            for (int i = 0; i < t.term_stages(p); i++, ring.advance(1)) {
                 barrier_wait(&shared.empty[ring.slot], ring.parity);
                 Op::term::copy(p, t, i, shared.stages[ring.slot], &shared.full[ring.slot]);
                 arrive_for_warp<engine>(&shared.full[ring.slot], true);
@@ -192,7 +195,7 @@ template <class Op> KB_FN void consume(const tile_params &p, tile_shared<Op> &sh
         KB_UNROLL
         for (int i = 0; i < Op::HEIGHT / 2; i++)
             sums[i] = 0;
-        cursor.stages_left = work.end_stage - work.first_stage;
+        cursor.stages_left = t.end_stage - t.first_stage;
         cursor.earlier = -1;
         cursor.advance();
         op.begin_tile(p, cursor.stage(), shared.extra);
@@ -206,7 +209,7 @@ template <class Op> KB_FN void consume(const tile_params &p, tile_shared<Op> &sh
         cursor.release_earlier();
         if constexpr (Op::TAKES_TERM) {
             KB_NO_UNROLL
-            for (int i = 0; i < work.term_stages(); i++) {
+            for (int i = 0; i < t.term_stages(p); i++) {
                 cursor.stages_left = 1;
                 cursor.advance();
                 Op::term::multiply(cursor.stage(), op.own_column(), sums);
@@ -216,9 +219,15 @@ template <class Op> KB_FN void consume(const tile_params &p, tile_shared<Op> &sh
         }
         /* A bit for each eight rows of x that this block stores. */
         uint32_t owned = ~0U;
-        if (p.splits > 1)
+        if (p.splits > 1) {
             owned = engine::add_splits(p.splits, sums, shared.stages, &shared.received);
+        } else if constexpr (Op::RELAY_REGISTERS > 0) {
+            using relay = sum_relay<CONSUMER_WARPS, Op::HEIGHT / 2, Op::RELAY_REGISTERS>;
+            owned = relay{p.cut, op.warp}.complete(t, p.stages, sums) ? owned : 0;
+        }
         op.store(p, t, shared.extra, sums, owned);
+        /* Or else the assembler takes the whole loop for divergent, and it runs a tenth slower. */
+        __syncwarp();
     });
 }
 
@@ -286,7 +295,7 @@ __global__ void __launch_bounds__(TILE_THREADS, Op::RESIDENT)
 /* One entry of a list of tile kernels; the last arguments spell its Op. */
 #define TILE_KERNEL(name, ...)                                                                     \
     {                                                                                              \
-        (const void *)tile_product<__VA_ARGS__>, name, name "_split", __VA_ARGS__::OP,             \
+        (const void *)tile_product<__VA_ARGS__>, KERNEL_NAMES(name), __VA_ARGS__::OP,              \
             __VA_ARGS__::TRAITS, __VA_ARGS__::LEAST_SPAN_SHIFT, __VA_ARGS__::TAKES_RUNS,           \
             __VA_ARGS__::HEIGHT, __VA_ARGS__::STAGE_K, __VA_ARGS__::W_BOX_ROWS,                    \
             __VA_ARGS__::W_BOX_BYTES, sizeof(tile_shared<__VA_ARGS__>), __VA_ARGS__::RESIDENT      \
@@ -299,6 +308,7 @@ template <class Engine, int HEIGHT_, int STEPS_, int STAGES_, int RESIDENT_> str
     static constexpr uint32_t TRAITS = 0;
     static constexpr int LEAST_SPAN_SHIFT = 0;
     static constexpr bool TAKES_RUNS = false, TAKES_TERM = false;
+    static constexpr int RELAY_REGISTERS = 0; /* none: its sums are never relayed */
     static constexpr int HEIGHT = HEIGHT_, STEPS = STEPS_, STAGES = STAGES_, RESIDENT = RESIDENT_;
 };
 

@@ -72,7 +72,7 @@ static kbit_status map_term(const cuda_device *device, tile_params *params) {
 }
 
 static kbit_status launch(cuda_device *device, const tile_problem *problem, tile_params *params,
-                          const tile_launch *choice, const kbit_call *call) {
+                          const tile_launch *choice, float *relay, const kbit_call *call) {
     const tile_kernel *kernel = choice->kernel;
     /* Rows are spread evenly, because TMA is slow to fill in those past the last. */
     const int64_t row_tiles = gpu_divide_up(problem->m, kernel->height);
@@ -95,8 +95,9 @@ static kbit_status launch(cuda_device *device, const tile_problem *problem, tile
     params->first_column_tile += params->column_tiles;
     params->column_tiles = (int32_t)choice->column_tiles;
     params->stages = (int32_t)gpu_divide_up(problem->k, kernel->stage_k);
-    params->splits = choice->splits;
-    const cuda_grid grid = grid_of(kernel, choice->blocks, choice->splits);
+    params->splits = (int32_t)choice->cut.splits;
+    params->cut = stream_k_params_of(&choice->cut, relay);
+    const cuda_grid grid = grid_of(kernel, choice->cut.blocks, params->splits);
     const int64_t groups = gpu_max(problem->groups, 1);
     kbit_status status = KBIT_OK;
     for (int64_t first = 0; first < groups && status == KBIT_OK; first += RANGE_MOST_GROUPS) {
@@ -110,26 +111,36 @@ static kbit_status decline_problem(const cuda_device *device) {
     return gpu_decline(&device->gpu, "the tile kernel", "none takes this format, or so many tiles");
 }
 
-static kbit_status multiply(cuda_device *device, const tile_problem *problem, tile_params *params,
-                            kbit_call *call) {
-    const tile_choice choice = tile_choose(device, problem, call->tier);
-    if (!choice.main.kernel)
+/* The relay takes no more than the decoded weights would, nor than `spare` bytes. */
+static tile_choice choose_with_relay(const cuda_device *device, tile_problem problem, int64_t spare,
+                                     kbit_call *call) {
+    problem.most_relay_bytes = problem.groups ? 0 : gpu_min(spare, 2 * problem.width * problem.k);
+    tile_choice choice = tile_choose(device, &problem, call->tier);
+    if (!choice.main.cut.relay_sums)
+        return choice;
+    choice.relay = gpu_want_workspace(call, stream_k_relay_bytes(&choice.main.cut));
+    problem.most_relay_bytes = 0;
+    return choice.relay ? choice : tile_choose(device, &problem, call->tier);
+}
+
+static kbit_status multiply(cuda_device *device, const tile_problem *problem,
+                            const tile_choice *choice, tile_params *params, kbit_call *call) {
+    if (!choice->main.kernel)
         return decline_problem(device);
-    call->kernel =
-        choice.main.splits > 1 ? choice.main.kernel->split_name : choice.main.kernel->name;
+    call->kernel = stream_k_name(&choice->main.cut, &choice->main.kernel->names);
     if (call->query)
         return KBIT_OK;
     params->width = (int32_t)problem->width;
     params->constant_weights = (call->flags & KBIT_EXEC_CONSTANT_WEIGHTS) != 0;
-    const kbit_status status = launch(device, problem, params, &choice.main, call);
-    return status == KBIT_OK && choice.rest.kernel
-               ? launch(device, problem, params, &choice.rest, call)
+    const kbit_status status = launch(device, problem, params, &choice->main, choice->relay, call);
+    return status == KBIT_OK && choice->rest.kernel
+               ? launch(device, problem, params, &choice->rest, NULL, call)
                : status;
 }
 
 static kbit_status multiply_4bit(cuda_device *device, const tile_problem *problem,
-                                 const matmul_params *product, const tile_source *x,
-                                 kbit_call *call) {
+                                 const tile_choice *choice, const matmul_params *product,
+                                 const tile_source *x, kbit_call *call) {
     const int64_t row_bytes = cuda_row_bytes(product);
     tile_params params = {
         .x = *x,
@@ -140,7 +151,7 @@ static kbit_status multiply_4bit(cuda_device *device, const tile_problem *proble
         .fine_scales =
             (int32_t)gpu_max(gpu_log2(TILE_STEP_K) - (int64_t)problem->scales.span_shift, 0),
     };
-    return multiply(device, problem, &params, call);
+    return multiply(device, problem, choice, &params, call);
 }
 
 /* The terms take half as much room again as x, so a very large x is done in two halves. */
@@ -157,11 +168,15 @@ static kbit_status multiply_f32(cuda_device *device, tile_problem problem, matmu
     if (rows * pitch > allowed)
         return gpu_decline(&device->gpu, "the tile kernel", "f32 would need too much workspace");
     void *terms = gpu_want_workspace(call, rows * pitch);
+    tile_choice choice =
+        choose_with_relay(device, problem, rows < m ? 0 : allowed - m * pitch, call);
     if (!terms)
         return gpu_decline(&device->gpu, "the tile kernel", "f32 needs workspace");
     kbit_status status = KBIT_OK;
     for (int64_t first = 0; first < m && status == KBIT_OK; first += rows) {
         problem.m = gpu_min(rows, m - first);
+        if (rows < m)
+            choice = tile_choose(device, &problem, call->tier);
         const split_params split = {(const float *)product.x + first * product.ld_x,
                                     terms,
                                     problem.m,
@@ -179,7 +194,7 @@ static kbit_status multiply_f32(cuda_device *device, tile_problem problem, matmu
             status = cuda_launch(device, &grid, &split, call->stream);
         const tile_source x = source_of(terms, problem.m, pitch, pitch);
         if (status == KBIT_OK)
-            status = multiply_4bit(device, &problem, &product, &x, call);
+            status = multiply_4bit(device, &problem, &choice, &product, &x, call);
         product.y = (float *)product.y + problem.m * product.ld_y;
     }
     return status;
@@ -201,7 +216,8 @@ kbit_status tile_matmul4(cuda_device *device, const matmul_params *product, kbit
     if (product->dtype == KBIT_F32)
         return multiply_f32(device, problem, *product, call);
     const tile_source x = source_of(product->x, product->m, 2 * product->k, 2 * product->ld_x);
-    return multiply_4bit(device, &problem, product, &x, call);
+    const tile_choice choice = choose_with_relay(device, problem, SPARE_WORKSPACE, call);
+    return multiply_4bit(device, &problem, &choice, product, &x, call);
 }
 
 kbit_status tile_int8(cuda_device *device, const int8_product_params *product, kbit_call *call) {
@@ -215,5 +231,6 @@ kbit_status tile_int8(cuda_device *device, const int8_product_params *product, k
         .w = source_of(product->w, product->n, product->k, product->ld_w),
         .int8 = *product,
     };
-    return multiply(device, &problem, &params, call);
+    const tile_choice choice = tile_choose(device, &problem, call->tier);
+    return multiply(device, &problem, &choice, &params, call);
 }

@@ -13,7 +13,7 @@ struct stored_scale {
 
 /* Make it once the weights may be read. A kernel pays only for the TRAITS that it takes, and its
  * planner declines the others. */
-template <uint32_t TRAITS = CUDA_FLAT_TRAITS> struct scale_decoder {
+template <uint32_t TRAITS = FLAT_TRAITS> struct scale_decoder {
     /* Nested scales are bytes too, and need no trait. Only integer and 8-bit codes have neither. */
     static constexpr bool TAKES_BYTE_SCALES =
         TRAITS & TRAIT_BYTE_SCALES || !(TRAITS & (TRAIT_ZERO_POINTS | TRAITS_OF_BYTE_CODES));
@@ -54,30 +54,30 @@ template <uint32_t TRAITS = CUDA_FLAT_TRAITS> struct scale_decoder {
 
     /* A kernel that has other work to do while the loads are on their way starts from blank scales,
      * fetches them, which writes only what the format has, and later finishes each scale. */
-    KB_MEMBER stored_scale blank() const {
-        return {0, 1.0F, offset};
+    KB_MEMBER stored_scale blank(uint32_t code = 0) const {
+        return {code, 1.0F, offset};
     }
 
     template <int COUNT, class Block>
-    KB_MEMBER void fetch(Block block, stored_scale (&stored)[COUNT]) const {
-        static_assert(TRAITS == CUDA_FLAT_TRAITS);
-        const auto each = [&](auto load) {
-            KB_UNROLL
-            for (int i = 0; i < COUNT; i++)
-                load(stored[i], block(i));
-        };
-        if (weight.absmax) {
-            each([&](stored_scale &s, uint32_t at) { s.code = f32_bits(weight.absmax[at]); });
+    KB_MEMBER void fetch_codes(Block block, stored_scale (&stored)[COUNT]) const {
+        static_assert(TRAITS == FLAT_TRAITS);
+        if (weight.absmax)
+            for_each(block, stored,
+                     [&](stored_scale &s, uint32_t at) { s.code = f32_bits(weight.absmax[at]); });
+        else
+            for_each(block, stored,
+                     [&](stored_scale &s, uint32_t at) { s.code = weight.scale_codes[at]; });
+    }
+
+    template <int COUNT, class Block>
+    KB_MEMBER void fetch_second_level(Block block, stored_scale (&stored)[COUNT]) const {
+        if (weight.absmax || has(weight, TRAIT_BYTE_SCALES))
             return;
-        }
-        each([&](stored_scale &s, uint32_t at) { s.code = weight.scale_codes[at]; });
-        if (has(weight, TRAIT_BYTE_SCALES))
-            return;
-        each([&](stored_scale &s, uint32_t at) {
+        for_each(block, stored, [&](stored_scale &s, uint32_t at) {
             s.factor = weight.nested_absmax[at >> NESTED_BLOCK_SHIFT];
         });
         if (has(weight, TRAIT_NESTED_OFFSETS))
-            each([&](stored_scale &s, uint32_t at) {
+            for_each(block, stored, [&](stored_scale &s, uint32_t at) {
                 s.offset = weight.nested_offsets[at >> NESTED_BLOCK_SHIFT];
             });
     }
@@ -112,7 +112,7 @@ template <uint32_t TRAITS = CUDA_FLAT_TRAITS> struct scale_decoder {
     /* For a kernel that is short of registers. It calls use(scale), where scale(i) gives that of
      * block(i). The first level's loads, which miss the nearest cache, all start together. */
     template <int COUNT, class Block, class Use> KB_MEMBER void gather(Block block, Use use) const {
-        static_assert(!(TRAITS & ~CUDA_FLAT_TRAITS));
+        static_assert(!(TRAITS & ~FLAT_TRAITS));
         if (weight.absmax) {
             float scales[COUNT];
             KB_UNROLL
@@ -130,7 +130,7 @@ template <uint32_t TRAITS = CUDA_FLAT_TRAITS> struct scale_decoder {
 
     /* Sixteen neighbours, from a multiple of 16 on. Only the first `valid` are read. */
     KB_MEMBER void run(int64_t first, int valid, float (&scales)[16]) const {
-        static_assert(TRAITS == CUDA_FLAT_TRAITS);
+        static_assert(TRAITS == FLAT_TRAITS);
         if (weight.absmax) {
             load16(GPU_F32, weight.absmax, first, valid, scales);
             return;
@@ -147,6 +147,13 @@ template <uint32_t TRAITS = CUDA_FLAT_TRAITS> struct scale_decoder {
     }
 
   private:
+    template <int COUNT, class Block, class Load>
+    static KB_MEMBER void for_each(Block block, stored_scale (&stored)[COUNT], Load load) {
+        KB_UNROLL
+        for (int i = 0; i < COUNT; i++)
+            load(stored[i], block(i));
+    }
+
     template <int COUNT, class Block>
     KB_MEMBER void decode_bytes(Block block, float (&scales)[COUNT]) const {
         uint32_t codes[COUNT];

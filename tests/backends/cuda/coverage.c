@@ -129,6 +129,51 @@ static void add_slab(coverage *c, const cuda_grid *grid, const slab_kernel *kern
     }
 }
 
+typedef struct {
+    int64_t tile;
+    span stages;
+} tile_part;
+
+static int64_t share_start(const stream_k_params *cut, int64_t blocks, int64_t block) {
+    assert_true(block * cut->shared_stages <= UINT32_MAX);
+    return block * cut->shared_stages / blocks;
+}
+
+/* A block's parts in turn, as stream_k/parts.cuh gives them. `taken` counts them from 0. */
+static bool find_part(const stream_k_params *cut, const cuda_grid *grid, int64_t stages,
+                      int64_t block, int64_t taken, tile_part *part) {
+    const int64_t whole = gpu_divide_up(gpu_max(cut->whole_tiles - block, 0), grid->blocks);
+    *part = (tile_part){block + taken * grid->blocks, {0, stages}};
+    if (taken < whole || !cut->shared_stages)
+        return taken < whole;
+    const span share = {share_start(cut, grid->blocks, block),
+                        share_start(cut, grid->blocks, block + 1)};
+    /* The block after it would wait for its sums for ever. */
+    assert_true(share.end > share.first);
+    const int64_t tile = share.first / stages + taken - whole;
+    const int64_t first = tile * stages;
+    *part = (tile_part){cut->whole_tiles + tile,
+                        {gpu_max(share.first - first, 0), gpu_min(share.end - first, stages)}};
+    /* Each lane of a warp watches the mark of one earlier block. */
+    assert_true(block < 32 || share_start(cut, grid->blocks, block - 32) <= first);
+    return first < share.end;
+}
+
+static span scaled(span s, int64_t factor) {
+    return (span){s.first * factor, s.end * factor};
+}
+
+static void add_relay(coverage *c, const cuda_grid *grid, const stream_k_params *cut,
+                      int64_t splits, int64_t tile_sums) {
+    assert_int_equal(cut->sums != NULL, cut->shared_stages && splits == 1);
+    if (!cut->sums)
+        return;
+    assert_true((const char *)cut->sums >= c->workspace + c->terms_end);
+    assert_true((const float *)cut->marks >= cut->sums + grid->blocks * tile_sums);
+    c->workspace_end =
+        (const char *)(cut->marks + (int64_t)grid->blocks * STREAM_K_MOST_WARPS) - c->workspace;
+}
+
 static void add_tile(coverage *c, const cuda_grid *grid, const tile_kernel *kernel,
                      const tile_params *p) {
     const char *y = kernel->op == TILE_INT8 ? (const char *)p->int8.product : p->product.y;
@@ -145,13 +190,19 @@ static void add_tile(coverage *c, const cuda_grid *grid, const tile_kernel *kern
     /* A split block reuses its stages for the sums, so it can take only one tile. */
     if (p->splits > 1)
         assert_true(count * p->column_tiles * p->splits <= grid->blocks);
-    const span columns = {(int64_t)p->first_column_tile * TILE_WIDTH,
-                          (int64_t)(p->first_column_tile + p->column_tiles) * TILE_WIDTH};
-    assert_true(columns.end - TILE_WIDTH < c->width);
-    for (int64_t i = 0; i < count; i++)
-        for (int part = 0; part < p->splits; part++)
-            c->sum += box(c, (span){first_row + row_tiles[i].first, first_row + row_tiles[i].end},
-                          columns, part_of_k(p->stages, kernel->stage_k, part, p->splits));
+    assert_true((int64_t)(p->first_column_tile + p->column_tiles - 1) * TILE_WIDTH < c->width);
+    add_relay(c, grid, &p->cut, p->splits, (int64_t)kernel->height * TILE_WIDTH);
+    tile_part part;
+    for (int64_t block = 0; count > 0 && block < grid->blocks; block++) {
+        for (int64_t i = 0; find_part(&p->cut, grid, p->stages, block, i, &part) &&
+                            part.tile < count * p->column_tiles;
+             i++) {
+            const span rows = row_tiles[part.tile % count];
+            c->sum += box(c, (span){first_row + rows.first, first_row + rows.end},
+                          nth(p->first_column_tile + part.tile / count, TILE_WIDTH),
+                          scaled(part.stages, kernel->stage_k));
+        }
+    }
 }
 
 static void add_direct_gemv(coverage *c, const direct_params *p) {
@@ -179,14 +230,23 @@ static span rows_of_slot(const matmul_params *p, int64_t slot, int height) {
 
 static void add_direct_gemm(coverage *c, const cuda_grid *grid, const direct_kernel *kernel,
                             const direct_params *p) {
-    for (int64_t slot = 0; slot < p->row_tiles; slot++) {
-        const span rows = rows_of_slot(&p->product, slot, kernel->height);
-        for (int64_t block = slot; block < grid->blocks; block += p->row_tiles) {
-            const int64_t part = block / p->row_tiles % p->splits;
-            const span columns = nth(block / p->row_tiles / p->splits, kernel->width);
-            assert_true(columns.first < c->width && columns.end <= p->ld_partial);
+    static span slots[2 * RANGE_MOST_ROW_TILES];
+    assert_true(p->row_tiles <= 2 * RANGE_MOST_ROW_TILES);
+    for (int64_t slot = 0; slot < p->row_tiles; slot++)
+        slots[slot] = rows_of_slot(&p->product, slot, kernel->height);
+    add_relay(c, grid, &p->cut, p->splits, (int64_t)kernel->height * kernel->width);
+    const int64_t stages = gpu_divide_up(p->steps, kernel->stage_steps);
+    tile_part part;
+    for (int64_t block = 0; block < grid->blocks; block++) {
+        for (int64_t i = 0; find_part(&p->cut, grid, stages, block, i, &part); i++) {
+            const span columns = nth(part.tile / p->row_tiles, kernel->width);
+            assert_true(part.tile < p->tiles && columns.first < c->width &&
+                        columns.end <= p->ld_partial);
+            /* A split block finds its place in the partial sums from its own number. */
+            assert_true(p->splits == 1 || part.tile == block / p->splits);
             *(p->splits > 1 ? &c->partial_sum : &c->sum) +=
-                box(c, rows, columns, part_of_k(p->steps, DIRECT_STEP_K, part, p->splits));
+                box(c, slots[part.tile % p->row_tiles], columns,
+                    scaled(part.stages, (int64_t)kernel->stage_steps * DIRECT_STEP_K));
         }
     }
 }
@@ -222,6 +282,6 @@ void coverage_add(coverage *c, const cuda_grid *grid, const void *params) {
     }
     assert_ptr_equal(grid->function, split_f32_kernel);
     const split_params *split = params;
-    c->workspace_end =
-        gpu_max(c->workspace_end, split->rows * split->steps * TILE_F32_TERMS * TILE_ROW_BYTES);
+    c->terms_end = split->rows * split->steps * TILE_F32_TERMS * TILE_ROW_BYTES;
+    c->workspace_end = gpu_max(c->workspace_end, c->terms_end);
 }

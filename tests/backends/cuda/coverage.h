@@ -13,7 +13,8 @@ typedef struct {
     int64_t y_row_bytes;
     uint64_t sum;
     uint64_t partial_sum; /* cells that wait in the workspace for the launch that adds them */
-    int64_t workspace_end;
+    const char *workspace;
+    int64_t terms_end, workspace_end; /* in bytes; the terms are those of f32 activations */
 } coverage;
 
 uint64_t coverage_of_rows(const coverage *c, int64_t first_row, int64_t end_row);

@@ -193,7 +193,11 @@ static kbit_call random_call(int lowest_tier) {
 }
 
 static void start_coverage(int64_t width, int64_t k, int64_t value_bytes) {
-    covered = (coverage){.width = width, .k = k, .y = operand, .y_row_bytes = width * value_bytes};
+    covered = (coverage){.width = width,
+                         .k = k,
+                         .y = operand,
+                         .workspace = operand,
+                         .y_row_bytes = width * value_bytes};
     launches = 0;
 }
 
@@ -201,7 +205,7 @@ static void start_coverage(int64_t width, int64_t k, int64_t value_bytes) {
 static bool must_be_taken(const matmul_params *p, const kbit_call *call) {
     if (call->tier == CUDA_TIER_TURING)
         return p->dtype == KBIT_F16 && !p->transposed;
-    if (!cuda_takes_traits(CUDA_FLAT_TRAITS, p))
+    if (!cuda_takes_traits(FLAT_TRAITS, p))
         return p->dtype != KBIT_F32 &&
                (!p->transposed || (call->tier == CUDA_TIER_WGMMA && p->ld_w % 64 == 0));
     return p->dtype != KBIT_F32 || (call->workspace && !p->offsets);
@@ -220,6 +224,9 @@ static void plan_4bit_product(void) {
         return;
     }
     assert_string_equal(call.kernel, query.kernel);
+    kbit_call unlent = {.tier = call.tier, .query = 1};
+    (void)cuda_matmul4(&device.gpu, &p, &unlent);
+    assert_int_equal(unlent.workspace_wanted, query.workspace_wanted);
     assert_true(covered.workspace_end <= (call.workspace ? (int64_t)query.workspace_wanted : 0));
     const int64_t first = p.offsets ? p.offsets[0] : 0, end = p.offsets ? p.offsets[p.groups] : p.m;
     if (covered.sum != coverage_of_rows(&covered, first, end))
@@ -235,7 +242,7 @@ static void plan_low_rank_product(void) {
     p.low = p.adapter = operand;
     p.ld_low = gpu_divide_up(p.rank, 8) * 8;
     p.ld_adapter = p.transposed ? p.width : p.ld_low;
-    kbit_call call = {.tier = CUDA_TIER_WGMMA};
+    kbit_call call = random_call(CUDA_TIER_WGMMA);
     start_coverage(p.width, p.k, 2);
     assert_int_equal(cuda_matmul4_low_rank(&device.gpu, &p, &call), KBIT_OK);
     assert_int_equal(covered.sum, coverage_of_rows(&covered, 0, p.m));

@@ -127,7 +127,7 @@ static void each_kernel_has_its_crossover(void **state) {
     expect_crossover("gemv4_batch", KBIT_OP_MATMUL4, 4);
     expect_crossover("matmul_tile_packed", KBIT_OP_MATMUL4_BACKWARD, 3); /* by its work */
     expect_crossover("mma_tile64", KBIT_OP_INT8_LINEAR, 256);
-    assert_true(leaves("mma_tile32", KBIT_OP_MATMUL4_BACKWARD, KBIT_F16, 8, 1)); /* too narrow */
+    expect_crossover("mma_tile32_stream_k", KBIT_OP_MATMUL4_BACKWARD, 128);
     assert_false(leaves("wgmma_tile256", KBIT_OP_MATMUL4_BACKWARD, KBIT_F16, 1 << 16, 1));
     assert_false(leaves("rounded_tile", KBIT_OP_MATMUL4, KBIT_F16, 1 << 16, 1));
 }
