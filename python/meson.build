@@ -5,7 +5,14 @@ package_dir = python.get_install_dir() / 'kbit'
 
 shared_module(
   '_native',
-  files('native/devices.c', 'native/dlpack.c', 'native/fields.c', 'native/module.c', 'native/ops.c'),
+  files(
+    'native/devices.c',
+    'native/dlpack.c',
+    'native/fields.c',
+    'native/module.c',
+    'native/ops.c',
+    'native/placement.c',
+  ),
   name_prefix: '',
   name_suffix: 'abi3.so',
   c_args: '-DPy_LIMITED_API=0x030A0000',

@@ -63,3 +63,5 @@ def make_capsule(
     versioned: bool,
     /,
 ) -> Any: ...
+def placement_by(exchange_api: object, /) -> Callable[[list[Any]], object] | None:
+    """kbit.torch._shortcuts.placement. None unless it is given DLPack's C exchange API."""

@@ -1,20 +1,10 @@
 /* Reads and makes DLPack capsules, in the forms of version 1 and of the versions before it. */
-#include "python/native/native.h"
+#include "python/native/dlpack.h"
 
 #define PLAIN_NAME "dltensor"
 #define VERSIONED_NAME "dltensor_versioned"
 
-enum { DLPACK_MAJOR = 1, FLAG_READ_ONLY = 1 << 0, FLAG_COPIED = 1 << 1 };
-
-typedef struct {
-    char *data;
-    int32_t device_type, device_index;
-    int32_t rank;
-    uint8_t type_code, type_bits;
-    uint16_t type_lanes;
-    int64_t *shape, *strides;
-    uint64_t byte_offset;
-} dl_tensor;
+enum { FLAG_READ_ONLY = 1 << 0, FLAG_COPIED = 1 << 1 };
 
 typedef struct dl_plain {
     dl_tensor tensor;

@@ -38,6 +38,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = layouts_initialize() ? PyModule_Create(&definition) : NULL;
     if (module && (PyModule_AddFunctions(module, device_methods) < 0 ||
                    PyModule_AddFunctions(module, dlpack_methods) < 0 ||
+                   PyModule_AddFunctions(module, placement_methods) < 0 ||
                    PyModule_AddStringConstant(module, "version", kbit_version()) < 0))
         Py_CLEAR(module);
     return module;

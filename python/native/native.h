@@ -28,7 +28,7 @@ PyObject *none_or_raise(kbit_status status);
 /* An "O&" converter from an integer, from None, or from bytes, which stand for their address. */
 int to_address(PyObject *object, void *address);
 
-extern PyMethodDef op_methods[], device_methods[], dlpack_methods[];
+extern PyMethodDef op_methods[], device_methods[], dlpack_methods[], placement_methods[];
 
 bool layouts_initialize(void);
 

@@ -11,6 +11,7 @@ import kbit
 import torch
 from kbit import _native
 from kbit._frameworks.pytorch import place_of
+from kbit.torch import _shortcuts
 from kbit.torch._product4 import product4
 from kbit.torch._product8 import linear8
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -55,7 +56,8 @@ def routes(device, stream=int):
             x = torch.randn(rows, width, dtype=torch.float16)
             expected, x = product(x, weight, codes, absmax).float(), gpu.upload(x)
             gpu.ops.clear()
-            with mock.patch.multiple(place, device=device, stream=stream), gpu:
+            seen = mock.patch.object(_shortcuts, "_INDUCTOR", None)
+            with mock.patch.multiple(place, device=device, stream=stream), seen, gpu:
                 result = product(x, *uploaded).float()
             error = float((result - expected).norm() / expected.norm())
             report[f"{name} {rows}"] = bool(gpu.ops & {"mm", "_int_mm"}), error

@@ -162,11 +162,11 @@ def test_a_vendor_product_that_saturates_is_passed_over(device, ops, monkeypatch
     assert torch.ops.bitsandbytes.int8_linear_matmul(codes, codes).unique() == 127 * 127 * 96
 
 
-@pytest.mark.parametrize("kernel", ["mma_tile128", "matmul_tile", "matrix_tall", "xmx4", "new"])
+@pytest.mark.parametrize("kernel", ["mma_tile64", "matmul_tile", "matrix_tall", "xmx4", "new"])
 def test_only_hoppers_kernels_keep_training_sizes(played, kernel):
     for op, dtype in (("matmul4", torch.bfloat16), ("int8_matmul", torch.int8)):
-        assert _routes.prefers_vendor(played, op, kernel, True, 4096, 4096, dtype)
-        assert not _routes.prefers_vendor(played, op, "wgmma_tile256", True, 4096, 4096, dtype)
+        assert _routes.prefers_vendor(played, op, kernel, True, 4096, dtype)
+        assert not _routes.prefers_vendor(played, op, "wgmma_tile256", True, 4096, dtype)
 
 
 def test_tuning_stores_crossovers_that_are_then_followed(device, played, monkeypatch, capsys):
@@ -187,7 +187,7 @@ def test_tuning_stores_crossovers_that_are_then_followed(device, played, monkeyp
     assert _tune.main([]) == 0 and str(_profile.path_of(played)) in capsys.readouterr().out
     for op, dtype in _tune.PRODUCTS:
         choose = functools.partial(_routes.prefers_vendor, played, op, "wgmma_tile", True)
-        assert not choose(48, 64, dtype) and choose(49, 64, dtype)
+        assert not choose(48, dtype) and choose(49, dtype)
 
 
 def test_a_kernel_that_never_loses_is_kept():
@@ -209,7 +209,7 @@ def test_a_bad_profile_is_ignored_with_one_message(played, caplog, change, reaso
     path = _profile.store(played, {"matmul4 float16 wgmma": 77})
     path.write_text(change(path.read_text()))
     for kernel in ("wgmma", "slab"):
-        assert not _routes.prefers_vendor(played, "matmul4", kernel, True, 100, 64, torch.float16)
+        assert not _routes.prefers_vendor(played, "matmul4", kernel, True, 100, torch.float16)
     assert len(caplog.messages) == 1 and reason in caplog.text and str(path) in caplog.text
 
 

@@ -15,8 +15,9 @@ from kbit._blockwise import Weight4
 from kbit._frameworks.pytorch import codebook_content, forget_with, plain_methods
 from kbit.bnb import status
 from kbit.bnb.quant_state import QuantState, is_known, is_repacked, parts_of
-from kbit.torch._ops import WATCHERS, bias_gradient, differentiable4, needs_dispatcher
+from kbit.torch._ops import PLAIN_BIASES, WATCHERS, bias_gradient, differentiable4, needs_dispatcher
 from kbit.torch._product4 import Product, product4, reusable_product
+from kbit.torch._shortcuts import placement
 from kbit.torch._stored import stored_weight
 from kbit.torch._term import Term, add_term
 
@@ -34,7 +35,6 @@ KNOWN_IN_MATMUL = """
 """
 PRIVATE_NAMES = WATCHERS + " _has_storage _is_any_autocast_enabled"
 
-_PLAIN_BIASES = type(None), Tensor, torch.nn.Parameter
 _is_grad_enabled = torch.is_grad_enabled
 _is_autocasting = getattr(torch._C, "_is_any_autocast_enabled", lambda: True)
 
@@ -46,47 +46,40 @@ def _is_served(x: Tensor, state: QuantState) -> bool:
     return len(state.shape) == 2 and x.dim() > 0 and x.shape[-1] == state.shape[1]
 
 
-def _look_at(codes: Tensor, state: QuantState, held: list[Any]) -> list[Any]:
+def _look_at(codes: Tensor, state: QuantState, held: list[Any]) -> tuple[Any, ...]:
     """All that a weight's check depends on; nothing for one that only the long way can judge.
 
-    `held` gets each tensor and then its storage, so that no other thread can free the memory.
+    `held` gets the tensors and then their storages, so that no other thread can free the memory.
     """
     try:
         # QuantState has a __getattr__, which slows every read of an attribute.
         own = state.__dict__
-        code, tensors = own["code"], [codes, own["absmax"]]
-        facts = [own["blocksize"], own["quant_type"], own["shape"]]
+        code, nesting = own["code"], None
+        held += codes, own["absmax"]
         with plain_methods():
-            facts.append(None if code is None else codebook_content(code))
             if own["nested"]:
                 inner = own["state2"].__dict__
-                tensors += inner["absmax"], own["offset"]
-                facts += codebook_content(inner["code"]), inner["blocksize"], inner["nested"]
-            for part in tensors:
-                storage = part.untyped_storage()
-                held += part, storage
-                # fmt: off
-                facts += (storage.data_ptr(), storage.nbytes(), part.storage_offset(), part.nbytes,
-                          part.dtype, part.is_contiguous())
-                # fmt: on
-        return facts
+                held += inner["absmax"], own["offset"]
+                nesting = codebook_content(inner["code"]), inner["blocksize"], inner["nested"]
+            values, where = None if code is None else codebook_content(code), placement(held)
+        return where, own["blocksize"], own["quant_type"], own["shape"], values, nesting
     except (AttributeError, KeyError, RuntimeError):
-        return []
+        return ()
 
 
 # By id of the QuantState, an attribute of which would be pickled and copied along: what was seen,
 # the checked weight, and a weak reference that drops the entry.
-_checked: dict[int, tuple[list[Any], Product, object]] = {}
+_checked: dict[int, tuple[tuple[Any, ...], Product, object]] = {}
 
 
 def _check(
-    x: Tensor, weight: Weight4, state: QuantState, facts: list[Any], held: list[Any]
+    x: Tensor, weight: Weight4, state: QuantState, facts: tuple[Any, ...], held: list[Any]
 ) -> Product | None:
     """None for a weight that has to be converted or copied for each call."""
     used = [weight.codes, weight.absmax]
     if weight.absmax is None:
         used[1:] = weight.scale_codes, weight.nested_absmax, weight.nested_offset
-    if not facts or list(map(id, used)) != list(map(id, held[::2])) or 0 in weight.shape:
+    if not facts or list(map(id, used)) != list(map(id, held[: len(used)])) or 0 in weight.shape:
         return None
     product = reusable_product(x, weight)
     # Another thread may have changed the weight during the check.
@@ -174,7 +167,7 @@ def wrap_matmul(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
             bias = bias.to(A.dtype)
         if bias is not None and (bias.dim() != 1 or bias.shape[0] != state.shape[0]):
             result = matmul_4bit(A, B, state) + bias
-        elif needs_dispatcher(A) or type(bias) not in _PLAIN_BIASES:
+        elif needs_dispatcher(A) or type(bias) not in PLAIN_BIASES:
             result = differentiable4(A, bias, None, False, *parts_of(B.detach(), state))
         else:
             result = _eager(A, bias, B, state)

@@ -16,6 +16,7 @@ from torch.nn.modules import module as registry
 
 from kbit.bnb.guards import require
 from kbit.torch._ops import needs_dispatcher
+from kbit.torch._shortcuts import is_bare
 
 # What peft's forward may use, if the shortcut is to give its results.
 KNOWN_IN_FORWARD = """
@@ -40,21 +41,6 @@ def _commutes_with_rounding(factor: object, *dtypes: torch.dtype) -> bool:
     if not isinstance(factor, int | float):
         return False
     return factor == 1 or (math.frexp(factor)[0] == 0.5 and torch.float16 not in dtypes)
-
-
-def is_bare(module: nn.Module, kind: type[nn.Module]) -> bool:
-    """Whether calling the module only runs the forward of `kind`."""
-    return type(module) is kind and not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in vars(module)
-        or registry._global_forward_hooks
-        or registry._global_forward_pre_hooks
-        or registry._global_backward_hooks
-        or registry._global_backward_pre_hooks
-    )
 
 
 def _through(x: Tensor, down: nn.Module, up: nn.Module) -> Tensor:

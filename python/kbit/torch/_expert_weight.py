@@ -11,6 +11,7 @@ from kbit._frameworks.pytorch import TorchCall
 from kbit.torch import _routes
 from kbit.torch._ops import differentiable4, needs_dispatcher
 from kbit.torch._product4 import _DTYPE_NUMBERS, Product, product4
+from kbit.torch._shortcuts import placement
 from kbit.torch._stored import stored_weight, weight_and_order
 from kbit.torch._term import FULL_ALIGNMENT
 
@@ -121,8 +122,7 @@ class ExpertWeight4(nn.Module):
     def _checked(self, x: Tensor, codes: Tensor) -> _Kernel | None:
         """Checks the parts once for as long as they stay in place. None if they need a copy."""
         with _plain_methods():
-            parts = codes, *self._scales(codes.device)
-            addresses = x.device, [part.data_ptr() for part in parts if part is not None]
+            addresses = x.device, placement([codes, *self._scales(codes.device)])
         if self._kernel is None or self._kernel.addresses != addresses:
             call = TorchCall("x", x)
             kernel = _Kernel(call, weight_and_order(*self._parts(codes))[0], addresses)

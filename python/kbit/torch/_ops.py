@@ -15,12 +15,13 @@ from kbit.torch._stored import stored_weight, weight_and_order
 __all__ = ["differentiable4", "differentiable8", "needs_dispatcher", "product4", "stored_weight"]
 
 # Should PyTorch drop one of these names, every call counts as watched and goes the long way.
-WATCHERS = "_len_torch_dispatch_stack _get_tracing_state _are_functorch_transforms_active"
-_mode_count, _jit_trace, _has_transforms = (
+WATCHERS = "_len_torch_dispatch_stack _is_tracing _are_functorch_transforms_active"
+_mode_count, _is_tracing, _has_transforms = (
     getattr(torch._C, name, lambda: True) for name in WATCHERS.split()
 )
 _has_storage = getattr(torch._C, "_has_storage", lambda _: False)
 _is_compiling = torch.compiler.is_compiling
+PLAIN_BIASES = type(None), Tensor, torch.nn.Parameter
 # The arguments of weight_and_order.
 WEIGHT_SCHEMA = (
     "Tensor codes, int[] shape, Tensor absmax, int block_size, str type, Tensor? scale_codes, "
@@ -39,7 +40,7 @@ def needs_dispatcher(x: Tensor) -> bool:
         _is_compiling()
         or type(x) is not Tensor
         or _mode_count()
-        or _jit_trace()
+        or _is_tracing()
         or _has_transforms()
         or _has_tangents()
         or not _has_storage(x)

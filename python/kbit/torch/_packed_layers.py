@@ -9,9 +9,10 @@ from torch import Tensor, nn
 import kbit
 from kbit.torch._act_order import in_order, inverse
 from kbit.torch._expert_weight import ExpertWeight4
-from kbit.torch._ops import bias_gradient, differentiable4, needs_dispatcher
+from kbit.torch._ops import PLAIN_BIASES, bias_gradient, differentiable4, needs_dispatcher
 from kbit.torch._packed_matrix import FIRST_BUFFERS, Matrix, bytes_of, fitted, from_first_layout
 from kbit.torch._product4 import product4
+from kbit.torch._shortcuts import is_bare
 from kbit.torch._stored import weight_and_order
 from kbit.torch._term import Term, add_term
 
@@ -105,7 +106,12 @@ class PackedWeight(ExpertWeight4):
 
     def _scales(self, device: torch.device) -> tuple[Any, ...]:
         buffers = self._buffers
-        return tuple([buffers[name] for name in _BUFFERS])
+        return (
+            buffers["scale_bytes"],
+            buffers["zero_points"],
+            buffers["factor_bits"],
+            buffers["order"],
+        )
 
     def _parts(self, codes: Tensor) -> tuple[Any, ...]:
         type, block_size, _, scales, *others = self._matrix(codes)
@@ -121,29 +127,41 @@ class PackedWeight(ExpertWeight4):
         bias: Tensor | None = None,
         term: Term | None = None,
     ) -> Tensor:
-        def by_sorted(x: Tensor, term: Term | None) -> Tensor:
-            if offsets is not None:
-                return ExpertWeight4._multiply(self, x, offsets, codes, backward, zeroed)
-            kernel = self._checked(x, codes) if x.numel() else None
-            if kernel and (y := kernel.multiply(x, bias, backward, term)) is not None:
-                return y
-            weight = weight_and_order(*self._parts(codes))[0]
-            return product4(x, weight, bias, None, backward, term)
-
         if (order := self._buffers["order"]) is None:
-            return by_sorted(x, term)
+            return self._by_sorted(offsets, codes, backward, zeroed, bias, x, term)
+        by_sorted = functools.partial(self._by_sorted, offsets, codes, backward, zeroed, bias)
         return in_order(by_sorted, x, order, offsets, backward, term)
+
+    def _by_sorted(
+        self,
+        offsets: Any,
+        codes: Tensor,
+        backward: bool,
+        zeroed: bool,
+        bias: Tensor | None,
+        x: Tensor,
+        term: Term | None,
+    ) -> Tensor:
+        if offsets is not None:
+            return super()._multiply(x, offsets, codes, backward, zeroed)
+        kernel = self._checked(x, codes) if x.numel() else None
+        if kernel and (y := kernel.multiply(x, bias, backward, term)) is not None:
+            return y
+        weight = weight_and_order(*self._parts(codes))[0]
+        return product4(x, weight, bias, None, backward, term)
 
     def forward(
         self, x: Tensor, offsets: Any = None, _zeroed: bool = True, bias: Tensor | None = None
     ) -> Tensor:
         if offsets is not None:
             return super().forward(x, offsets, _zeroed)
-        if needs_dispatcher(x) or type(bias) not in (type(None), Tensor, nn.Parameter):
+        if needs_dispatcher(x) or type(bias) not in PLAIN_BIASES:
             return differentiable4(x, bias, None, False, *self._parts(self.codes.detach()))
         if torch.is_grad_enabled() and (x.requires_grad or getattr(bias, "requires_grad", False)):
             return _Linear.apply(x, bias, self)
-        return self._multiply(x, None, self.codes, bias=bias)
+        # Attribute lookup on a module is slow. FSDP keeps parameters elsewhere.
+        codes = self._parameters.get("codes")
+        return self._multiply(x, None, self.codes if codes is None else codes, False, True, bias)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         if self.codes.is_meta:
@@ -191,8 +209,14 @@ class PackedLinear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
-        bias = self.bias
-        return self._modules["packed"](x, bias=None if bias is None else bias.to(x.dtype))
+        # Attribute lookup on a module is slow, and so is calling one.
+        packed, bias = self._modules["packed"], self._parameters.get("bias", False)
+        bias = self.bias if bias is False else bias
+        if bias is not None and bias.dtype is not x.dtype:
+            bias = bias.to(x.dtype)
+        if not torch.compiler.is_compiling() and is_bare(packed, PackedWeight):
+            return packed.forward(x, bias=bias)
+        return packed(x, bias=bias)
 
 
 def pack_linear(linear: Any, weight: PackedWeight) -> None:

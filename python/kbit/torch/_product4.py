@@ -17,8 +17,9 @@ from kbit._frameworks.pytorch import DTYPES, TorchCall, place_of
 from kbit._types import FLOATS, blocks_of
 from kbit.torch import _routes
 from kbit.torch._act_order import in_order
+from kbit.torch._shortcuts import allocator
 from kbit.torch._stored import as_f32, decode_by_look_up, with_plain_scales
-from kbit.torch._term import FULL_ALIGNMENT, Term, add_term, term_fields
+from kbit.torch._term import FULL_ALIGNMENT, Term, add_term, term_facts, term_fields
 
 # The most that is decoded at once. Smaller panels would leave a large GPU's last wave half empty.
 PANEL_VALUES = 1 << 28
@@ -31,21 +32,20 @@ _LEAST_GROUP_WORK = 1 << 28
 # For a result that a query does not touch.
 _ANYWHERE = 1 << 44
 _DTYPE_NUMBERS = {DTYPES[name]: number for name, number in FLOATS.items()}
-_NO_FIELDS: dict[str, int] = {}
 _run = _native.run
 
 
 class _Plan(NamedTuple):
-    kind: tuple[Any, ...] = ()
+    kind: tuple[Any, ...]
     """What of a call it depends on."""
-    shape: tuple[int, ...] = ()
-    """Of the result."""
-    rows: int = 0
-    allocate: Callable[[int], tuple[object, int]] | None = None
-    fused_rows: int = 0
+    new_result: Callable[[Tensor], Tensor]
+    type_number: int
+    rows: int
+    allocate: Callable[[int], tuple[object, int]] | None
+    fused_rows: int
     """How many rows the fused kernel takes at a time; 0 for the vendor route."""
-    adds_term: bool = False
-    """Whether the kernel adds the call's low-rank term."""
+    term: dict[str, int] | None
+    """The fields of the low-rank term, if the kernel adds it. Each call has its own addresses."""
 
 
 class Product:
@@ -58,7 +58,7 @@ class Product:
         self.place = call.place
         self.handle = call.device.handle
         self.is_gpu = call.device.backend != "cpu"
-        self.plans = [_Plan()] * 4
+        self.plans: list[_Plan | None] = [None] * 4
         """Of the last forward and backward calls, without a low-rank term and with one."""
 
     def _operand(self, x: Tensor, backward: bool) -> Tensor | None:
@@ -86,12 +86,10 @@ class Product:
         return shared | {"x": source, "bias": bias, "y": target}
 
     def _prefers_vendor(
-        self, op: str, kernel: str, is_native: bool, m: int, columns: int, dtype: torch.dtype
+        self, op: str, kernel: str, is_native: bool, m: int, dtype: torch.dtype
     ) -> bool:
         device = self.place.device
-        return self.is_gpu and _routes.prefers_vendor(
-            device, op, kernel, is_native, m, columns, dtype
-        )
+        return self.is_gpu and _routes.prefers_vendor(device, op, kernel, is_native, m, dtype)
 
     def _rows_at_once(self, kernel: str, workspace: int, m: int, dtype: torch.dtype) -> int:
         """Workspace that grows with the rows is kept well below the size of the decoded weight."""
@@ -102,7 +100,7 @@ class Product:
         return min(m, max(1, fitting // _FEWEST_SLICE_ROWS) * _FEWEST_SLICE_ROWS)
 
     def _plan(
-        self, kind: tuple[Any, ...], x: Tensor, bias: int, backward: bool, term: dict[str, int]
+        self, kind: tuple[Any, ...], x: Tensor, bias: int, backward: bool, term: Term | None
     ) -> _Plan | None:
         if self._operand(x, backward) is None or not x.numel():
             return None
@@ -112,24 +110,22 @@ class Product:
         query = functools.partial(_native.query, op, self.handle, self.place.threads(), **fields)
         kernel, workspace, is_native = query()
         step = self._rows_at_once(kernel, workspace, m, dtype)
-        if self._prefers_vendor(op, kernel, is_native, m, columns, dtype):
+        if self._prefers_vendor(op, kernel, is_native, m, dtype):
             step = 0
-        adds_term = False
-        if term:
-            adding, needed, is_native = query(**term)
-            adds_term = (
+        fused_term = None
+        if term and (extra := term_fields(term, x, columns, backward)):
+            adding, needed, is_native = query(**extra)
+            if (
                 is_native
                 # Sparing a pass over the result gains less than int8 does.
                 and _routes.rounds(adding) >= _routes.rounds(kernel)
                 and self._rows_at_once(adding, needed, m, dtype) == m
-                and not self._prefers_vendor(
-                    op + _routes.WITH_TERM, adding, True, m, columns, dtype
-                )
-            )
-            if adds_term:
-                step, workspace = m, needed
+                and not self._prefers_vendor(op + _routes.WITH_TERM, adding, True, m, dtype)
+            ):
+                step, workspace, fused_term = m, needed, extra
         allocate = self.place.workspace if workspace else None
-        return _Plan(kind, (*x.shape[:-1], columns), m, allocate, step, adds_term)
+        new_result = allocator(x, (*x.shape[:-1], columns))
+        return _Plan(kind, new_result, _DTYPE_NUMBERS[dtype], m, allocate, step, fused_term)
 
     def multiply(
         self, x: Tensor, bias: Tensor | None, backward: bool, term: Term | None = None
@@ -142,22 +138,22 @@ class Product:
         aligned = source % FULL_ALIGNMENT if source else None
         kind: tuple[Any, ...]
         kind = x.shape, dtype, x.device, x.is_neg(), aligned, added, threads, _routes.trial
-        slot, extra = 1 if backward else 0, _NO_FIELDS
+        slot = 1 if backward else 0
         if term is not None:
-            extra, seen = term_fields(term, x, self.k if backward else self.n, backward)
-            slot, kind = slot + 2, (kind, seen)
-        plan: _Plan | None = self.plans[slot]
-        if not (plan and plan.kind == kind):
-            if not (plan := self._plan(kind, x, added, backward, extra)):
+            slot, kind = slot + 2, (kind, term_facts(term))
+        plan = self.plans[slot]
+        if plan is None or plan.kind != kind:
+            if not (plan := self._plan(kind, x, added, backward, term)):
                 return None
             self.plans[slot] = plan
-        _, shape, m, allocate, fused_rows, adds_term = plan
-        # PyTorch parses lengths faster than a tuple of them.
-        y = x.new_empty(*shape)
-        if adds_term:
+        _, new_result, number, m, allocate, fused_rows, fused_term = plan
+        y = new_result(x)
+        if term and fused_term:
             op, flags = ("matmul4_backward", 0) if backward else ("matmul4", self.flags)
-            fields = self._fields(_DTYPE_NUMBERS[dtype], m, source, added, y.data_ptr(), backward)
-            _run(op, self.handle, place.stream(), threads, flags, allocate, **fields, **extra)
+            fields = self._fields(number, m, source, added, y.data_ptr(), backward)
+            fields["low"] = term.low.data_ptr()
+            fields["down" if backward else "up"] = term.factor.data_ptr()
+            _run(op, self.handle, place.stream(), threads, flags, allocate, **fused_term | fields)
             return y
         # fmt: off
         if not fused_rows:
@@ -166,12 +162,12 @@ class Product:
             self._in_slices(x.view(m, -1), added, y.view(m, -1), backward, fused_rows)
         elif backward:
             _run("matmul4_backward", self.handle, place.stream(), threads, 0, allocate,
-                 dtype=_DTYPE_NUMBERS[dtype], m=m, n=self.n, k=self.k, dy=source,
-                 weight=self.packed, dx=y.data_ptr())
+                 dtype=number, m=m, n=self.n, k=self.k, dy=source, weight=self.packed,
+                 dx=y.data_ptr())
         else:
             _run("matmul4", self.handle, place.stream(), threads, self.flags, allocate,
-                 dtype=_DTYPE_NUMBERS[dtype], m=m, n=self.n, k=self.k, x=source,
-                 weight=self.packed, bias=added, y=y.data_ptr())
+                 dtype=number, m=m, n=self.n, k=self.k, x=source, weight=self.packed, bias=added,
+                 y=y.data_ptr())
         # fmt: on
         return y if term is None else add_term(y, term, backward)
 
@@ -222,11 +218,8 @@ class Product:
     def prefers_vendor_for_groups(
         self, op: str, kernel: str, is_native: bool, m: int, dtype: torch.dtype
     ) -> bool:
-        columns = self.groups * (self.k if op.endswith("backward") else self.n)
         rows = m / self.groups
-        return _routes.prefers_vendor(
-            self.place.device, op, kernel, is_native, rows, columns, dtype
-        )
+        return _routes.prefers_vendor(self.place.device, op, kernel, is_native, rows, dtype)
 
     def multiply_groups(
         self, given: Tensor, bias: Tensor | None, offsets: Tensor, backward: bool
@@ -277,7 +270,7 @@ def keeps_many_rows(where: torch.device, dtype: torch.dtype) -> bool:
     weight = _native.pack_weight4(type=TYPES4["nf4"], block_size=64, codes=codes, absmax=absmax)
     sizes = {"dtype": _DTYPE_NUMBERS[dtype], "m": size, "n": size, "k": size}
     plan = _native.query("matmul4", place.device.handle, 0, x=x, weight=weight, y=y, **sizes)
-    return not _routes.prefers_vendor(place.device, "matmul4", plan[0], plan[2], size, size, dtype)
+    return not _routes.prefers_vendor(place.device, "matmul4", plan[0], plan[2], size, dtype)
 
 
 def _routed(

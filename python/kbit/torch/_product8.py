@@ -46,9 +46,7 @@ def _is_for_vendor(x: Tensor, w: Tensor) -> bool:
     fields = {"x": _APART, "w": 2 * _APART + weights.address % _FULL_ALIGNMENT}
     fields.update(m=m, n=w.shape[0], k=w.shape[1], product=3 * _APART)
     kernel, _, is_native = _native.query("int8_matmul", call.device.handle, 0, **fields)
-    if not _routes.prefers_vendor(
-        call.device, "int8_matmul", kernel, is_native, m, len(w), torch.int8
-    ):
+    if not _routes.prefers_vendor(call.device, "int8_matmul", kernel, is_native, m, torch.int8):
         return False
     # Both the trial and the search for outliers wait for the device.
     return not call.place.is_capturing() and _has_integer_product(place_of(x.device))

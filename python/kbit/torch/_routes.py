@@ -26,16 +26,13 @@ MOST_ROWS4 = {
     "mma_stream": 32,
     "mma_gemm": 256,
     "turing_gemm": 128,
-    "mma_tile32_f32": 128,
     "gemv4_m16_f32": 48,
-    "mma_tile": 48,
+    "mma_tile": 128,
     "gemv4_m": 16,
     "gemv4_batch": 4,
     "matmul_tile": 0,
 }
 MOST_ROWS8 = {"wgmma": ANY, "mma_tile": 256, "int8_tile": 64}
-# These kernels do not split K, so a 4-bit product needs this many columns to fill a GPU.
-LEAST_COLUMNS = {"mma_tile": 8192}
 # In 16 bits, the vendor's backward product overtakes even Hopper's.
 MOST_BACKWARD_ROWS = 3072
 # With TF32 allowed, PyTorch's f32 product overtakes the exact one.
@@ -72,12 +69,10 @@ def _first(table: Mapping[str, float], kernel: str, default: float) -> float:
 
 
 @functools.cache
-def _most_rows(device: Device, op: str, dtype: torch.dtype, kernel: str, columns: int) -> float:
+def _most_rows(device: Device, op: str, dtype: torch.dtype, kernel: str) -> float:
     measured = _profile.load(device).limits
     if (key := key_of(op, dtype, kernel)) in measured:
         return ANY if (most := measured[key]) is None else most
-    if dtype is not torch.int8 and columns < _first(LEAST_COLUMNS, kernel, 0):
-        return 0
     table = MOST_ROWS8 if dtype is torch.int8 else MOST_ROWS4
     rows = _first(table, kernel, FEW_ROWS)
     return (
@@ -93,20 +88,14 @@ def _allows_tf32() -> bool:
 
 
 def prefers_vendor(
-    device: Device,
-    op: str,
-    kernel: str,
-    is_native: bool,
-    rows: float,
-    columns: int,
-    dtype: torch.dtype,
+    device: Device, op: str, kernel: str, is_native: bool, rows: float, dtype: torch.dtype
 ) -> bool:
-    """`columns` are those of the result, over all groups. `dtype` is that of x, or int8."""
+    """`dtype` is that of x, or int8."""
     if trial:
         trial[1].add(kernel)
         return trial[0]
     if is_native and rounds(kernel):
         return False
-    if not is_native or rows > _most_rows(device, op, dtype, kernel, columns):
+    if not is_native or rows > _most_rows(device, op, dtype, kernel):
         return True
     return dtype is torch.float32 and rows > MOST_ROWS_BESIDE_TF32 and _allows_tf32()

@@ -1,6 +1,6 @@
 """The low-rank term of a product, which its kernel adds where it can."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -39,22 +39,26 @@ def _is_plain_matrix(part: Tensor, shape: tuple[int, int], like: Tensor) -> bool
     )
 
 
-def term_fields(
-    term: Term, x: Tensor, columns: int, backward: bool
-) -> tuple[dict[str, int], tuple[int, ...]]:
-    """The members of the op's struct, and what of them its plan depends on.
+def term_facts(term: Term) -> list[Any]:
+    """All that term_fields and a call's plan depend on."""
+    facts: list[Any] = []
+    for part in term:
+        # fmt: off
+        facts += (part.shape, part.stride(), part.dtype, part.device, part.is_neg(),
+                  part.untyped_storage().nbytes(), part.storage_offset(),
+                  part.data_ptr() % FULL_ALIGNMENT)
+        # fmt: on
+    return facts
 
-    Both are empty for a term that only PyTorch can take, or explain.
-    """
+
+def term_fields(term: Term, x: Tensor, columns: int, backward: bool) -> dict[str, int]:
+    """The members of the op's struct; none for a term that only PyTorch can take, or explain."""
     low, factor = term
     rank, rows = low.shape[-1], x.shape[:-1].numel()
     shape = (rank, columns) if backward else (columns, rank)
     if not (_is_plain_matrix(low, (rows, rank), x) and _is_plain_matrix(factor, shape, x)):
-        return {}, ()
-    first, second, steps = low.data_ptr(), factor.data_ptr(), (low.stride(0), factor.stride(0))
-    fields = {"rank": rank, "low": first, "ld_low": steps[0]}
+        return {}
+    fields = {"rank": rank, "low": low.data_ptr(), "ld_low": low.stride(0)}
     if backward:
-        fields.update(down=second, ld_down=steps[1])
-    else:
-        fields.update(up=second, ld_up=steps[1])
-    return fields, (rank, *steps, first % FULL_ALIGNMENT, second % FULL_ALIGNMENT)
+        return fields | {"down": factor.data_ptr(), "ld_down": factor.stride(0)}
+    return fields | {"up": factor.data_ptr(), "ld_up": factor.stride(0)}

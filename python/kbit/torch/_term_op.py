@@ -4,6 +4,7 @@ A compiled step calls it hundreds of times, and the host must keep ahead of the 
 checked and planned once for as long as its parts lie where they did.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,27 +13,21 @@ from torch import Tensor
 from kbit._frameworks.pytorch import codebook_content
 from kbit.torch._ops import WEIGHT_SCHEMA
 from kbit.torch._product4 import Product, product4, reusable_product
+from kbit.torch._shortcuts import placement
 from kbit.torch._stored import weight_and_order
 from kbit.torch._term import Term
 
-_NAME = "kbit::_matmul4_with_term"
-# The places of the two codebooks in WEIGHT_SCHEMA. Their values count, and not their addresses.
-_CODEBOOKS = 6, 8
 MOST_CHECKED = 4096
 _checked: dict[tuple[Any, ...], Product] = {}
 
 
 def _facts(device: torch.device, parts: tuple[Any, ...]) -> tuple[Any, ...]:
-    facts: list[Any] = [device]
-    for place, part in enumerate(parts):
-        if not isinstance(part, Tensor):
-            facts.append(tuple(part) if isinstance(part, list) else part)
-        elif place in _CODEBOOKS:
-            facts.append((codebook_content(part),))
-        else:
-            held = part.untyped_storage().nbytes() - part.storage_offset() * part.itemsize
-            facts.append((part.data_ptr(), held, part.nbytes, part.dtype, part.is_contiguous()))
-    return tuple(facts)
+    """The values of a codebook count, and not its address."""
+    codes, shape, absmax, block_size, type, scale_codes, nested_codebook, offset, *rest = parts
+    codebook, *others = rest or [None]
+    values = [it if it is None else (codebook_content(it),) for it in (nested_codebook, codebook)]
+    where = placement([codes, absmax, scale_codes, offset, *others])
+    return device, where, block_size, type, *shape, *values
 
 
 def _check(x: Tensor, parts: tuple[Any, ...], facts: tuple[Any, ...]) -> Product | None:
@@ -49,7 +44,7 @@ def _check(x: Tensor, parts: tuple[Any, ...], facts: tuple[Any, ...]) -> Product
     return product
 
 
-def _multiply(x: Tensor, low: Tensor, factor: Tensor, backward: bool, *parts: Any) -> Tensor:
+def multiply(x: Tensor, low: Tensor, factor: Tensor, backward: bool, *parts: Any) -> Tensor:
     facts, term = _facts(x.device, parts), Term(low, factor)
     product = _checked.get(facts) or _check(x, parts, facts)
     if product and (y := product.multiply(x, None, backward, term)) is not None:
@@ -58,14 +53,20 @@ def _multiply(x: Tensor, low: Tensor, factor: Tensor, backward: bool, *parts: An
     return product4(x, weight, None, None, backward, term, order)
 
 
-def _result(x: Tensor, low: Tensor, factor: Tensor, backward: bool, *parts: Any) -> Tensor:
+def empty_result(x: Tensor, low: Tensor, factor: Tensor, backward: bool, *parts: Any) -> Tensor:
     return x.new_empty((*x.shape[:-1], parts[1][1 if backward else 0]))
 
 
-# custom_op would add a layer of Python for a derivative that this does not have.
-torch.library.define(
-    _NAME, f"(Tensor x, Tensor low, Tensor factor, bool backward, {WEIGHT_SCHEMA}) -> Tensor"
-)
-torch.library.impl(_NAME, "default", _multiply)
-torch.library.register_fake(_NAME, _result)
-matmul4_with_term = torch.ops.kbit._matmul4_with_term.default
+def define(name: str, function: Callable[..., Tensor]) -> Any:
+    """An operator with the arguments of `multiply`.
+
+    custom_op would add a layer of Python for a derivative that this does not have.
+    """
+    schema = f"(Tensor x, Tensor low, Tensor factor, bool backward, {WEIGHT_SCHEMA}) -> Tensor"
+    torch.library.define(f"kbit::{name}", schema)
+    torch.library.impl(f"kbit::{name}", "default", function)
+    torch.library.register_fake(f"kbit::{name}", empty_result)
+    return getattr(torch.ops.kbit, name).default
+
+
+matmul4_with_term = define("_matmul4_with_term", multiply)

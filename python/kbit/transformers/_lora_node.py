@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, addmm, mm, nn
 
-from kbit.bnb.lora import is_bare
 from kbit.torch._ops import needs_dispatcher
+from kbit.torch._shortcuts import is_bare
 from kbit.torch._term import Term, as_rows
 
 _is_grad_enabled, _set_grad_enabled = torch.is_grad_enabled, torch._C._set_grad_enabled

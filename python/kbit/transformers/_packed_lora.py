@@ -9,6 +9,7 @@ from torch import Tensor
 from kbit.bnb import lora
 from kbit.bnb.guards import find, uses_only, wrap
 from kbit.torch._packed_layers import PackedLinear, PackedWeight
+from kbit.torch._shortcuts import is_bare
 from kbit.transformers import _lora_node
 
 _PARAMETERS = "self x args kwargs"
@@ -16,7 +17,7 @@ _PARAMETERS = "self x args kwargs"
 
 def _fused(layer: Any, name: str, x: Tensor) -> Tensor | None:
     weight = layer._modules["base_layer"]._modules["packed"]
-    fits = x.numel() and x.shape[-1:] == weight.shape[1:] and lora.is_bare(weight, PackedWeight)
+    fits = x.numel() and x.shape[-1:] == weight.shape[1:] and is_bare(weight, PackedWeight)
     if not (fits and (adapter := _lora_node.plain_adapter(layer, name))):
         return None
     dtype = _lora_node.product_type(x, x.dtype, adapter.down.dtype)
