@@ -128,6 +128,57 @@ def test_the_operator_checks_a_weight_again_once_it_changes(device, monkeypatch)
         multiply()
 
 
+def block_forward(self, x):
+    return x + self.mlp(x)
+
+
+def normalizing_forward(self, x):
+    return x + self.mlp(x).softmax(-1)
+
+
+@pytest.mark.parametrize(
+    "case", ["plain", "compiled", "other block", "changed block", "wrapped", "hooked", "other mlp"]
+)
+def test_a_recomputation_spares_only_a_product_that_nothing_reads(
+    ours, unsloth, device, monkeypatch, case
+):
+    ours.apply()
+    layers = [adapted(device, *shape, 8, 1.0)[0] for shape in [(64, 128), (64, 128), (128, 64)]]
+    flat = [each for layer in layers for each in layer]
+    rest, function = (gated, gated_backward, True, None, None, None, None), unsloth.LoRA_MLP
+    unsloth.apply_lora_mlp_swiglu = lambda _, x: unsloth._apply(function, x, *flat, *rest)
+    forward = normalizing_forward if "block" in case else block_forward
+    block = type("Block", (torch.nn.Module,), {"forward": forward})()
+    block.mlp = mlp = torch.nn.Module()
+    mlp.forward = types.MethodType(unsloth.apply_lora_mlp_swiglu, mlp)
+    mlp.down_proj = types.SimpleNamespace(weight=layers[2][0])
+    if case == "wrapped":
+        block.forward = lambda x: block_forward(block, x).softmax(-1)
+    elif case == "hooked":
+        mlp.register_forward_hook(lambda _, x, y: y.softmax(-1))
+    elif case == "other mlp":
+        mlp.forward = lambda x: unsloth.apply_lora_mlp_swiglu(mlp, x).softmax(-1)
+
+    replayed = [None]
+    stand_in = types.SimpleNamespace(
+        LlamaDecoderLayer_fast_forward=block_forward if case == "other block" else forward,
+        gradient_checkpoint_replay_module=lambda: replayed[0],
+    )
+    for name in ("unsloth.models.llama", "unsloth_zoo.gradient_checkpointing"):
+        monkeypatch.setitem(sys.modules, name, stand_in)
+    torch.compiler.reset()
+    run = torch.compile(block, fullgraph=True, backend="aot_eager") if case == "compiled" else block
+    x, dy = torch.randn(2, 2, 8, 64, device=device).to(BF16)
+    leaves, passes = [x.requires_grad_(), *flat[2::5], *flat[3::5]], []
+    for replayed[0] in (None, block):
+        with torch.autocast(device, BF16):
+            y = run(x)
+        passes.append((y, *torch.autograd.grad(y, leaves, dy.to(y.dtype))))
+    (whole, *expected), (recomputed, *gradients) = passes
+    assert all(map(torch.equal, gradients, expected)) and not torch.equal(whole, x)
+    assert torch.equal(recomputed, x if case in ("plain", "compiled") else whole)
+
+
 def test_a_cpu_is_not_faster():
     assert not keeps_many_rows(torch.device("cpu"), BF16)
 

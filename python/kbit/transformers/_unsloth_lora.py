@@ -21,6 +21,7 @@ from kbit.torch._product4 import keeps_many_rows
 from kbit.torch._term import Term, as_rows
 from kbit.torch._term_op import matmul4_with_term
 from kbit.transformers._features import FEATURES
+from kbit.transformers._unsloth_replay import last_product
 
 # Smaller steps are bound by the host, where these products gain nothing.
 LEAST_ROWS = 2048
@@ -55,12 +56,12 @@ class _Layer(NamedTuple):
     up: Tensor
     scale: float
 
-    def product(self, x: Tensor, low: Tensor, backward: bool) -> Tensor:
+    def product(self, x: Tensor, low: Tensor, backward: bool, is_last: bool = False) -> Tensor:
         factor = (self.down if backward else self.up).to(x.dtype)
-        if not needs_dispatcher(x):
+        if not (is_last or needs_dispatcher(x)):
             return linear4.multiply(x, self.codes, self.state, None, backward, Term(low, factor))
         parts = parts_of(self.codes.detach(), self.state)
-        return matmul4_with_term(x, low, factor, backward, *parts)
+        return (last_product if is_last else matmul4_with_term)(x, low, factor, backward, *parts)
 
 
 _EACH = len(_Layer._fields)
@@ -74,12 +75,12 @@ def _split(joined: Tensor, layers: list[_Layer], dim: int) -> tuple[Tensor, ...]
     return joined.split([layer.down.shape[0] for layer in layers], dim)
 
 
-def _forward(x: Tensor, layers: list[_Layer]) -> tuple[list[Tensor], Tensor]:
+def _forward(x: Tensor, layers: list[_Layer], is_last: bool = False) -> tuple[list[Tensor], Tensor]:
     """The results of layers that share an input, and their scaled x · Aᵀ, side by side."""
     rows = as_rows(x)
     lows = rows @ torch.cat([layer.down * layer.scale for layer in layers]).to(x.dtype).t()
     pairs = zip(layers, _split(lows, layers, 1), strict=True)
-    return [layer.product(x, low, False) for layer, low in pairs], lows
+    return [layer.product(x, low, False, is_last) for layer, low in pairs], lows
 
 
 def _input_gradient(dys: Sequence[Tensor], layers: list[_Layer]) -> tuple[Tensor, Tensor]:
@@ -142,7 +143,7 @@ class GatedMlp(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, activate: Any, differentiate: Any, *flat: Any) -> Tensor:
         layers, ctx.differentiate = _layers(flat), differentiate
         (gate, up), lows = _forward(x, layers[:2])
-        (y,), last_low = _forward(activate(gate, up), layers[2:])
+        (y,), last_low = _forward(activate(gate, up), layers[2:], is_last=True)
         _save(ctx, layers, x, gate, up, lows, last_low)
         return y
 
