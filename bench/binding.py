@@ -7,6 +7,7 @@ and never the vendor route.
 import ctypes
 import os
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +56,12 @@ library.kbit_last_error.restype = ctypes.c_char_p
 def check(status: int) -> None:
     if status:
         raise RuntimeError(library.kbit_last_error().decode())
+
+
+def require_plain_bitsandbytes() -> None:
+    adaptor = sys.modules.get("kbit.bnb")
+    if adaptor and adaptor.status.devices:
+        sys.exit("bitsandbytes runs on kbit in this Python, so it is no peer; set KBIT_BNB=0")
 
 
 def struct(name: str, **fields: object) -> Any:

@@ -18,7 +18,7 @@ from typing import Any
 
 import bitsandbytes as bnb
 import torch
-from binding import ADAM, NF4, Device, struct
+from binding import ADAM, NF4, Device, require_plain_bitsandbytes, struct
 from bitsandbytes import functional as bnb_functional
 from cpu_formats import FORMATS
 from cpu_ggml import Ggml
@@ -379,6 +379,7 @@ def main() -> None:
         "--cpu-time", action="store_true", help="time by CPU time: for one thread on a busy machine"
     )
     options = parser.parse_args()
+    require_plain_bitsandbytes()
 
     torch.manual_seed(0)
     torch.set_num_threads(options.threads)

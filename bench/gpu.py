@@ -8,7 +8,7 @@ from pathlib import Path
 
 import bitsandbytes as bnb
 import torch
-from binding import ADAM, STRUCTS, Device, Op, struct
+from binding import ADAM, STRUCTS, Device, Op, require_plain_bitsandbytes, struct
 from bitsandbytes import functional as bnb_functional
 from gpu_experts import experts
 from gpu_formats import FORMATS, formats, low_rank, multi
@@ -155,6 +155,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="write the matmul times here, for plot.py")
     parser.set_defaults(dtype=torch.bfloat16)
     options = parser.parse_args()
+    require_plain_bitsandbytes()
 
     torch.manual_seed(0)
     torch.cuda.set_stream(torch.cuda.Stream())

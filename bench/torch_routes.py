@@ -1,21 +1,24 @@
 """bnb.matmul_4bit and Linear8bitLt with each kernel tier forced, against plain bitsandbytes.
 
-It prints microseconds on the GPU, and last the worst ratios of time and of peak memory. With
---routes it also times the fused kernel and the vendor route alone, which shows the crossovers for
-python/kbit/torch/_routes.py. Each contender is a process, and they take turns.
+It prints microseconds on the GPU, and last the worst ratios of time and of peak memory, with every
+cell that is over 1. With --routes it also times the fused kernel and the vendor route alone, which
+shows the crossovers for python/kbit/torch/_routes.py. Each contender is a process, and they take
+turns.
 """
 
 import argparse
 import contextlib
 import copy
 import functools
+import itertools
 import json
+import operator
 import os
 import statistics
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 PEER = "bitsandbytes"
 SHAPES = "4096x4096,14336x4096,4096x14336,28672x8192,4096x4104"
@@ -29,34 +32,47 @@ ROTATION_BYTES = 200 << 20
 HEAD_START_CYCLES = 400_000
 LONG_CALL_MICROSECONDS = 1500
 CALLS = 7
+LONG_CALLS = 3
 Call = Callable[[], object]
+
+
+class Cell(NamedTuple):
+    series: str
+    shape: str
+    rows: int
+    ratio: float
 
 
 def measure(calls: Sequence[Call]) -> tuple[float, int]:
     """The median time, and the peak of memory over what was held before."""
     import torch
 
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(CALLS + 1)]
+    turns = itertools.cycle(calls)
 
-    def run(count: int) -> float:
+    def run(count: int) -> tuple[float, bool]:
+        """Also whether the GPU began before the last call was queued, and so may have waited."""
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
         torch.cuda._sleep(count * HEAD_START_CYCLES)
         events[0].record()
-        for index in range(count):
-            calls[index % len(calls)]()
-            events[index + 1].record()
-        events[count].synchronize()
-        return 1000 * statistics.median(
-            map(torch.cuda.Event.elapsed_time, events, events[1 : count + 1])
-        )
+        for event in events[1:]:
+            next(turns)()
+            event.record()
+        was_late = events[0].query()
+        events[-1].synchronize()
+        times = map(torch.cuda.Event.elapsed_time, events, events[1:])
+        return 1000 * statistics.median(times), was_late
 
-    calls[-1]()
+    def median_of(count: int) -> float:
+        time, was_late = run(count)
+        return min(time, run(count)[0]) if was_late else time
+
+    is_long = run(1)[0] > LONG_CALL_MICROSECONDS
     torch.cuda.reset_peak_memory_stats()
     held = torch.cuda.memory_allocated()
-    time = run(1)
-    peak = torch.cuda.max_memory_allocated() - held
-    # One stall of the host must not pass for a long call.
-    time = min(time, run(1))
-    return time if time > LONG_CALL_MICROSECONDS else run(CALLS), peak
+    # The first call loads kernels, so it may only have seemed long.
+    if not is_long or (time := median_of(LONG_CALLS)) <= LONG_CALL_MICROSECONDS:
+        time = median_of(CALLS)
+    return time, torch.cuda.max_memory_allocated() - held
 
 
 @contextlib.contextmanager
@@ -116,19 +132,21 @@ def time_case(kind: str, shape: str, rows: list[int], routes: list[str]) -> dict
     return results
 
 
-def work() -> None:
+def work(kinds: list[str]) -> None:
     import torch
 
     torch.autograd.set_multithreading_enabled(False)
-    time_case("bfloat16", "256x256", [1, 512], ["chosen"])
+    # The workers load their libraries at the same time, and then wait for their turn.
+    for kind in kinds:
+        time_case(kind, "256x256", [1, 512], ["chosen"])
     print("{}", flush=True)
     for line in sys.stdin:
         print(json.dumps(time_case(**json.loads(line))), flush=True)
 
 
-def start(name: str) -> "subprocess.Popen[str]":
+def start(name: str, kinds: str) -> "subprocess.Popen[str]":
     setting = {"KBIT_BNB": "0"} if name == PEER else {"KBIT_KERNELS": f"cuda:{name}"}
-    command = [sys.executable, "-W", "ignore", __file__, "--worker"]
+    command = [sys.executable, "-W", "ignore", __file__, "--worker", "--kinds", kinds]
     pipe = subprocess.PIPE
     return subprocess.Popen(command, env=os.environ | setting, stdin=pipe, stdout=pipe, text=True)
 
@@ -151,12 +169,12 @@ def main() -> None:
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.worker:
-        return work()
+        return work(options.kinds.split(","))
     tiers, rows = options.tiers.split(","), list(map(int, options.rows.split(",")))
-    workers = {name: start(name) for name in (PEER, *tiers)}
+    workers = {name: start(name, options.kinds) for name in (PEER, *tiers)}
     for worker in workers.values():
         ask(worker, None)
-    worst: dict[str, tuple[float, str]] = {}
+    cells: list[Cell] = []
     for kind in options.kinds.split(","):
         for shape in options.shapes.split(","):
             results = {}
@@ -166,33 +184,48 @@ def main() -> None:
                     routes += ["fused", "vendor"][: 1 + (name == tiers[0])]
                 request = {"kind": kind, "shape": shape, "rows": rows, "routes": routes}
                 results[name] = ask(worker, request)
-            report(f"{kind} {shape}", results, rows, worst)
-    for name, (ratio, case) in sorted(worst.items()):
-        print(f"worst {name}: {ratio:.2f} of bitsandbytes', at {case}")
+            for direction in ("forward", "backward")[: 1 if kind == "int8" else 2]:
+                print_times(f"{kind} {shape}", direction, results, rows)
+                cells += compare(f"{kind} {direction}", shape, direction, results, rows)
+    summarize(cells)
     for worker in workers.values():
-        worker.communicate()
+        worker.stdin.close()  # type: ignore[union-attr]
+    for worker in workers.values():
+        worker.wait()
 
 
-def report(
-    title: str, results: dict[str, Any], rows: list[int], worst: dict[str, tuple[float, str]]
-) -> None:
-    for direction in ("forward", "backward")[: 1 if title.startswith("int8") else 2]:
-        print(f"{title + ' ' + direction:32}" + "".join(f"{m:7}" for m in rows))
-        for name, found in results.items():
-            for route in ("chosen", "fused", "vendor"):
-                cells = [found.get(f"{direction} {m} {route}") for m in rows]
-                if any(cells):
-                    label = name if route == "chosen" else f"{name}, {route} only"
-                    print(f"  {label:30}" + "".join(f"{it[0]:7.0f}" for it in cells if it))
-            for m in rows if name != PEER else ():
-                key = f"{direction} {m} chosen"
-                pairs = zip(("time", "memory"), found[key], results[PEER][key], strict=True)
-                for quantity, ours, theirs in pairs:
-                    slot = f"{quantity} of {name}, {title.split()[0]} {direction}"
-                    worst[slot] = max(
-                        worst.get(slot, (0.0, "")), (ours / theirs, f"{title}, M = {m}")
-                    )
-    sys.stdout.flush()
+def print_times(title: str, direction: str, results: dict[str, Any], rows: list[int]) -> None:
+    print(f"{title + ' ' + direction:32}" + "".join(f"{m:7}" for m in rows))
+    for name, found in results.items():
+        for route in ("chosen", "fused", "vendor"):
+            cells = [found.get(f"{direction} {m} {route}") for m in rows]
+            if any(cells):
+                label = name if route == "chosen" else f"{name}, {route} only"
+                print(f"  {label:30}" + "".join(f"{it[0]:7.0f}" for it in cells if it), flush=True)
+
+
+def compare(
+    product: str, shape: str, direction: str, results: dict[str, Any], rows: list[int]
+) -> Iterator[Cell]:
+    for tier, m in itertools.product([name for name in results if name != PEER], rows):
+        key = f"{direction} {m} chosen"
+        pairs = zip(("time", "memory"), results[tier][key], results[PEER][key], strict=True)
+        for quantity, ours, theirs in pairs:
+            yield Cell(f"{quantity} of {tier}, {product}", shape, m, ours / theirs)
+
+
+def summarize(cells: list[Cell]) -> None:
+    by_series = operator.attrgetter("series")
+    for series, group in itertools.groupby(sorted(cells, key=by_series), by_series):
+        own = list(group)
+        worst = max(own, key=operator.attrgetter("ratio"))
+        print(f"worst {series}: {worst.ratio:.3f} of {PEER}', at {worst.shape}, M = {worst.rows}")
+        over = (cell for cell in own if cell.ratio > 1)
+        for shape, misses in itertools.groupby(over, operator.attrgetter("shape")):
+            print(
+                f"  over at {shape}:", ", ".join(f"{it.ratio:.3f} (M = {it.rows})" for it in misses)
+            )
+    print(f"{sum(cell.ratio > 1 for cell in cells)} of {len(cells)} ratios are over 1")
 
 
 if __name__ == "__main__":

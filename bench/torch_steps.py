@@ -4,6 +4,7 @@ Run it once as it is and once with KBIT_BNB=0. Peers take turns, and each figure
 """
 
 import argparse
+import copy
 import gc
 import json
 import statistics
@@ -15,6 +16,8 @@ import bitsandbytes as bnb
 import peft
 import torch
 import transformers
+from kbit.torch._packed_layers import PackedWeight, pack_linear
+from kbit.torch._packed_matrix import Matrix
 
 Work = Callable[[], object]
 Figures = dict[str, float]
@@ -64,11 +67,22 @@ def to_nf4(dense: torch.nn.Linear) -> torch.nn.Module:
     return layer.to(dense.weight.device)
 
 
+def to_int4(dense: torch.nn.Linear) -> torch.nn.Module:
+    """A packed layer of the same shape."""
+    layer, (n, k) = copy.deepcopy(dense), dense.weight.shape
+    codes = torch.randint(256, (n, k // 2), dtype=torch.uint8, device=DEVICE)
+    scales = torch.rand(n, k // 128, dtype=BF16, device=DEVICE)
+    pack_linear(layer, PackedWeight(Matrix("int4", 128, codes, scales)))
+    return layer
+
+
 @torch.no_grad()
-def host_time(scale: int) -> Figures:
+def host_time(scale: int, type: str = "nf4") -> Figures:
     dense = torch.nn.Linear(256, 256, bias=False, dtype=BF16, device=DEVICE)
-    layer, x = to_nf4(dense), torch.randn(1, 1, 256, dtype=BF16, device=DEVICE)
-    return race({"nf4_us": lambda: layer(x), "bf16_us": lambda: dense(x)}, 1000 // scale, 9, 1e-6)
+    layer = to_nf4(dense) if type == "nf4" else to_int4(dense)
+    x = torch.randn(1, 1, 256, dtype=BF16, device=DEVICE)
+    works = {f"{type}_us": lambda: layer(x), "bf16_us": lambda: dense(x)}
+    return race(works, 1000 // scale, 9, 1e-6)
 
 
 def optimizer_step(scale: int) -> Figures:
@@ -158,6 +172,7 @@ def main() -> None:
     arguments = parser.parse_args()
     scale, rounds = (32, 3) if arguments.small else (1, arguments.rounds)
     report("linear", host_time(scale))
+    report("packed linear", host_time(scale, "int4"))
     report("optimizer", optimizer_step(scale))
     (nf4, resident), (bf16, _) = llama(scale, True), llama(scale, False)
     for name, prepare, calls in (("decode", decoder, 10), ("lora", trainer, 2)):
