@@ -140,7 +140,7 @@ check_runs = [['gfx1151:xnack-', '6', 'quick', 'matrix', 'matmul4,int8_matmul']]
 if get_option('b_sanitize') == 'none'
   check_runs = [
     ['gfx1151:xnack-', '6', 'full', 'portable'],
-    ['gfx942:sramecc+:xnack-', '5', 'full', 'portable'],
+    ['gfx942:sramecc+:xnack-', '5', 'quick', 'portable'],
     ['gfx1151', '5', 'quick', 'matrix', tuned_ops],
     ['gfx942', '6', 'quick', 'matrix', tuned_ops],
     ['gfx1030', '5', 'quick', 'dot', 'matmul4,int8_matmul'],

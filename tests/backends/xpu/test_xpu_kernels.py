@@ -15,16 +15,17 @@ INT8 = f"int8_quantize,int8_outliers,int8_dequantize,int8_rescale,{INT8_PRODUCTS
 XMX_OPS = f"{FORWARD},{BACKWARD},{INT8_PRODUCTS}"
 TIME_LIMIT_SECONDS = 1800
 
-# mtl has only the portable tier, and gets the whole default set, cut up to use every core. The
-# first runs compile one module each. Emulating dpas is slow, most of all in 16 lanes, so the xmx
-# tier gets a part. Each run has a kernel that it must reach.
+# mtl has only the portable tier, and gets every op, cut up to use every core. The dearest take the
+# quick set, since the hip stand-in gives their source the whole one. The first runs compile one
+# module each. Emulating dpas is slow, most of all in 16 lanes, so the xmx tier gets a part. Each
+# run has a kernel that it must reach.
 RUNS = {
-    "optimizer": ("mtl", "optimizer_step", [], "adam8"),
+    "optimizer": ("mtl", "optimizer_step", ["--quick"], "adam8"),
     "int8": ("mtl", INT8, [], "int8_tile"),
-    "forward": ("mtl", f"matmul,{FORWARD}", [], "gemv4_m16"),
+    "forward": ("mtl", f"matmul,{FORWARD}", ["--quick"], "gemv4_m16"),
     "codec": ("mtl", CODEC, [], "quantize4"),
     "xmx8": ("dg2", "matmul4,matmul4_grouped_backward,int8_linear", ["--tier", "xmx"], "xmx4"),
-    "backward": ("mtl", BACKWARD, [], "matmul_tile"),
+    "backward": ("mtl", BACKWARD, ["--quick"], "matmul_tile"),
     "multi": ("mtl", "matmul4_multi,gather_columns", [], "gather_columns"),
     "optimizer16": ("pvc", "optimizer_step", ["--tier", "xmx", "--quick"], "step8"),
     "xmx16": ("pvc", XMX_OPS, ["--tier", "xmx", "--quick"], "xmx_int8"),
