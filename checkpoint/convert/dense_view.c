@@ -65,7 +65,7 @@ static kbit_status read_transposed_rows(row_reader reader, int64_t matrix, int64
         status = row_reader_read(&reader, row, dtype, panel);
         if (status == KBIT_OK)
             transpose_window(dst + (row - start) * size, height, panel + first * size,
-                             reader.columns, row_reader_count(&reader, row), rows, dtype);
+                             reader.columns, row_reader_count(&reader, row), rows, size);
     }
     free(panel);
     return status;

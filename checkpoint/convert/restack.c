@@ -34,7 +34,7 @@ static kbit_status read_part(const expert_stack *stack, const stored_tensor *par
         return OUT_OF_MEMORY();
     const kbit_status status = model_read_values(stack->model, part, 0, part->count, dtype, values);
     if (status == KBIT_OK)
-        transpose_window(dst, stack->shape[2], values + first * size, k, n, rows, dtype);
+        transpose_window(dst, stack->shape[2], values + first * size, k, n, rows, size);
     free(values);
     return status;
 }

@@ -65,9 +65,11 @@ static inline void transpose_sized(char *dst, int64_t dst_stride, const char *sr
 }
 
 void transpose_window(void *dst, int64_t dst_stride, const void *src, int64_t src_stride,
-                      int64_t rows, int64_t columns, kbit_dtype dtype) {
-    if (dtype == KBIT_F32)
+                      int64_t rows, int64_t columns, size_t size) {
+    if (size == sizeof(float))
         transpose_sized(dst, dst_stride, src, src_stride, rows, columns, sizeof(float));
-    else
+    else if (size == sizeof(uint16_t))
         transpose_sized(dst, dst_stride, src, src_stride, rows, columns, sizeof(uint16_t));
+    else
+        transpose_sized(dst, dst_stride, src, src_stride, rows, columns, 1);
 }

@@ -17,8 +17,9 @@ stored_tensor derived_tensor(const stored_tensor *origin, const char *name, kbit
 kbit_status derived_read_values(const stored_tensor *tensor, int64_t first, int64_t count,
                                 kbit_dtype dtype, void *dst);
 
-/* Writes src[rows, columns] as the columns of dst. The strides are those of their rows. */
+/* Writes src[rows, columns] as the columns of dst. The strides are those of their rows. An item
+ * has a `size` of 1, 2 or 4 bytes. */
 void transpose_window(void *dst, int64_t dst_stride, const void *src, int64_t src_stride,
-                      int64_t rows, int64_t columns, kbit_dtype dtype);
+                      int64_t rows, int64_t columns, size_t size);
 
 #endif

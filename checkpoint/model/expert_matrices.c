@@ -52,20 +52,23 @@ bool experts_path(const stored_tensor *tensor, char *path) {
     return true;
 }
 
-static bool is_float_stack(const stored_tensor *tensor) {
-    return tensor && tensor->rank == 3 && tensor->dtype && tensor->count > 0;
+static bool is_stack(const stored_tensor *tensor) {
+    return tensor && tensor->rank == 3 && tensor->count > 0;
 }
 
 /* A layer's two stacks tell each other's layout, unless the experts are square and have no gate. */
-static bool find_layout(const kbit_checkpoint *model, const stored_tensor *tensor,
-                        const stack_name *own, bool *transposed) {
+bool find_stack_layout(const kbit_checkpoint *model, const stored_tensor *tensor,
+                       bool *transposed) {
+    const stack_name *own = stack_name_of(tensor);
+    if (!own)
+        return false;
     const size_t stem = length_without(tensor->name, own->ending);
     for (const stack_name *name = stack_names; name < stack_names + COUNT_OF(stack_names); name++) {
         if (!name->down || (name != own && !same_text(name->down, own->ending)))
             continue;
         const stored_tensor *up = model_tensor_beside(model, tensor->name, stem, name->ending);
         const stored_tensor *down = model_tensor_beside(model, tensor->name, stem, name->down);
-        if (!is_float_stack(up) || !is_float_stack(down) || up->shape[0] != down->shape[0])
+        if (!is_stack(up) || !is_stack(down) || up->shape[0] != down->shape[0])
             continue;
         const int parts = name->is_gated ? 2 : 1;
         const int64_t *a = up->shape + 1;
@@ -82,7 +85,7 @@ bool stack_layout_of(const kbit_checkpoint *model, const stored_tensor *tensor,
                      stack_layout *stack) {
     const stack_name *name = stack_name_of(tensor);
     *stack = (stack_layout){.tensor = tensor, .per_expert = 1};
-    if (!name || !is_float_stack(tensor) || !find_layout(model, tensor, name, &stack->transposed))
+    if (!name || !tensor->dtype || !find_stack_layout(model, tensor, &stack->transposed))
         return false;
     if (!name->is_gated) {
         stack->names[0] = name->down ? "up_proj" : "down_proj";
@@ -117,7 +120,7 @@ static kbit_status read_matrix_rows(const derivation *reader, int64_t first, int
         stack->k * columns, dtype, expert);
     const int64_t column = matrix->index % stack->per_expert * stack->n + first;
     if (status == KBIT_OK)
-        transpose_window(dst, stack->k, expert + column * size, columns, stack->k, rows, dtype);
+        transpose_window(dst, stack->k, expert + column * size, columns, stack->k, rows, size);
     free(expert);
     return status;
 }

@@ -40,7 +40,10 @@ static inline bool has_linear_experts(const kbit_checkpoint *model) {
 /* Writes P, in MODULE_PATH_BYTES, if the tensor is named as an expert's matrix or a stack. */
 bool experts_path(const stored_tensor *tensor, char *path);
 
-/* False unless the tensor is a stack in a known layout. */
+/* False unless the tensor is a stack in a known layout. Its type does not count. */
+bool find_stack_layout(const kbit_checkpoint *model, const stored_tensor *tensor, bool *transposed);
+
+/* The same for a stack of floats. */
 bool stack_layout_of(const kbit_checkpoint *model, const stored_tensor *tensor,
                      stack_layout *stack);
 

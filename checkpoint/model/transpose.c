@@ -18,7 +18,7 @@ kbit_status read_transposed(const kbit_checkpoint *model, const stored_tensor *t
                                        panel);
             if (status == KBIT_OK)
                 transpose_window(whole + (start + row) * size, rows, panel, columns, count, columns,
-                                 dtype);
+                                 size);
         }
     }
     free(panel);

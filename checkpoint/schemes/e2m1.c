@@ -33,6 +33,7 @@ static kbit_status recognise_mxfp4(packed_module *module, const stored_tensor *t
     module->codes_suffix = BLOCKS_SUFFIX;
     module->format = KBIT_FORMAT_MXFP4;
     module->experts = tensor->shape[0];
+    module->is_transposed = true;
     module->n = tensor->shape[0] * tensor->shape[1];
     module->k = tensor->shape[2] * MXFP4_GROUP;
     module->group = MXFP4_GROUP;

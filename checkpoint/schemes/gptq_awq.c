@@ -26,7 +26,8 @@ static kbit_status transpose_groups(const packed_module *module, packed_values *
                                    ? packed_read(module, module->zeros, &words)
                                    : OUT_OF_MEMORY();
     if (status == KBIT_OK)
-        transpose_window(values->scales, groups, stored, n, groups, n, module->scales->dtype);
+        transpose_window(values->scales, groups, stored, n, groups, n,
+                         kbit_dtype_size(module->scales->dtype));
     for (int64_t row = 0; status == KBIT_OK && row < n; row++)
         for (int64_t group = 0; group < groups; group++)
             values->zeros[row * groups + group] =
@@ -43,7 +44,8 @@ static kbit_status transpose_words(const packed_module *module, packed_values *v
     const kbit_status status =
         values->codes ? packed_read(module, module->codes, &stored) : OUT_OF_MEMORY();
     if (status == KBIT_OK) /* a word moves as a float does */
-        transpose_window(values->codes, shape[0], stored, shape[1], shape[0], shape[1], KBIT_F32);
+        transpose_window(values->codes, shape[0], stored, shape[1], shape[0], shape[1],
+                         sizeof(uint32_t));
     free(stored);
     return status;
 }

@@ -51,11 +51,11 @@ static kbit_status add_module(kbit_checkpoint *model, const packed_module *packe
         TRY(module_claim(model, module, packed->parts[i]));
     if (!packed->experts)
         return module_set_shape(model, module, (int64_t[]){packed->n, packed->k}, 2);
-    module->is_transposed = true;
+    module->is_transposed = packed->is_transposed;
     module->bias =
         model_tensor_beside(model, module->name, strlen(module->name), STACK_BIAS_SUFFIX);
-    return module_set_shape(
-        model, module, (int64_t[]){packed->experts, packed->n / packed->experts, packed->k}, 3);
+    return module_set_shape(model, module,
+                            (int64_t[]){packed->experts, packed_height(packed), packed->k}, 3);
 }
 
 static kbit_status add_modules(kbit_checkpoint *model, const packed_method *method) {

@@ -15,7 +15,7 @@ enum { NVFP4_GROUP = 16, MXFP4_GROUP = 32, MOST_PACKED_PARTS = 12 };
 /* A module's parts in host memory. */
 typedef struct {
     uint8_t *codes;  /* [n, k] as in a kbit_weight4; NULL while the file has them so */
-    void *scales;    /* [ceil(n / block_rows), ceil(k / group)], in their stored type at first */
+    void *scales;    /* [packed_scale_rows, packed_groups], in their stored type at first */
     uint8_t *zeros;  /* the same, or NULL */
     int32_t *groups; /* the group of each input, or NULL if they are in order */
 } packed_values;
@@ -30,8 +30,9 @@ typedef struct packed_module {
 
     kbit_format format;
     int64_t n, k, group, block_rows;
-    int64_t experts; /* if not 0, the dense tensor is [experts, k, n / experts] */
-    bool divides;    /* by `factor`, a scalar that otherwise multiplies the scales */
+    int64_t experts;    /* if not 0, the dense tensor is [experts, n / experts, k] */
+    bool is_transposed; /* or else [experts, k, n / experts] */
+    bool divides;       /* by `factor`, a scalar that otherwise multiplies the scales */
     bool is_asymmetric, is_act_order;
     /* Gets the scales as they are stored, and makes the values what they are described as above.
      * NULL if there is nothing to do. */
@@ -100,7 +101,7 @@ void packed_skip_activations(packed_module *module);
 kbit_status packed_set_group(packed_module *module, const json_t *size, bool may_be_short);
 
 /* Takes the scales that have that suffix: one for each block if `block` is an array, or else for
- * each group of a row, or else one alone. `type` is as for packed_part. */
+ * each group of a row, or else for each matrix. `type` is as for packed_part. */
 kbit_status packed_claim_scales(packed_module *module, const char *suffix, const char *type,
                                 const json_t *block);
 
@@ -109,6 +110,24 @@ kbit_status packed_read(const packed_module *module, const stored_tensor *part, 
 
 static inline int64_t packed_groups(const packed_module *module) {
     return ceil_div(module->k, module->group);
+}
+
+static inline int64_t packed_matrices(const packed_module *module) {
+    return module->experts ? module->experts : 1;
+}
+
+static inline int64_t packed_height(const packed_module *module) {
+    return module->n / packed_matrices(module);
+}
+
+/* Each matrix of a stack starts a new block. */
+static inline int64_t packed_scale_row(const packed_module *module, int64_t row) {
+    const int64_t height = packed_height(module);
+    return row / height * ceil_div(height, module->block_rows) + row % height / module->block_rows;
+}
+
+static inline int64_t packed_scale_rows(const packed_module *module) {
+    return packed_scale_row(module, module->n);
 }
 
 static inline uint8_t nibble(uint32_t word, int64_t place) {

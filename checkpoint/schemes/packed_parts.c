@@ -81,15 +81,16 @@ kbit_status packed_claim_scales(packed_module *module, const char *suffix, const
                                 const json_t *block) {
     const stored_tensor *scales = packed_find(module, suffix);
     if (json_is_array(block)) {
-        module->block_rows = (int64_t)smaller(size_from(json_array_get(block, 0)), module->n);
+        module->block_rows =
+            (int64_t)smaller(size_from(json_array_get(block, 0)), packed_height(module));
         module->group = (int64_t)smaller(size_from(json_array_get(block, 1)), module->k);
         if (json_array_size(block) != 2 || !module->block_rows || !module->group)
             return NOT_READ(module->model, "%s", "a block size that is not two positive numbers");
-    } else if (scales && scales->count == 1 && module->group == module->k) {
-        module->block_rows = module->n;
+    } else if (scales && scales->count == packed_matrices(module) && module->group == module->k) {
+        module->block_rows = packed_height(module);
     }
-    return packed_part(module, suffix, type, ceil_div(module->n, module->block_rows),
-                       packed_groups(module), &module->scales);
+    return packed_part(module, suffix, type, packed_scale_rows(module), packed_groups(module),
+                       &module->scales);
 }
 
 kbit_status packed_read(const packed_module *module, const stored_tensor *part, void *bytes) {

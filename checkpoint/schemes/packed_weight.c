@@ -155,7 +155,7 @@ static kbit_status spread(const host_weight *weight, void *items, size_t size) {
     if (!own)
         return OUT_OF_MEMORY();
     for (int64_t row = 0; row < module->n; row++) {
-        const char *shared = stored + row / module->block_rows * packed_groups(module) * size;
+        const char *shared = stored + packed_scale_row(module, row) * packed_groups(module) * size;
         for (int64_t block = 0; block < blocks; block++)
             memcpy(own + (row * blocks + block) * size,
                    shared + group_of_block(weight, block) * size, size);

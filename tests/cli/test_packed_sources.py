@@ -1,5 +1,6 @@
 """Sources that another library, or bitsandbytes, has quantized already."""
 
+import itertools
 import json
 import math
 import random
@@ -58,7 +59,7 @@ def test_fp8_blocks_of_any_shape_and_across_shards(kbit, tmp_path, seed):
     scales = [2.0 ** generator.randint(-9, 9) for _ in range(shape[0] * shape[1])]
     tensors = {
         f"{K_PROJ}.weight": Tensor("F8_E4M3", [n, k], codes),
-        f"{K_PROJ}.weight_scale_inv": f32(shape, scales),
+        K_PROJ + (".weight_scale_inv", ".weight_scale", ".scale")[seed % 3]: f32(shape, scales),
     }
     settings = {"quant_method": "fp8", "weight_block_size": [rows, columns]}
     config = {"model_type": "llama", "dtype": "float32", "quantization_config": settings}
@@ -68,6 +69,37 @@ def test_fp8_blocks_of_any_shape_and_across_shards(kbit, tmp_path, seed):
         for i, code in enumerate(codes)
     ]
     assert load(tmp_path / "dense") == {f"{K_PROJ}.weight": f32([n, k], expected)}
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_fp8_stacks_of_experts_keep_their_layout(kbit, tmp_path, seed):
+    generator = random.Random(seed)
+    experts, inner, hidden, *block = (generator.randint(1, most) for most in (4, 30, 30, 9, 9))
+    shapes = {"gate_up_proj": (2 * inner, hidden), "down_proj": (hidden, inner)}
+    tensors, expected = {}, {}
+    for name, sides in shapes.items():
+        key, (n, k) = f"model.layers.0.mlp.experts.{name}", sides[::-1] if seed % 2 else sides
+        rows, columns = block if seed % 3 else (n, k)
+        codes = bytes(generator.choices(range(127), k=experts * n * k))
+        high, wide = -(-n // rows), -(-k // columns)
+        scales = [2.0 ** generator.randint(-9, 9) for _ in range(experts * high * wide)]
+        tensors[key] = Tensor("F8_E4M3", [experts, n, k], codes)
+        tensors[key + "_scale_inv"] = f32([experts, high, wide], scales)
+        tensors[key + "_activation_scale"] = noise(experts)
+        places = itertools.product(range(experts), range(n), range(k))
+        values = [
+            e4m3(code) * scales[(e * high + i // rows) * wide + j // columns]
+            for code, (e, i, j) in zip(codes, places, strict=True)
+        ]
+        expected[key] = f32([experts, n, k], values)
+    settings = {"quant_method": "fp8", "weight_block_size": block if seed % 3 else None}
+    config = {"model_type": "qwen3_vl_moe", "dtype": "float32", "quantization_config": settings}
+    source = save_model(tmp_path / "fp8", tensors, config)
+    kbit("dequantize", source, tmp_path / "dense")
+    assert load(tmp_path / "dense") == expected
+    modules = kbit.json("inspect", source)["modules"]
+    found = {module["name"].rpartition(".")[2]: module["shape"] for module in modules}
+    assert found == {name: [experts, *sides] for name, sides in shapes.items()}
 
 
 def test_a_nan_code_spoils_only_its_own_weight(kbit, tmp_path):
