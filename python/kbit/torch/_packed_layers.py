@@ -182,6 +182,9 @@ class PackedWeight(ExpertWeight4):
 class _Decoded(Tensor):
     """A copy of a packed weight. Writing to it would change nothing, so that is an error."""
 
+    # transformers then passes it over where a model initializes its children's weights.
+    _is_hf_initialized = True
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
