@@ -100,28 +100,29 @@ def check_type(command, folder, model_type):
     return SAME
 
 
-def verdict_of(command, model_type):
+def verdict_of(check, model_type):
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         try:
-            return model_type, check_type(command, Path(folder), model_type), ""
+            return model_type, check(Path(folder), model_type), ""
         except Exception as error:
             return model_type, "FAILED", repr(error)[:400]
 
 
-def main(command, *model_types):
+def tally(check, model_types):
+    """Says whether any type failed."""
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
-    tally = defaultdict(list)
+    verdicts = defaultdict(list)
     with multiprocessing.Pool(len(os.sched_getaffinity(0))) as pool:
-        work = pool.imap_unordered(partial(verdict_of, command), model_types or MODEL_TYPES)
+        work = pool.imap_unordered(partial(verdict_of, check), model_types or MODEL_TYPES)
         for model_type, verdict, detail in work:
             print(f"{model_type}: {verdict} {detail}", flush=True)
-            tally[verdict].append(model_type)
-    for verdict, names in tally.items():
+            verdicts[verdict].append(model_type)
+    for verdict, names in verdicts.items():
         print(f"\n{len(names)}: {verdict}\n{' '.join(sorted(names))}")
-    return "FAILED" in tally
+    return "FAILED" in verdicts
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    sys.exit(tally(partial(check_type, sys.argv[1]), sys.argv[2:]))

@@ -110,7 +110,11 @@ def with_first(value):
         ("ct-int4", {DOWN + ".weight_g_idx": torch.zeros(384)}, "weight_g_idx"),
         ("ct-int4", {DOWN + ".weight_zero_point": torch.ones(16, 3).int()}, "weight_zero_point"),
         ("ct-int4", {DOWN + ".bias": torch.ones(128)}, "down_proj.bias"),
-        ("ct-int4", {"model.embed_tokens.weight_packed": torch.ones(1)}, "embed_tokens is packed"),
+        (
+            "ct-int4",
+            {"model.embed_tokens.weight_packed": torch.ones(1)},
+            "embed_tokens.weight_packed is",
+        ),
         ("ct-fp8", {DOWN + ".weight_scale": None}, "down_proj.weight"),
         ("ct-fp8", {DOWN + ".weight": with_first(255)}, "weight holds a NaN"),
         ("ct-mxfp4", {DOWN + ".weight_scale": with_first(255)}, "weight_scale holds a NaN"),

@@ -25,6 +25,11 @@ def shape_of(stored: Any) -> tuple[int, ...]:
     return tuple(stored.shape if isinstance(stored, Tensor) else stored.get_shape())
 
 
+def type_of(stored: Any) -> str:
+    """As PyTorch or safetensors spells it."""
+    return str(stored.dtype) if isinstance(stored, Tensor) else stored.get_dtype()
+
+
 def matrix_shape(experts: nn.Module, projection: str, pieces: int = 1) -> tuple[int, int]:
     """[out, in] of one expert, or of one of the pieces that it is stored in."""
     weight = getattr(experts, projection)
@@ -64,6 +69,15 @@ class Checkpoint:
     def converter_of(self, key: str) -> Any:
         key = core_model_loading.rename_source_key(key, self._renamings, [])[0]
         return next((rule for rule in self._converters if rule.rename_source_key(key)[1]), None)
+
+    def turns(self, key: str, shape: tuple[int, ...]) -> bool | None:
+        """Whether transformers transposes a stack to give it that shape. None if it does more."""
+        steps = getattr(self.converter_of(key), "operations", [])
+        # The quantizer's own step matches any name with "weight" in it.
+        steps = [step for step in steps if not hasattr(step, "hf_quantizer")]
+        if len(steps) == 1 and isinstance(steps[0], core_model_loading.Transpose):
+            return not steps[0].check_dims or shape_of(self.tensors[key]) != shape
+        return None if steps else False
 
     def read(self, key: str) -> Tensor:
         return self.tensors[key][...]
@@ -119,13 +133,7 @@ class Source:
 
     def take_fused(self, key: str) -> None:
         shape = tuple(getattr(self.experts, self.projection).shape)
-        steps = getattr(self.checkpoint.converter_of(key), "operations", [])
-        # The quantizer's own step matches any name with "weight" in it.
-        steps = [step for step in steps if not hasattr(step, "hf_quantizer")]
-        turns = False
-        if len(steps) == 1 and isinstance(steps[0], core_model_loading.Transpose):
-            turns = not steps[0].check_dims or shape_of(self.checkpoint.tensors[key]) != shape
-        elif steps:
+        if (turns := self.checkpoint.turns(key, shape)) is None:
             return
         self._check_dense(key, (shape[0], shape[2], shape[1]) if turns else shape)
         self.keys, self._is_fused = [key], True

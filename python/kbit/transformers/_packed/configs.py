@@ -8,6 +8,7 @@ from kbit.transformers._packed import layouts
 
 Config = dict[str, Any]
 _MOST_GROUP = 1 << 24
+_STACKS = r"re:.*\.experts\.(gate_up|up|down)_proj$"
 # Those of compressed-tensors, with the types of weights that each may hold.
 _FORMATS = {
     "pack-quantized": ("int",),
@@ -115,13 +116,16 @@ def _group_layout(group: Config, usual_format: object) -> layouts.Layout:
     return layouts.Bytes("int8" if is_integer else "fp8", block)
 
 
-def _fp8(config: Config) -> layouts.Layout:
+def _fp8(config: Config) -> layouts.Scheme:
     _without(config, "kv_cache_scheme")
     _one_of(config, "fmt", "e4m3", None)
     _one_of(config, "scale_fmt", "float", "ue8m0", None)
     _one_of(config, "expert_dtype", "fp8", None)
     by_block = config.get("weight_block_size") is not None
-    return layouts.Bytes("fp8", _block(config, "weight_block_size") if by_block else None)
+    block = _block(config, "weight_block_size") if by_block else None
+    return layouts.Scheme(
+        {layouts.ANY_LINEAR: layouts.Bytes("fp8", block), _STACKS: layouts.Fp8Stack(block)}
+    )
 
 
 def _modelopt(config: Config) -> layouts.Layout:

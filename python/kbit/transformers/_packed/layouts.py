@@ -36,7 +36,7 @@ class Stored:
         tensor = self.tensors[suffix]
         if tensor.dtype not in dtypes:
             raise kbit.ArgumentError(f"{self.name}{suffix} is {tensor.dtype}, not {dtypes[0]}")
-        if tensor.numel() == 1 and None not in shape and set(shape) <= {1}:
+        if shape[0] == tensor.numel() and set(shape[1:]) <= {1}:
             tensor = tensor.reshape(shape)
         lengths = zip(tensor.shape, shape, strict=False)
         if tensor.dim() != len(shape) or not all(n and want in (n, None) for n, want in lengths):
@@ -123,6 +123,8 @@ class Layout:
     others: tuple[str, ...]
     """Those of the tensors that may stand beside them."""
     bits = 4
+    is_stack = False
+    """Whether one module holds a projection of all of a layer's experts."""
 
     def read(self, stored: Stored) -> Matrix:
         raise NotImplementedError
@@ -154,6 +156,9 @@ class Scheme:
 
 
 _OF_ACTIVATIONS = ".input_scale", ".input_zero_point", ".input_global_scale", ".activation_scale"
+SHORT_SCALE = ".scale"
+"""DeepSeek's name for FP8's scales. Dense modules may have it too."""
+_BYTE_SCALES = ".weight_scale_inv", ".weight_scale", SHORT_SCALE
 
 
 @dataclass
@@ -215,14 +220,14 @@ class Bytes(Layout):
     block: tuple[int, int] | None
     """None: one scale for each row, or for the matrix."""
     codes = ".weight"
-    others = ".weight_scale", ".weight_scale_inv", *_OF_ACTIVATIONS
+    others = *_BYTE_SCALES, *_OF_ACTIVATIONS
     bits = 8
 
     def read(self, stored: Stored) -> Matrix:
         values = stored.take(self.codes, (E4M3 if self.type == "fp8" else torch.int8,), None, None)
         codes = values.view(torch.uint8) if self.type == "fp8" else values.view(torch.uint8) ^ 128
         (n, k), held = codes.shape, stored.tensors
-        suffix = ".weight_scale_inv" if ".weight_scale_inv" in held else ".weight_scale"
+        suffix = next((end for end in _BYTE_SCALES if end in held), ".weight_scale")
         is_one = suffix in held and held[suffix].numel() == 1
         rows, columns = self.block or (n if is_one else 1, k)
         scales = stored.take(suffix, _FLOATS + _E8M0, blocks_of(n, rows), blocks_of(k, columns))
@@ -236,7 +241,38 @@ class Bytes(Layout):
 
     def stored_others(self, matrix: Matrix) -> dict[str, Tensor]:
         scales = matrix.scales[:: self.block[0] if self.block else 1]
-        return {".weight_scale": scales, ".weight_scale_inv": scales}
+        return dict.fromkeys(_BYTE_SCALES, scales)
+
+
+@dataclass
+class Fp8Stack(Layout):
+    block: tuple[int, int] | None
+    """Of the stored matrices. None: one scale for each."""
+    is_transposed: bool = field(default=False, compare=False)
+    codes = ""
+    others = "_scale_inv", "_activation_scale"
+    bits = 8
+    is_stack = True
+
+    def _turned(self, stack: Tensor) -> Tensor:
+        return stack.mT if self.is_transposed else stack
+
+    def read(self, stored: Stored) -> Matrix:
+        codes = stored.take(self.codes, (E4M3,), None, None, None).view(torch.uint8)
+        count, *sides = codes.shape
+        block = self.block or sides
+        scales = stored.take("_scale_inv", _FLOATS + _E8M0, count, *map(blocks_of, sides, block))
+        rows, columns = block[::-1] if self.is_transposed else block
+        codes, scales = self._turned(codes).contiguous(), self._turned(scales)
+        of_each_row = torch.arange(codes.shape[1], device=codes.device) // rows
+        return Matrix("fp8", columns, codes, scales[:, of_each_row].contiguous())
+
+    def stored_codes(self, matrix: Matrix) -> Tensor:
+        return self._turned(matrix.codes).view(E4M3)
+
+    def stored_others(self, matrix: Matrix) -> dict[str, Tensor]:
+        rows = self.block[self.is_transposed] if self.block else matrix.shape[1]
+        return {"_scale_inv": self._turned(matrix.scales[:, ::rows])}
 
 
 def _mxfp4(stored: Stored, suffix: str, codes: Tensor) -> Matrix:
@@ -268,6 +304,7 @@ class Mxfp4Stack(Layout):
 
     codes = "_blocks"
     others = ("_scales",)
+    is_stack = True
 
     def read(self, stored: Stored) -> Matrix:
         blocks = stored.take(self.codes, (torch.uint8,), None, None, None, 16)

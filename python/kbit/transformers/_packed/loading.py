@@ -2,28 +2,28 @@
 
 import dataclasses
 import logging
-import re
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers.integrations.accelerate import get_device, offload_weight
+from transformers.pytorch_utils import Conv1D
 
 import kbit
 from kbit._frameworks.pytorch import place_of
 from kbit.torch._expert_forward import projections
-from kbit.torch._experts import dense_experts, install
+from kbit.torch._experts import dense_experts, install, unknown_experts
 from kbit.torch._packed_layers import PackedWeight, pack_linear
 from kbit.torch._packed_matrix import MIDDLE, Matrix, bytes_of
 from kbit.transformers._moe.modules import missing, wrong_shape
-from kbit.transformers._moe.sources import ROLES, Checkpoint, matrix_shape, roles_of
-from kbit.transformers._packed.layouts import Layout, Scheme, Stored
+from kbit.transformers._moe.sources import Checkpoint, matrix_shape
+from kbit.transformers._packed.decoded import Decoded
+from kbit.transformers._packed.layouts import Fp8Stack, Layout, Scheme, Stored
+from kbit.transformers._packed.targets import dense_key, has_byte_codes, targets_of
 
-_EXPERT = re.compile(r"(?P<prefix>.+)\.(?P<expert>[0-9]{1,9})\.(?P<name>\w+)")
 _SCALED_ACTIVATION = ".act.scales"
-_CODE_TYPES = "F8", "I8", "torch.float8", "torch.int8"
 _REMEDY = (
     "`kbit dequantize` may read it, and transformers' own loader takes over if from_pretrained "
     "gets a quantization_config"
@@ -36,57 +36,6 @@ class Origin(NamedTuple):
     modules: list[Stored]
     """Those that the weight was joined from, in order, on the host and without their codes. A
     tensor that the weight gives back exactly is on the meta device."""
-
-
-def packed_modules(scheme: Scheme, keys: Any) -> list[str]:
-    """Those that have a tensor which a dense one would not have."""
-    telling = scheme.suffixes() - {".weight"}
-    return sorted({key.removesuffix(end) for key in keys for end in telling if key.endswith(end)})
-
-
-def targets_of(model: Any, checkpoint: Checkpoint, names: Any) -> dict[str, list[str]]:
-    """For each of the model's weights, the stored modules that it is made of, in order.
-
-    Those that it has no use for, such as a layer that predicts further tokens, are left out.
-    """
-    layers, targets = dense_experts(model), {}
-    linears = {path for path, module in model.named_modules() if type(module) is nn.Linear}
-    by_layer: dict[str, dict[tuple[int, str], str]] = defaultdict(dict)
-    for name in names:
-        match = _EXPERT.fullmatch(name)
-        if (weight := checkpoint.name_in_model(name + ".weight"))[: -len(".weight")] in linears:
-            targets[weight] = [name]
-        elif (stack := checkpoint.name_in_model(name)).rpartition(".")[0] in layers:
-            targets[stack] = [name]
-        elif match and (path := _layer_of(checkpoint, match["prefix"])) in layers:
-            by_layer[path][int(match["expert"]), ROLES.get(match["name"], match["name"])] = name
-        elif checkpoint.is_wanted(name + ".weight") or checkpoint.is_wanted(name):
-            raise kbit.UnsupportedError(
-                f"{name} is packed, but is neither a linear layer nor an expert of this model; "
-                + _REMEDY
-            )
-    for path, found in by_layer.items():
-        targets.update(_in_order(path, layers[path], found))
-    return targets
-
-
-def _layer_of(checkpoint: Checkpoint, prefix: str) -> str:
-    return checkpoint.name_in_model(prefix + ".down_proj").removesuffix(".down_proj")
-
-
-def _in_order(
-    path: str, experts: nn.Module, found: dict[tuple[int, str], str]
-) -> Iterator[tuple[str, list[str]]]:
-    for projection in projections(experts):
-        whole = any(role == projection for _, role in found)
-        roles = (projection,) if whole else roles_of(experts, projection)
-        places = [(e, role) for e in range(len(getattr(experts, projection))) for role in roles]
-        for expert, role in places:
-            if (expert, role) not in found:
-                raise missing(f"packed {role} for expert {expert} of {path}")
-        yield f"{path}.{projection}", [found.pop(place) for place in places]
-    if found:
-        raise kbit.ArgumentError(f"the model has no place for {min(found.values())}")
 
 
 def join(name: str, pieces: list[Matrix], count: int) -> Matrix:
@@ -116,7 +65,7 @@ def join(name: str, pieces: list[Matrix], count: int) -> Matrix:
     return Matrix(first.type, first.block_size, *rows)._replace(order=orders)
 
 
-def _leftovers(layout: Layout, matrix: Matrix, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def _leftovers(layout: Layout, matrix: Matrix, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """What saving needs beside the matrix."""
     made = layout.stored_others(matrix)
 
@@ -139,6 +88,14 @@ class _Loader:
         self.read_modules: set[str] = set()
         self.loaded: set[str] = set()
         """Keys of the model's state dict."""
+        self.decoded: dict[str, Decoded] = {}
+        """By the key that a dense checkpoint would have."""
+
+    def take(self, layout: Layout, name: str, device: Any) -> Stored:
+        stored = self.checkpoint.tensors
+        suffixes = [end for end in (layout.codes, *layout.others) if name + end in stored]
+        self.read_modules.add(name)
+        return Stored(name, {end: stored.pop(name + end)[...].to(device) for end in suffixes})
 
     def read(
         self, layout: Layout, name: str, shape: tuple[int, ...], device: Any
@@ -147,21 +104,28 @@ class _Loader:
             raise kbit.UnsupportedError(
                 f"{name} is in another format than its layer's first expert"
             )
-        stored = self.checkpoint.tensors
-        suffixes = [end for end in (layout.codes, *layout.others) if name + end in stored]
-        tensors = {end: stored.pop(name + end)[...].to(device) for end in suffixes}
-        matrix = layout.read(Stored(name, tensors))
+        stored = self.take(layout, name, device)
+        matrix = layout.read(stored)
         if matrix.shape != shape:
             raise wrong_shape(name, matrix.shape, shape)
-        self.read_modules.add(name)
-        return matrix, Stored(name, _leftovers(layout, matrix, tensors))
+        return matrix, Stored(name, _leftovers(layout, matrix, stored.tensors))
 
-    def weight(self, target: str, names: list[str], shape: tuple[int, ...]) -> PackedWeight:
+    def layout_for(self, experts: nn.Module, projection: str, name: str) -> Layout:
+        layout = self.scheme.layout_of(name)
+        if not (isinstance(layout, Fp8Stack) and name in self.checkpoint.tensors):
+            return layout
+        turns = self.checkpoint.turns(name, tuple(getattr(experts, projection).shape))
+        if turns is None:
+            raise kbit.UnsupportedError(f"{name} is rearranged as it loads; {_REMEDY}")
+        return dataclasses.replace(layout, is_transposed=turns != experts.is_transposed)
+
+    def weight(
+        self, layout: Layout, target: str, names: list[str], shape: tuple[int, ...]
+    ) -> PackedWeight:
         device = torch.device(get_device(self.config.device_map, target, valid_torch_device=True))
         place_of(torch.empty(0, device=device).device)
-        is_joined = len(shape) == 3 and _EXPERT.fullmatch(names[0])
+        is_joined = len(shape) == 3 and not layout.is_stack
         piece = (shape[0] * shape[1] // len(names), shape[2]) if is_joined else shape
-        layout = self.scheme.layout_of(names[0])
         pieces, modules = zip(*(self.read(layout, it, piece, device) for it in names), strict=True)
         weight = PackedWeight(join(target, list(pieces), shape[0]) if is_joined else pieces[0])
         weight._origin, weight._is_hf_initialized = Origin(layout, list(modules)), True
@@ -172,9 +136,7 @@ class _Loader:
             self.index = offload_weight(weight.codes.data, path + ".codes", folder, self.index)
         return weight
 
-    def load(self, model: Any) -> None:
-        names = packed_modules(self.scheme, self.checkpoint.tensors)
-        targets = targets_of(model, self.checkpoint, names)
+    def load_experts(self, model: Any, targets: dict[str, list[str]]) -> None:
         for path, experts in dense_experts(model).items():
             stacks = {name: f"{path}.{name}" for name in projections(experts)}
             if not any(stack in targets for stack in stacks.values()):
@@ -184,18 +146,52 @@ class _Loader:
                 if stack not in targets:
                     raise missing(f"packed {stack}")
                 shape = len(getattr(experts, name)), *matrix_shape(experts, name)
-                weights[name] = self.weight(stack, targets.pop(stack), shape)
+                layout = self.layout_for(experts, name, targets[stack][0])
+                weights[name] = self.weight(layout, stack, targets.pop(stack), shape)
             install(experts, weights)
             experts._is_hf_initialized = True
+
+    def load_linears(self, model: Any, targets: dict[str, list[str]]) -> None:
         for target, names in targets.items():
             linear = model.get_submodule(target.rpartition(".")[0])
-            pack_linear(linear, self.weight(target, names, tuple(linear.weight.shape)))
+            layout = self.scheme.layout_of(names[0])
+            pack_linear(linear, self.weight(layout, target, names, tuple(linear.weight.shape)))
             linear._is_hf_initialized = True
             del self.checkpoint.expected[target]
             if model.all_tied_weights_keys.pop(target, None):
                 model.config.get_text_config(decoder=True).tie_word_embeddings = False
             if linear.bias is None:
                 self.drop_zero_bias(names[0] + ".bias")
+
+    def decode(self, model: Any, names: list[str]) -> None:
+        """Leaves dense tensors for transformers in the place of these modules."""
+        checkpoint = self.checkpoint
+        turned = {f"{path}.weight" for path, it in model.named_modules() if isinstance(it, Conv1D)}
+        for name in names:
+            layout, key = self.scheme.layout_of(name), dense_key(self.scheme, name)
+            is_transposed = checkpoint.name_in_model(key) in turned
+            decoded = Decoded(layout, self.take(layout, name, "cpu"), is_transposed)
+            checkpoint.tensors[key] = self.decoded[key] = decoded
+            if not checkpoint.is_wanted(name + ".bias"):
+                self.drop_zero_bias(name + ".bias")
+        # An offloaded weight would be read from the checkpoint's own file, as codes.
+        for target, place in list((self.index or {}).items()):
+            if place.get("weight_name") in self.decoded:
+                del self.index[target]
+        _log.warning(
+            "kbit: the model cannot use %d of the packed modules as they are, such as %s; "
+            "their %s weights are loaded dense",
+            len(names),
+            names[0],
+            f"{sum(prod(it.get_shape()) for it in self.decoded.values()):,}",
+        )
+
+    def load(self, model: Any) -> None:
+        packed, decoded = targets_of(model, self.checkpoint, self.scheme)
+        self.load_experts(model, packed)
+        self.load_linears(model, packed)
+        if decoded:
+            self.decode(model, decoded)
 
     def drop_zero_bias(self, key: str) -> None:
         """AutoGPTQ gave every layer a bias."""
@@ -206,10 +202,9 @@ class _Loader:
         """transformers would cast codes to floats, and pass over a tensor that changes a module."""
         checkpoint = self.checkpoint
         for key, tensor in checkpoint.tensors.items():
-            dtype = str(tensor.dtype) if isinstance(tensor, Tensor) else tensor.get_dtype()
             is_beside = key.rpartition(".")[0] in self.read_modules
             if checkpoint.is_wanted(key):
-                is_refused = dtype.startswith(_CODE_TYPES)
+                is_refused = has_byte_codes(tensor)
             else:
                 is_refused = is_beside or key.endswith(_SCALED_ACTIVATION)
             if is_refused:
@@ -230,11 +225,13 @@ def wrap_load(original: Callable[..., Any]) -> Callable[..., Any]:
         as_dense = dataclasses.replace(load_config, hf_quantizer=None)
         info, index = original(model, checkpoint.tensors, as_dense, loader.index)
         info.missing_keys -= loader.loaded
-        layers = dense_experts(model)
-        for name in sorted(info.missing_keys):
+        load_config.hf_quantizer.decoded = loader.decoded
+        layers, stacks = dense_experts(model), unknown_experts(model)
+        for name in sorted(info.missing_keys - model.all_tied_weights_keys.keys()):
             # Nothing would initialize the bias of a packed module, and experts must not be random.
             path = name.rpartition(".")[0]
-            if path in layers or getattr(model.get_submodule(path), "_is_hf_initialized", False):
+            is_packed = getattr(model.get_submodule(path), "_is_hf_initialized", False)
+            if is_packed or path in layers or name in stacks:
                 raise missing(name)
         return info, index
 

@@ -14,7 +14,9 @@ import kbit
 from kbit.torch._experts import dequantize_experts, quantized_experts
 from kbit.torch._packed_layers import PackedLinear, unpack_linear
 from kbit.transformers._moe.sources import Checkpoint
-from kbit.transformers._packed import layouts, loading, saving
+from kbit.transformers._packed import layouts, llama4, saving
+from kbit.transformers._packed.decoded import Decoded
+from kbit.transformers._packed.targets import targets_of
 
 
 class PackedConfig(QuantizationConfigMixin):
@@ -36,19 +38,24 @@ class PackedQuantizer(HfQuantizer):
         self.packed_layout = scheme
         self.planned: dict[str, int] = {}
         """The bits of each weight that will be packed."""
+        self.decoded: dict[str, Decoded] = {}
+        """The packed modules that were loaded dense, by their keys in a dense checkpoint."""
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         """Finds the packed weights for a device map. Loading reports what is wrong with them."""
-        keys: set[str] = set()
-        for path in kwargs.get("checkpoint_files") or ():
-            if str(path).endswith(".safetensors"):
-                with safe_open(path, "pt") as file:
-                    keys.update(file.keys())
-        names = loading.packed_modules(self.packed_layout, keys)
-        checkpoint = Checkpoint(model, {}, get_model_conversion_mapping(model))
-        with contextlib.suppress(kbit.Error):
-            for target, modules in loading.targets_of(model, checkpoint, names).items():
+        with contextlib.ExitStack() as files, contextlib.suppress(kbit.Error):
+            tensors: dict[str, Any] = {}
+            for path in kwargs.get("checkpoint_files") or ():
+                if str(path).endswith(".safetensors"):
+                    file = files.enter_context(safe_open(path, "pt"))
+                    tensors.update({key: file.get_slice(key) for key in file.offset_keys()})
+            llama4.split_experts(model, tensors)
+            checkpoint = Checkpoint(model, tensors, get_model_conversion_mapping(model))
+            for target, modules in targets_of(model, checkpoint, self.packed_layout).packed.items():
                 self.planned[target] = self.packed_layout.layout_of(modules[0]).bits
+
+    def _convert_model_for_quantization(self, model: Any) -> None:
+        """transformers would split Llama 4's experts by the quant_method, not by the tensors."""
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         """With room for the scales of groups of 32."""

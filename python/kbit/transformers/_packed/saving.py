@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import modeling_utils
 from transformers.integrations.accelerate import load_offloaded_parameter
 
 import kbit
 from kbit.torch._packed_layers import PackedWeight
 from kbit.torch._packed_matrix import Matrix, fitted
+from kbit.transformers._packed import llama4
 from kbit.transformers._packed.layouts import Layout, Stored
 from kbit.transformers._packed.loading import join
 
@@ -49,7 +51,7 @@ def _modules(path: str, weight: PackedWeight, codes: Tensor) -> list[Stored]:
     layout, modules = weight._origin
     parts: Any = weight.matrix()._replace(codes=codes)
     held = Matrix(*(part.cpu() if isinstance(part, Tensor) else part for part in parts))
-    is_joined = len(weight.shape) == 3 and layout.codes != "_blocks"
+    is_joined = len(weight.shape) == 3 and not layout.is_stack
     pieces = _pieces(held, len(modules)) if is_joined else [held]
     written = [_written(layout, *pair) for pair in zip(pieces, modules, strict=True)]
     # load_state_dict can give the weight scales that its format cannot store.
@@ -70,12 +72,17 @@ def stored_state(model: Any) -> dict[str, Tensor]:
             del state[f"{path}.{part}"]
         for module in _modules(path, weight, codes):
             state.update({module.name + end: tensor for end, tensor in module.tensors.items()})
+    if model.hf_quantizer.decoded:
+        # This refuses a weight that has changed, while no file is written yet.
+        modeling_utils.revert_weight_conversion(model, state)
     return state
 
 
 def wrap_revert(original: Callable[..., dict[str, Tensor]]) -> Callable[..., dict[str, Tensor]]:
     def revert(model: Any, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
         """The tensors of packed modules have their stored names already."""
+        if (quantizer := getattr(model, "hf_quantizer", None)) is None:
+            return original(model, llama4.with_stacked_experts(model, state_dict))
         keys = {
             module.name + end
             for weight in packed_weights(model).values()
@@ -83,6 +90,10 @@ def wrap_revert(original: Callable[..., dict[str, Tensor]]) -> Callable[..., dic
             for end in (*module.tensors, weight._origin.layout.codes)
         }
         rest = {key: tensor for key, tensor in state_dict.items() if key not in keys}
-        return original(model, rest) | {key: t for key, t in state_dict.items() if key in keys}
+        stored = original(model, rest)
+        for key, module in getattr(quantizer, "decoded", {}).items():
+            if key in stored and not stored[key].is_meta:
+                stored |= module.tensors_for(stored.pop(key))
+        return stored | {key: t for key, t in state_dict.items() if key in keys}
 
     return revert
