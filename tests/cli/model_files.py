@@ -30,6 +30,12 @@ def integers(kind, values, shape=None):
     return Tensor(kind, shape or [len(values)], data)
 
 
+def e4m3(code):
+    exponent, mantissa = code >> 3 & 15, code & 7
+    size = (1 + mantissa / 8) * 2.0 ** (exponent - 7) if exponent else mantissa * 2.0**-9
+    return -size if code & 128 else size
+
+
 def noise(*shape, seed=0):
     generator = random.Random(seed)
     return f32(shape, [generator.gauss(0, 1) for _ in range(math.prod(shape))])
@@ -89,6 +95,18 @@ def save_model(folder, tensors, config=None, shards=1):
     index = {"metadata": {}, "weight_map": weight_map}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
     return folder
+
+
+def save_adapter(folder, tensors, **settings):
+    folder.mkdir(exist_ok=True)
+    named = {f"base_model.model.{name}": tensor for name, tensor in tensors.items()}
+    save(folder / "adapter_model.safetensors", named)
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"} | settings))
+    return folder
+
+
+def factors(path, a, b):
+    return {f"{path}.lora_A.weight": noise(*a), f"{path}.lora_B.weight": noise(*b)}
 
 
 def small_tensors():

@@ -1,26 +1,13 @@
 """--merge-lora on adapters that are damaged at random, and on weights of several panels."""
 
-import json
 import math
 import random
 
 import pytest
-from model_files import Tensor, f32, load, noise, save, save_model
+from model_files import Tensor, f32, factors, load, noise, save_adapter, save_model
 
 LAYER = "model.layers.0"
 EXPERTS = f"{LAYER}.mlp.experts"
-
-
-def save_adapter(folder, tensors, **settings):
-    folder.mkdir(exist_ok=True)
-    named = {f"base_model.model.{name}": tensor for name, tensor in tensors.items()}
-    save(folder / "adapter_model.safetensors", named)
-    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"} | settings))
-    return folder
-
-
-def factors(path, a, b):
-    return {f"{path}.lora_A.weight": noise(*a), f"{path}.lora_B.weight": noise(*b)}
 
 
 def test_a_damaged_adapter_is_refused_or_gives_a_whole_model(kbit, tmp_path):

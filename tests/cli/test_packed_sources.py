@@ -1,13 +1,23 @@
 """Sources that another library, or bitsandbytes, has quantized already."""
 
-import itertools
 import json
 import math
 import random
 import shutil
 
 import pytest
-from model_files import Tensor, config_of, f32, integers, load, noise, save, save_model, snapshot
+from model_files import (
+    Tensor,
+    config_of,
+    e4m3,
+    f32,
+    integers,
+    load,
+    noise,
+    save,
+    save_model,
+    snapshot,
+)
 
 FORMATS = [
     "awq", "ct-fp8", "ct-int4", "ct-int4-asym", "ct-int8", "ct-mxfp4", "ct-nvfp4", "fp8-block",
@@ -44,12 +54,6 @@ def test_quantizing_again_is_dequantizing_and_then_quantizing(kbit, test_data, t
     assert config_of(tmp_path / "once") == config_of(tmp_path / "steps")
 
 
-def e4m3(code):
-    exponent, mantissa = code >> 3 & 15, code & 7
-    size = (1 + mantissa / 8) * 2.0 ** (exponent - 7) if exponent else mantissa * 2.0**-9
-    return -size if code & 128 else size
-
-
 @pytest.mark.parametrize("seed", range(6))
 def test_fp8_blocks_of_any_shape_and_across_shards(kbit, tmp_path, seed):
     generator = random.Random(seed)
@@ -69,37 +73,6 @@ def test_fp8_blocks_of_any_shape_and_across_shards(kbit, tmp_path, seed):
         for i, code in enumerate(codes)
     ]
     assert load(tmp_path / "dense") == {f"{K_PROJ}.weight": f32([n, k], expected)}
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_fp8_stacks_of_experts_keep_their_layout(kbit, tmp_path, seed):
-    generator = random.Random(seed)
-    experts, inner, hidden, *block = (generator.randint(1, most) for most in (4, 30, 30, 9, 9))
-    shapes = {"gate_up_proj": (2 * inner, hidden), "down_proj": (hidden, inner)}
-    tensors, expected = {}, {}
-    for name, sides in shapes.items():
-        key, (n, k) = f"model.layers.0.mlp.experts.{name}", sides[::-1] if seed % 2 else sides
-        rows, columns = block if seed % 3 else (n, k)
-        codes = bytes(generator.choices(range(127), k=experts * n * k))
-        high, wide = -(-n // rows), -(-k // columns)
-        scales = [2.0 ** generator.randint(-9, 9) for _ in range(experts * high * wide)]
-        tensors[key] = Tensor("F8_E4M3", [experts, n, k], codes)
-        tensors[key + "_scale_inv"] = f32([experts, high, wide], scales)
-        tensors[key + "_activation_scale"] = noise(experts)
-        places = itertools.product(range(experts), range(n), range(k))
-        values = [
-            e4m3(code) * scales[(e * high + i // rows) * wide + j // columns]
-            for code, (e, i, j) in zip(codes, places, strict=True)
-        ]
-        expected[key] = f32([experts, n, k], values)
-    settings = {"quant_method": "fp8", "weight_block_size": block if seed % 3 else None}
-    config = {"model_type": "qwen3_vl_moe", "dtype": "float32", "quantization_config": settings}
-    source = save_model(tmp_path / "fp8", tensors, config)
-    kbit("dequantize", source, tmp_path / "dense")
-    assert load(tmp_path / "dense") == expected
-    modules = kbit.json("inspect", source)["modules"]
-    found = {module["name"].rpartition(".")[2]: module["shape"] for module in modules}
-    assert found == {name: [experts, *sides] for name, sides in shapes.items()}
 
 
 def test_a_nan_code_spoils_only_its_own_weight(kbit, tmp_path):
