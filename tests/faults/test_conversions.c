@@ -67,6 +67,23 @@ static void write_packed(void) {
                                    "\"bits\":4,\"group_size\":4}}");
 }
 
+#define PART(name, type, shape, start, end)                                                        \
+    "\"a.experts." name "\":{\"dtype\":\"" type "\",\"shape\":[2," shape                           \
+    "],\"data_offsets\":[" #start "," #end "]}"
+
+/* Transposed, so that loading makes a second copy of the codes and the scales. */
+static void write_stacks(void) {
+    static const char *const parts[] = {PART("gate_up_proj", "F8_E4M3", "3,4", 0, 24),
+                                        PART("down_proj", "F8_E4M3", "2,3", 24, 36),
+                                        PART("gate_up_proj_scale_inv", "F32", "1,1", 36, 44),
+                                        PART("down_proj_scale_inv", "F32", "1,1", 44, 52)};
+    char header[512], data[52];
+    snprintf(header, sizeof header, "{%s,%s,%s,%s}", parts[0], parts[1], parts[2], parts[3]);
+    memset(data, 0x3C, sizeof data);
+    write_framed("fp8/model.safetensors", header, data, sizeof data);
+    write_text("fp8/config.json", "{\"quantization_config\":{\"quant_method\":\"fp8\"}}");
+}
+
 static kbit_status quantize_to(const kbit_checkpoint *model, const char *name, kbit_format format) {
     return kbit_checkpoint_quantize(model, device, DESTINATION(name),
                                     KBIT_ARGS(kbit_quantize_options, format,
@@ -119,6 +136,13 @@ static kbit_status multiply_by_both(const kbit_checkpoint *model) {
     uint64_t sum = 0;
     TRY(multiply_by(model, "m", &sum));
     TRY(multiply_by(model, "d", &sum));
+    digest = sum;
+    return KBIT_OK;
+}
+
+static kbit_status multiply_by_stack(const kbit_checkpoint *model) {
+    uint64_t sum = 0;
+    TRY(multiply_by(model, "a.experts.gate_up_proj", &sum));
     digest = sum;
     return KBIT_OK;
 }
@@ -194,6 +218,7 @@ static void loading_and_comparing(void **state) {
 static void loading_packed_and_dense_layers(void **state) {
     (void)state;
     sweep_job("gptq", multiply_by_both);
+    sweep_job("fp8", multiply_by_stack);
 }
 
 static void a_product_with_workspace_allocates_nothing(void **state) {
@@ -224,6 +249,7 @@ static int set_up(void **state) {
     (void)state;
     write_sources();
     write_packed();
+    write_stacks();
     return kbit_context_create(KBIT_ARGS(kbit_context_options, .num_threads = 1), &context) ||
            kbit_device_open(context, "cpu", &device) || run_job(&(job){"dense", quantize_source});
 }
