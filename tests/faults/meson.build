@@ -13,6 +13,13 @@ faults = static_library(
   dependencies: [dependency('dl'), jansson],
 )
 
+# It would fill a buffer of 8 MiB in each of 7,000 runs.
+faults_env = {'MALLOC_PERTURB_': '0'}
+# Each run deletes its files, which takes forty times as long on a disk that discards blocks.
+if import('fs').is_dir('/dev/shm')
+  faults_env += {'TMPDIR': '/dev/shm'}
+endif
+
 foreach name : ['conversions', 'ops']
   program = executable(
     'test-' + name,
@@ -30,7 +37,7 @@ foreach name : ['conversions', 'ops']
     name,
     program,
     depends: [plugins, test_plugins],
-    env: {'MALLOC_PERTURB_': '0'}, # it would fill a buffer of 8 MiB in each of 7,000 runs
+    env: faults_env,
     suite: 'faults',
     timeout: 300,
   )
