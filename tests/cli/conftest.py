@@ -60,6 +60,18 @@ def kbit(build_dir):
 
 
 @pytest.fixture
+def row_sums(kbit, build_dir):
+    """Runs examples/multiply, and gives its title and the outputs that it prints."""
+
+    def run(*arguments, env=None):
+        command = [build_dir / "examples/multiply", *arguments]
+        lines = subprocess.check_output(command, env=kbit.environment(env), text=True).splitlines()
+        return lines[0], [float(line.split()[-1]) for line in lines[1:]]
+
+    return run
+
+
+@pytest.fixture
 def without_asan(build_dir):
     if b"libasan" in (build_dir / "cli/kbit").read_bytes():
         pytest.skip("AddressSanitizer holds on to freed memory, and is slow to start")

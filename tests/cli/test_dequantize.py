@@ -2,7 +2,6 @@
 
 import json
 import math
-import subprocess
 
 import pytest
 from model_files import Tensor, config_of, f32, load, noise, save, save_model, snapshot
@@ -181,14 +180,13 @@ def test_names_stay_text(kbit, tmp_path):
     assert kbit.json("inspect", path)["tensors"][0]["name"] == name
 
 
-def test_the_multiply_example(kbit, build_dir, checkpoints, tmp_path):
-    command = [build_dir / "examples/multiply", checkpoints / "nf4-nested", DOWN]
-    lines = subprocess.check_output(command, env=kbit.environment(), text=True).splitlines()
+def test_the_multiply_example(kbit, row_sums, checkpoints, tmp_path):
+    title, found = row_sums(checkpoints / "nf4-nested", DOWN)
     kbit("dequantize", checkpoints / "nf4-nested", tmp_path / "out", "--dtype", "f32")
     weights = load(tmp_path / "out")[DOWN + ".weight"].values()
     sums = [sum(weights[row * 272 : (row + 1) * 272]) for row in range(8)]
-    assert lines[0].startswith("64 x 272 nf4 on ")
-    assert [float(line.split()[-1]) for line in lines[1:]] == pytest.approx(sums, abs=1e-5)
+    assert title.startswith("64 x 272 nf4 on ")
+    assert found == pytest.approx(sums, abs=1e-5)
 
 
 @pytest.mark.parametrize("kind", ["nf4", "int8"])

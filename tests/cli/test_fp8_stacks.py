@@ -2,7 +2,6 @@
 
 import itertools
 import random
-import subprocess
 
 import pytest
 from model_files import Tensor, e4m3, f32, factors, load, noise, save_adapter, save_model
@@ -57,17 +56,15 @@ def test_stacks_keep_their_layout(kbit, tmp_path, seed):
 
 @both_layouts
 @pytest.mark.parametrize("block", [[2, 4], None])
-def test_a_layer_gives_each_expert_its_own_scales(kbit, build_dir, tmp_path, block, is_transposed):
+def test_a_layer_gives_each_expert_its_own_scales(row_sums, tmp_path, block, is_transposed):
     """The example prints eight outputs, which here are those of three experts."""
     source, twin = save_pair(tmp_path, 3, 7, 3, block, is_transposed)
     name = f"{EXPERTS}.down_proj"
-    command = [build_dir / "examples/multiply", source, name]
-    title, *lines = subprocess.check_output(command, env=kbit.environment(), text=True).splitlines()
+    title, sums = row_sums(source, name)
     assert title.startswith("9 x 7 fp8")
     values = load(twin)[name].values()
     matrices = [values[21 * e : 21 * e + 21] for e in range(3)]
     rows = [m[i::3] if is_transposed else m[7 * i : 7 * i + 7] for m in matrices for i in range(3)]
-    sums = [float(line.split()[-1]) for line in lines]
     assert sums == pytest.approx([sum(row) for row in rows[:8]], rel=1e-6, abs=1e-6)
 
 

@@ -58,34 +58,28 @@ def test_packed_modules_are_compared_on_either_side(kbit, test_data, tmp_path, n
     assert error == kbit.json("inspect", again, "--against", dense)["relative_error"] > 0.01
 
 
-def row_sums(kbit, build_dir, *arguments, env=None):
-    command = [build_dir / "examples/multiply", *arguments]
-    lines = subprocess.check_output(command, env=kbit.environment(env), text=True).splitlines()
-    return lines[0], [float(line.split()[-1]) for line in lines[1:]]
-
-
 @pytest.mark.parametrize("backend", ["cpu", "fake"])
 @pytest.mark.parametrize("name", ["gptq-short-group", "ct-fp8-block"])
-def test_the_example_takes_packed_layers(kbit, build_dir, test_data, tmp_path, name, backend):
+def test_the_example_takes_packed_layers(row_sums, build_dir, test_data, tmp_path, name, backend):
     (tmp_path / "kbit-fake.so").symlink_to(build_dir / "tests/core/plugins/fake.so")
     env = {"KBIT_PLUGIN_PATH": tmp_path, "KBIT_BACKEND": backend}
-    title, sums = row_sums(kbit, build_dir, test_data / "variants" / name, DOWN, env=env)
+    title, sums = row_sums(test_data / "variants" / name, DOWN, env=env)
     weights = load(test_data / "variants/expected.safetensors")[f"{name}/{DOWN}.weight"].values()
     assert title.endswith(f" on {backend}:0")
     assert sums == pytest.approx([sum(weights[i * 96 : i * 96 + 96]) for i in range(8)], abs=1e-5)
 
 
-def test_the_example_takes_conv1d_and_a_tied_head(kbit, build_dir, tmp_path):
+def test_the_example_takes_conv1d_and_a_tied_head(row_sums, tmp_path):
     conv, bias, embeddings = noise(5, 7), noise(7, seed=1), noise(3, 5, seed=2)
     tensors = {"h.0.mlp.c_fc.weight": conv, "h.0.mlp.c_fc.bias": bias, "wte.weight": embeddings}
     config = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}
     model = save_model(tmp_path / "gpt2", tensors, config)
-    title, sums = row_sums(kbit, build_dir, model, "h.0.mlp.c_fc")
+    title, sums = row_sums(model, "h.0.mlp.c_fc")
     assert title.startswith("7 x 5 dense")
     expected = [sum(conv.values()[i::7]) + value for i, value in enumerate(bias.values())]
     assert sums == pytest.approx(expected, abs=1e-5)
     expected = [sum(embeddings.values()[i * 5 : i * 5 + 5]) for i in range(3)]
-    assert row_sums(kbit, build_dir, model, "lm_head")[1] == pytest.approx(expected, abs=1e-5)
+    assert row_sums(model, "lm_head")[1] == pytest.approx(expected, abs=1e-5)
 
 
 def test_nothing_is_loaded_from_a_method_that_kbit_does_not_read(kbit, build_dir, tmp_path):
