@@ -39,8 +39,8 @@ KB_FN int chunk_place(int row, int chunk) {
     return chunk ^ (chunk >> 3 << 1) ^ (row & 1);
 }
 
-/* Moves stages of x to shared memory, with zeros outside the tile. Turing has no cp.async, so there
- * a stage waits in registers. */
+/* Moves stages of x to shared memory, with zeros past K. Rows past the tile's may be stale, and
+ * their sums are dropped. Turing has no cp.async, so there a stage waits in registers. */
 template <class Shape> struct x_copier {
     static constexpr int ROWS_AT_ONCE = Shape::ACROSS * WARP / ROW_CHUNKS;
     static constexpr int COPIES = Shape::HEIGHT / ROWS_AT_ONCE;
@@ -58,23 +58,22 @@ template <class Shape> struct x_copier {
         from = (const uint16_t *)p.x + (rows.first + row) * p.ld_x + k;
         rows_left = rows.count - row;
         k_left = (int)p.k - k;
-        place = row * ROW_CHUNKS + chunk_place(row, chunk);
+        place = kept_in_register(row * ROW_CHUNKS + chunk_place(row, chunk));
     }
 
-    KB_MEMBER void start(uint4 *stage) {
-        const int rows = k_left > 0 ? rows_left : 0;
-        const uint16_t *row = from;
+    KB_MEMBER void start(uint4 *stage, bool wanted) {
+        const int rows = wanted ? rows_left : 0;
+        /* Or else the compiler would keep the address of every row in registers. */
+        asm volatile("" : "+l"(from));
         KB_UNROLL
-        for (int i = 0; i < COPIES; i++, row += ROWS_AT_ONCE * p.ld_x) {
-            /* Or else the compiler would keep the address of every row in registers. */
-            asm volatile("" : "+l"(row));
-            const uint4 *chunk = (const uint4 *)row;
+        for (int i = 0; i < COPIES; i++) {
+            const uint4 *chunk = (const uint4 *)(from + (int64_t)i * ROWS_AT_ONCE * p.ld_x);
             const bool inside = i * ROWS_AT_ONCE < rows;
             if constexpr (TURING)
-                held[i] = inside ? __ldcg(chunk) : make_uint4(0, 0, 0, 0);
+                held[i] = inside && k_left > 0 ? __ldcg(chunk) : make_uint4(0, 0, 0, 0);
             else
-                copy_async(shared_address(stage + place + i * ROWS_AT_ONCE * ROW_CHUNKS), chunk,
-                           inside ? sizeof(uint4) : 0);
+                copy_async_if(inside, shared_address(stage + place + i * ROWS_AT_ONCE * ROW_CHUNKS),
+                              chunk, k_left > 0 ? sizeof(uint4) : 0);
         }
         from += DIRECT_STEP_K;
         k_left -= DIRECT_STEP_K;
@@ -145,7 +144,9 @@ KB_FN void store_tile(const direct_params &p, const row_tile &rows, int column, 
     }
 }
 
-/* Each warp along K takes one stretch of the part's steps. */
+/* Each warp along K takes one stretch of the part's steps. With few warps on a scheduler little
+ * else hides latency, so a warp decodes each quarter while it multiplies the one before, across the
+ * end of a step too. After the last step it fetches that one again, rather than branch. */
 template <class Shape>
 KB_FN void multiply_part(const direct_params &p, typename Shape::shared &shared,
                          typename Shape::reader &reader, const row_tile &rows,
@@ -160,26 +161,32 @@ KB_FN void multiply_part(const direct_params &p, typename Shape::shared &shared,
         reader.template fetch<0>(step);
     /* The last part may still have been in the stages. */
     named_barrier<Shape::THREADS>(AMONG_ALL);
-    if (step < end)
-        copier.start(stage_at(0));
+    if (step >= end)
+        return;
+    copier.start(stage_at(0), true);
+    reader.template take<0>();
+    auto weights = reader.template decode<0>(0);
 
-    const int own_chunk = quad_id() * ROW_CHUNKS + chunk_place(quad_id(), 4 * lane_in_quad());
+    const int own_chunk =
+        kept_in_register(quad_id() * ROW_CHUNKS + chunk_place(quad_id(), 4 * lane_in_quad()));
     const auto multiply_stage = [&](auto side) {
-        reader.template take<side>();
         copier.finish(stage_at(side));
         named_barrier<Shape::ACROSS * WARP>(WITHIN_STRETCH + along);
-        if (++step < end) {
-            reader.template fetch<1 - side>(step);
-            copier.start(stage_at(1 - side));
-        }
-        /* Given more quarters at once, the assembler loads x so far ahead that it spills. */
-#pragma unroll(Shape::BATCHES *Shape::UNITS > 24 ? 1 : 4)
+        step++;
+        reader.template fetch<1 - side>(min(step, end - 1));
+        copier.start(stage_at(1 - side), step < end);
+        KB_UNROLL
         for (int word = 0; word < 4; word++) {
-            const auto weights = reader.template decode<side>();
+            if (word == 3)
+                reader.template take<1 - side>();
+            const auto next = word < 3 ? reader.template decode<side>(word + 1)
+                                       : reader.template decode<1 - side>(0);
             const uint4 *x = stage_at(side) + (own_chunk ^ word);
             KB_UNROLL
             for (int batch = 0; batch < Shape::BATCHES; batch++)
                 weights.multiply(x[batch * 8 * ROW_CHUNKS], sums[batch]);
+            weights = next;
+            __syncwarp(); /* or else the assembler loads x so far ahead that it spills */
         }
     };
     KB_NO_UNROLL
@@ -258,8 +265,7 @@ __global__ void __launch_bounds__(GPU_GROUP) add_splits(const __grid_constant__ 
 
 template <int DTYPE, bool TURING, uint32_t TRAITS, int UNITS, int HEIGHT, int ACROSS, int ALONG>
 constexpr direct_kernel entry(kernel_names names) {
-    using shape =
-        gemm_shape<reader_for<DTYPE, TURING, UNITS, TRAITS, (HEIGHT > 96)>, HEIGHT, ACROSS, ALONG>;
+    using shape = gemm_shape<reader_for<DTYPE, TURING, UNITS, TRAITS>, HEIGHT, ACROSS, ALONG>;
     return {(const void *)direct_gemm_product<shape>,
             names,
             DTYPE,
@@ -289,7 +295,7 @@ constexpr direct_kernel entry(kernel_names names) {
 extern "C" const direct_kernel direct_gemm_kernels[] = {
     TURING_KERNEL("turing_gemm16", FLAT_TRAITS, 2, 16, 4, 2),
     TURING_KERNEL("turing_gemm32", FLAT_TRAITS, 2, 32, 8, 1),
-    MMA_KERNELS("mma_gemm16", FLAT_TRAITS, 2, 16, 4, 3),
+    MMA_KERNELS("mma_gemm16", FLAT_TRAITS, 2, 16, 4, 4),
     MMA_KERNELS("mma_gemm32", FLAT_TRAITS, 2, 32, 4, 3),
     MMA_KERNELS("mma_gemm48", FLAT_TRAITS, 2, 48, 4, 2),
     MMA_KERNELS("mma_gemm64", FLAT_TRAITS, 2, 64, 4, 2),

@@ -120,7 +120,7 @@ template <class Reader> KB_FN void gemv(const direct_params &p) {
         const auto multiply = [&](auto side) {
             KB_UNROLL
             for (int word = 0; word < 4; word++)
-                reader.template decode<side>().multiply(x[side][word], sums);
+                reader.template decode<side>(word).multiply(x[side][word], sums);
         };
         KB_NO_UNROLL
         for (int step = 2 * part; step < p.steps;) {

@@ -57,10 +57,8 @@ template <int DTYPE_, bool TURING_, int UNITS_, uint32_t TRAITS_> struct reader_
     };
 };
 
-/* For the formats of FLAT_TRAITS. row_reader.cuh has the reader of the others. A
- * LEAN one saves eight registers, by loading the second level of the scales only when it needs it.
- */
-template <class Shape, bool LEAN> struct flat_reader : Shape {
+/* For the formats of FLAT_TRAITS. row_reader.cuh has the reader of the others. */
+template <class Shape> struct flat_reader : Shape {
     using Shape::DTYPE;
     using Shape::ROWS;
     using Shape::UNITS;
@@ -76,7 +74,6 @@ template <class Shape, bool LEAN> struct flat_reader : Shape {
      * quad loads four scales of each row at once, which unless they are fine serve both sides. */
     uint4 words[2][ROWS];
     stored_scale next_scales[ROWS];
-    uint32_t scale_piece;
     uint32_t quad_scales[UNITS], scales[UNITS]; /* a word holds those of a unit's two rows */
 
     KB_MEMBER flat_reader(const direct_params &params, const pair_table &table)
@@ -93,21 +90,17 @@ template <class Shape, bool LEAN> struct flat_reader : Shape {
             first_piece[i] = Shape::stored_row(p.product, group, column, i) * row_pieces;
     }
 
-    KB_MEMBER auto scale_blocks() const {
-        return [this](int i) {
-            return (first_piece[i] + scale_piece) >> (p.product.weight.block_shift - PIECE_SHIFT);
-        };
-    }
-
     template <int SIDE> KB_MEMBER void fetch(int step) {
         const weight_params &weight = p.product.weight;
         const uint32_t piece = min(step * STEP_PIECES + lane_in_quad(), row_pieces - 1);
-        /* The scales go first: after the words, their branches would make the warp wait. */
+        /* The scales go first: after the words, their branch would make the warp wait. */
         if (SIDE == 0 || p.fine_scales) {
-            scale_piece = p.fine_scales ? piece : min(piece + lane_in_quad(), row_pieces - 1);
-            decoder.fetch_codes(scale_blocks(), next_scales);
-            if (!LEAN)
-                decoder.fetch_second_level(scale_blocks(), next_scales);
+            const uint32_t own =
+                p.fine_scales ? piece : min(piece + lane_in_quad(), row_pieces - 1);
+            KB_UNROLL
+            for (int i = 0; i < ROWS; i++)
+                decoder.fetch((first_piece[i] + own) >> (weight.block_shift - PIECE_SHIFT),
+                              next_scales[i]);
         }
         KB_UNROLL
         for (int i = 0; i < ROWS; i++)
@@ -122,12 +115,6 @@ template <class Shape, bool LEAN> struct flat_reader : Shape {
         for (int i = 0; i < ROWS; i++)
             loaded |= words[SIDE][i].x;
         if (SIDE == 0 || p.fine_scales) {
-            if constexpr (LEAN) {
-                KB_UNROLL
-                for (stored_scale &stored : next_scales)
-                    stored = decoder.blank(stored.code);
-                decoder.fetch_second_level(scale_blocks(), next_scales);
-            }
             KB_UNROLL
             for (int unit = 0; unit < UNITS; unit++)
                 quad_scales[unit] = narrow_pair(DTYPE, decoder.finish(next_scales[2 * unit]),
@@ -139,18 +126,15 @@ template <class Shape, bool LEAN> struct flat_reader : Shape {
             scales[unit] = __shfl_sync(0xffffffffU, quad_scales[unit], loaded * WARP + holder, 4);
     }
 
-    /* Decodes the next quarter. */
-    template <int SIDE> KB_MEMBER quarter decode() {
+    template <int SIDE> KB_MEMBER quarter decode(int word) const {
         quarter decoded;
         KB_UNROLL
         for (int i = 0; i < 4 * ROWS; i++) {
             const int byte = i / ROWS, row = i % ROWS;
             decoded.a[byte / 2][row / 2][byte % 2 * 2 + row % 2] = multiply_by_half<DTYPE>(
-                lookup(words[SIDE][row].x, byte_selector(byte)), scales[row / 2], row % 2);
+                lookup(chunk_word(words[SIDE][row], word), byte_selector(byte)), scales[row / 2],
+                row % 2);
         }
-        KB_UNROLL
-        for (uint4 &w : words[SIDE])
-            w = make_uint4(w.y, w.z, w.w, w.w);
         return decoded;
     }
 };

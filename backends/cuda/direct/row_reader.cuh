@@ -26,7 +26,6 @@ template <class Shape> struct row_reader : Shape {
     stored_runs<ROWS> runs;
     run_factors<ROWS> second;
     uint32_t scales[HALVES][UNITS], shifts[HALVES][UNITS];
-    int quarters_done; /* a constant, since the quarters of a step are unrolled */
 
     static KB_MEMBER const auto &source_of_codes(const weight_params &weight,
                                                  const table_for<TRAITS> &table) {
@@ -87,22 +86,21 @@ template <class Shape> struct row_reader : Shape {
             shifts[half][row / 2] = half && !has_two_spans ? shifts[0][row / 2] : pair;
         }
         scales[0][0] = __shfl_sync(0xffffffffU, scales[0][0], loaded * WARP + lane_id());
-        quarters_done = 0;
     }
 
-    template <int SIDE> KB_MEMBER quarter decode() {
-        const int done = quarters_done++, half = done / 2 % HALVES;
+    template <int SIDE> KB_MEMBER quarter decode(int word) const {
+        const int half = word / 2 % HALVES;
         quarter decoded;
         KB_UNROLL
         for (int i = 0; i < 4 * ROWS; i++) {
             const int pair = i / ROWS, row = i % ROWS;
             uint32_t values;
             if constexpr (HAS_BYTES)
-                values = codes(chunk_word(words[SIDE][row][done / 2], done % 2 * 2 + pair / 2), 0,
+                values = codes(chunk_word(words[SIDE][row][word / 2], word % 2 * 2 + pair / 2), 0,
                                byte_pair_selector(pair % 2 * 2, pair % 2 * 2 + 1));
             else
                 values = add_half<DTYPE>(
-                    codes(chunk_word(words[SIDE][row][0], done), byte_selector(pair)),
+                    codes(chunk_word(words[SIDE][row][0], word), byte_selector(pair)),
                     shifts[half][row / 2], row % 2);
             decoded.a[pair / 2][row / 2][pair % 2 * 2 + row % 2] =
                 multiply_by_half<DTYPE>(values, scales[half][row / 2], row % 2);
@@ -111,9 +109,9 @@ template <class Shape> struct row_reader : Shape {
     }
 };
 
-template <int DTYPE, bool TURING, int UNITS, uint32_t TRAITS, bool LEAN = false>
+template <int DTYPE, bool TURING, int UNITS, uint32_t TRAITS>
 using reader_for = std::conditional_t<TRAITS == FLAT_TRAITS,
-                                      flat_reader<reader_shape<DTYPE, TURING, UNITS, TRAITS>, LEAN>,
+                                      flat_reader<reader_shape<DTYPE, TURING, UNITS, TRAITS>>,
                                       row_reader<reader_shape<DTYPE, TURING, UNITS, TRAITS>>>;
 
 #endif

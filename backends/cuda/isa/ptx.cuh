@@ -51,6 +51,27 @@ KB_FN void copy_async(uint32_t to, const void *from, int valid = 16) {
                  : "memory");
 }
 
+/* This and load_if never become branches, which would keep the assembler from spreading the loads
+ * among the multiplications. */
+KB_FN void copy_async_if(bool wanted, uint32_t to, const void *from, int valid) {
+    asm volatile("{ .reg .pred go; setp.ne.u32 go, %3, 0;"
+                 " @go cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2; }" ::"r"(to),
+                 "l"(from), "r"(valid), "r"((uint32_t)wanted)
+                 : "memory");
+}
+
+KB_FN void load_if(bool wanted, const uint8_t *from, uint32_t &byte) {
+    asm volatile("{ .reg .pred go; setp.ne.u32 go, %2, 0; @go ld.global.u8 %0, [%1]; }"
+                 : "+r"(byte)
+                 : "l"(from), "r"((uint32_t)wanted));
+}
+
+KB_FN void load_if(bool wanted, const float *from, float &value) {
+    asm volatile("{ .reg .pred go; setp.ne.u32 go, %2, 0; @go ld.global.f32 %0, [%1]; }"
+                 : "+f"(value)
+                 : "l"(from), "r"((uint32_t)wanted));
+}
+
 /* For bytes that this multiprocessor will not read again. L2 fetches the rest of their line. */
 KB_FN uint4 load_once(const uint4 *from) {
     uint4 v;

@@ -5,9 +5,9 @@
 
 #include "backends/cuda/weights/pair_table.cuh"
 
-/* What memory holds for one scale. */
+/* What memory holds for one scale. A plain one is only a factor. */
 struct stored_scale {
-    uint32_t code; /* a byte, or the bits of an f32 */
+    uint32_t code;
     float factor, offset;
 };
 
@@ -54,36 +54,22 @@ template <uint32_t TRAITS = FLAT_TRAITS> struct scale_decoder {
 
     /* A kernel that has other work to do while the loads are on their way starts from blank scales,
      * fetches them, which writes only what the format has, and later finishes each scale. */
-    KB_MEMBER stored_scale blank(uint32_t code = 0) const {
-        return {code, 1.0F, offset};
+    KB_MEMBER stored_scale blank() const {
+        return {0, 1.0F, offset};
     }
 
-    template <int COUNT, class Block>
-    KB_MEMBER void fetch_codes(Block block, stored_scale (&stored)[COUNT]) const {
+    KB_MEMBER void fetch(uint32_t block, stored_scale &stored) const {
         static_assert(TRAITS == FLAT_TRAITS);
-        if (weight.absmax)
-            for_each(block, stored,
-                     [&](stored_scale &s, uint32_t at) { s.code = f32_bits(weight.absmax[at]); });
-        else
-            for_each(block, stored,
-                     [&](stored_scale &s, uint32_t at) { s.code = weight.scale_codes[at]; });
-    }
-
-    template <int COUNT, class Block>
-    KB_MEMBER void fetch_second_level(Block block, stored_scale (&stored)[COUNT]) const {
-        if (weight.absmax || has(weight, TRAIT_BYTE_SCALES))
-            return;
-        for_each(block, stored, [&](stored_scale &s, uint32_t at) {
-            s.factor = weight.nested_absmax[at >> NESTED_BLOCK_SHIFT];
-        });
-        if (has(weight, TRAIT_NESTED_OFFSETS))
-            for_each(block, stored, [&](stored_scale &s, uint32_t at) {
-                s.offset = weight.nested_offsets[at >> NESTED_BLOCK_SHIFT];
-            });
+        const float *factors = weight.absmax ? weight.absmax : weight.nested_absmax;
+        const uint32_t index = block >> (weight.absmax ? 0 : NESTED_BLOCK_SHIFT);
+        load_if(!weight.absmax, weight.scale_codes + block, stored.code);
+        load_if(factors, factors + index, stored.factor);
+        load_if(weight.nested_offsets, weight.nested_offsets + index, stored.offset);
     }
 
     KB_MEMBER float finish(stored_scale stored) const {
-        return weight.absmax ? f32_from_bits(stored.code) : of_byte(stored);
+        const float nested = of_byte(stored);
+        return weight.absmax ? stored.factor : nested;
     }
 
     /* The same at once, by a whole warp, in a third fewer registers: offsets come in a second
@@ -147,13 +133,6 @@ template <uint32_t TRAITS = FLAT_TRAITS> struct scale_decoder {
     }
 
   private:
-    template <int COUNT, class Block, class Load>
-    static KB_MEMBER void for_each(Block block, stored_scale (&stored)[COUNT], Load load) {
-        KB_UNROLL
-        for (int i = 0; i < COUNT; i++)
-            load(stored[i], block(i));
-    }
-
     template <int COUNT, class Block>
     KB_MEMBER void decode_bytes(Block block, float (&scales)[COUNT]) const {
         uint32_t codes[COUNT];
