@@ -93,8 +93,6 @@ kbit_status direct_gemv(cuda_device *device, const matmul_params *product, kbit_
 kbit_status direct_gemm(cuda_device *device, const matmul_params *product, bool only_at_best,
                         kbit_call *call);
 kbit_status gemv_prepare(cuda_device *device);
-enum { GEMV_MOST_ROWS = 32 };                     /* up to here it beats the portable kernels */
-int gemv_best_rows(const matmul_params *product); /* and the GEMMs */
 kbit_status gemv_matmul4(cuda_device *device, const matmul_params *product, kbit_call *call);
 kbit_status slab_prepare(cuda_device *device); /* after tile_prepare, which counts the clusters */
 kbit_status slab_matmul4(cuda_device *device, const matmul_params *products, int count,

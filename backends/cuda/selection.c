@@ -6,7 +6,8 @@ enum {
     /* With more rows in the average group, a tile beats decoding the weights for every eight. */
     GEMV_GROUP_ROWS = 10,
     GEMV_GROUP_ROWS_BESIDE_WGMMA = 5,
-    DIRECT_GEMV_ROWS = 8,
+    BATCH_ROWS = 8, /* of one mma */
+    PORTABLE_F32_ROWS = 8,
     MOST_FUSED_RANK = 256, /* each 16 take a stage, so past this a dense product is faster */
 };
 
@@ -26,14 +27,20 @@ static bool suits_direct_gemv(const matmul_params *product, int tier) {
     if (product->offsets)
         return product->m <= rows * product->groups;
     /* The other GEMV needs Ampere, and takes only the flat formats. */
-    return product->m <= DIRECT_GEMV_ROWS &&
+    return product->m <= BATCH_ROWS &&
            (tier == CUDA_TIER_TURING || !cuda_takes_traits(FLAT_TRAITS, product));
 }
 
 /* For the second batch of rows, the GEMM is faster if it has its workspace. */
 static bool gemm_beats_gemv(const matmul_params *product, int tier) {
     return tier == CUDA_TIER_MMA && !product->offsets && cuda_takes_traits(FLAT_TRAITS, product) &&
-           product->m > DIRECT_GEMV_ROWS && product->m <= gemv_best_rows(product);
+           product->m > BATCH_ROWS && product->m <= 2 * BATCH_ROWS;
+}
+
+/* A tile splits x into terms, which takes workspace, and multiplies at least 32 rows six times. */
+static bool portable_beats_tile(const matmul_params *product) {
+    return product->dtype == KBIT_F32 && !product->transposed && !product->offsets &&
+           product->m <= PORTABLE_F32_ROWS;
 }
 
 static kbit_status matmul4_in_tier(gpu_device *gpu, const matmul_params *product, kbit_call *call) {
@@ -47,8 +54,7 @@ static kbit_status matmul4_in_tier(gpu_device *gpu, const matmul_params *product
         status = direct_gemv(device, product, call);
     if (status == KBIT_ERROR_UNSUPPORTED && gemm_beats_gemv(product, tier))
         status = direct_gemm(device, product, true, call);
-    if (status == KBIT_ERROR_UNSUPPORTED && tier >= CUDA_TIER_MMA &&
-        product->m <= gemv_best_rows(product))
+    if (status == KBIT_ERROR_UNSUPPORTED && tier >= CUDA_TIER_MMA)
         status = gemv_matmul4(device, product, call);
     if (status == KBIT_ERROR_UNSUPPORTED && tier < CUDA_TIER_WGMMA) {
         call->workspace_wanted = wanted_before;
@@ -59,10 +65,9 @@ static kbit_status matmul4_in_tier(gpu_device *gpu, const matmul_params *product
     if (tier < CUDA_TIER_MMA)
         return gpu_decline(gpu, "Turing's kernel",
                            "it takes only the forward product in f16, with aligned blocks");
+    if (portable_beats_tile(product))
+        return gpu_decline(gpu, "the tile kernel", "the portable one is faster for so few rows");
     status = tile_matmul4(device, product, call);
-    /* Such as f32 without workspace. */
-    if (status == KBIT_ERROR_UNSUPPORTED && product->m <= GEMV_MOST_ROWS)
-        status = gemv_matmul4(device, product, call);
     /* Such as blocks of 16 in rows that end inside a step. */
     if (status == KBIT_ERROR_UNSUPPORTED && tier == CUDA_TIER_WGMMA)
         status = direct_gemm(device, product, false, call);

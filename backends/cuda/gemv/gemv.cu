@@ -31,18 +31,17 @@ KB_FN void prefetch_to_l2(const void *start, uint32_t bytes) {
 
 /* A block's part of the product. */
 struct block_share {
-    int64_t first_row, first_x, first_scale;
+    int64_t first_row, first_scale;
     int rows, x_rows, k, scale_count;
     const uint8_t *codes;
     uint32_t scale_phase; /* values between the start of first_scale's block and the first row */
 
-    KB_MEMBER block_share(const gemv_params &params, int most_x_rows) {
+    KB_MEMBER explicit block_share(const gemv_params &params) {
         const matmul_params &p = params.product;
         const int most_rows = params.units_per_block * GEMV_UNIT;
-        first_row = (int64_t)(blockIdx.x / params.batches) * most_rows;
-        first_x = blockIdx.x % params.batches * most_x_rows;
+        first_row = (int64_t)blockIdx.x * most_rows;
         rows = valid_part(p.width - first_row, most_rows);
-        x_rows = valid_part(p.m - first_x, most_x_rows);
+        x_rows = (int)p.m;
         k = (int)p.k;
         const int64_t first_value = first_row * p.k;
         codes = p.weight.codes + first_value / 2;
@@ -158,7 +157,7 @@ KB_FN void store_pass(const gemv_params &params, const block_share &share, int p
             KB_UNROLL_8
             for (int warp = 0; warp < blockDim.x / WARP; warp++)
                 sum += partial[(warp * share.x_rows + x_row) * pitch + row];
-            store_value(Math::DTYPE, p.y, (share.first_x + x_row) * p.ld_y + column, sum + bias);
+            store_value(Math::DTYPE, p.y, x_row * p.ld_y + column, sum + bias);
         }
     }
 }
@@ -175,7 +174,7 @@ template <class Math> KB_FN void gemv(const gemv_params &params) {
 
     const matmul_params &p = params.product;
     const weight_params &weight = p.weight;
-    const block_share share(params, Math::X_ROWS);
+    const block_share share(params);
     scale_decoder<>::prefetch(weight, share.first_scale, share.scale_count,
                               [](const void *at, uint32_t bytes) { prefetch_to_l2(at, bytes); });
     prefetch_to_l2(share.codes, min(share.rows * share.k / 2, PREFETCH_BYTES));
@@ -192,11 +191,10 @@ template <class Math> KB_FN void gemv(const gemv_params &params) {
     if (params.constant_weights)
         wait_for_inputs();
 
-    const void *x = (const uint8_t *)p.x + share.first_x * p.ld_x * dtype_bytes(Math::DTYPE);
     Math math;
     const auto load_x = [&](int piece_k) {
         const int k = piece_k + lane_in_quad() * LANE_K;
-        math.load_x(x, p.ld_x, k < share.k ? share.x_rows : 0, k);
+        math.load_x(p.x, p.ld_x, k < share.k ? share.x_rows : 0, k);
     };
     load_x(ring.first_k);
     __syncthreads();

@@ -20,7 +20,6 @@ enum {
 typedef struct {
     matmul_params product;
     uint32_t units_per_block;
-    uint32_t batches;   /* blocks that share the same weights, each for other rows of x */
     uint32_t sum_shift; /* the warps' sums are added up 2^sum_shift weight rows at a time */
     uint32_t scales_at; /* in shared memory, after the table, the rings and the partial sums */
     uint32_t constant_weights;
@@ -30,7 +29,7 @@ typedef struct {
     const void *function; /* NULL ends the list */
     const char *name;
     int dtype;
-    int x_rows; /* that one block takes */
+    int x_rows; /* the most that it takes */
 } gemv_kernel;
 
 #ifdef __cplusplus

@@ -4,8 +4,6 @@
 #include "backends/cuda/weights/traits.h"
 
 enum {
-    BEST_ROWS = 16,
-    BEST_F32_ROWS = 4,
     MOST_BLOCK_VALUES = 1 << 30, /* the kernel counts a block's weights in an int */
     SHARED_BYTES_FOR_MOST_WARPS = 160 << 10,
     SUM_SHARE = 6, /* the partial sums get this fraction of the shared memory */
@@ -21,11 +19,9 @@ kbit_status gemv_prepare(cuda_device *device) {
     return status;
 }
 
-/* The first that takes all the rows, or else the one that takes most. */
 static const gemv_kernel *kernel_for(const matmul_params *product) {
     const gemv_kernel *kernel = gemv_kernels;
-    while (kernel->dtype != product->dtype ||
-           (kernel->x_rows < product->m && kernel[1].dtype == product->dtype))
+    while (kernel->function && (kernel->dtype != product->dtype || kernel->x_rows < product->m))
         kernel++;
     return kernel;
 }
@@ -41,33 +37,28 @@ static int64_t scale_bytes(const matmul_params *product, int64_t units) {
     return (product->dtype == KBIT_F32 ? 4 : 2) * GEMV_SCALE_POSITION(scales);
 }
 
-int gemv_best_rows(const matmul_params *product) {
-    return product->dtype == KBIT_F32 ? BEST_F32_ROWS : BEST_ROWS;
-}
-
 kbit_status gemv_matmul4(cuda_device *device, const matmul_params *product, kbit_call *call) {
-    if (product->transposed || product->offsets || !cuda_takes_traits(FLAT_TRAITS, product))
+    const gemv_kernel *kernel = kernel_for(product);
+    if (!kernel->function || product->transposed || product->offsets ||
+        !cuda_takes_traits(FLAT_TRAITS, product))
         return KBIT_ERROR_UNSUPPORTED;
 
-    const gemv_kernel *kernel = kernel_for(product);
-    const int64_t x_rows = gpu_min(product->m, kernel->x_rows);
     const int64_t warps =
         device->shared_bytes >= SHARED_BYTES_FOR_MOST_WARPS ? GEMV_MOST_WARPS : GEMV_MOST_WARPS / 2;
     gemv_params params = {
         .product = *product,
-        .batches = (uint32_t)gpu_divide_up(product->m, x_rows),
         .sum_shift = LARGEST_SUM_SHIFT,
         .constant_weights = (call->flags & KBIT_EXEC_CONSTANT_WEIGHTS) != 0,
     };
     while (params.sum_shift > SMALLEST_SUM_SHIFT &&
-           sum_bytes(warps, x_rows, params.sum_shift) > device->shared_bytes / SUM_SHARE)
+           sum_bytes(warps, product->m, params.sum_shift) > device->shared_bytes / SUM_SHARE)
         params.sum_shift--;
     params.scales_at = (uint32_t)(GEMV_TABLE_BYTES + warps * GEMV_RING * GEMV_PIECE_BYTES +
-                                  sum_bytes(warps, x_rows, params.sum_shift));
+                                  sum_bytes(warps, product->m, params.sum_shift));
 
     /* One block per multiprocessor, unless its scales would not fit. */
     const int64_t units = gpu_divide_up(product->width, GEMV_UNIT);
-    int64_t share = gpu_divide_up(units * params.batches, device->gpu.compute_units);
+    int64_t share = gpu_divide_up(units, device->gpu.compute_units);
     while (params.scales_at + scale_bytes(product, share) > device->shared_bytes ||
            share * GEMV_UNIT * product->k > MOST_BLOCK_VALUES) {
         if (share == 1)
@@ -81,7 +72,7 @@ kbit_status gemv_matmul4(cuda_device *device, const matmul_params *product, kbit
         return KBIT_OK;
     const cuda_grid grid = {
         .function = kernel->function,
-        .blocks = (uint32_t)gpu_divide_up(units, share) * params.batches,
+        .blocks = (uint32_t)gpu_divide_up(units, share),
         .threads = (uint32_t)warps * WARP_THREADS,
         .shared_bytes = (uint32_t)(params.scales_at + scale_bytes(product, share)),
     };

@@ -23,7 +23,6 @@ FEW_ROWS = 16
 MOST_ROWS4 = {
     "wgmma": ANY,
     "slab": ANY,
-    "mma_stream": 32,
     "mma_gemm": 256,
     "turing_gemm": 128,
     "gemv4_m16_f32": 48,

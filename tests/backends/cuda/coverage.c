@@ -71,11 +71,9 @@ static void add_gemv(coverage *c, const cuda_grid *grid, const gemv_kernel *kern
     const matmul_params *product = &p->product;
     const int64_t scale_bytes = product->dtype == KBIT_F32 ? 4 : 2;
     for (uint32_t block = 0; block < grid->blocks; block++) {
-        const span columns =
-            clipped(nth(block / p->batches, (int64_t)p->units_per_block * GEMV_UNIT), c->width);
+        const span columns = clipped(nth(block, (int64_t)p->units_per_block * GEMV_UNIT), c->width);
         assert_true(columns.end > columns.first);
-        c->sum += box(c, clipped(nth(block % p->batches, kernel->x_rows), product->m), columns,
-                      (span){0, c->k});
+        c->sum += box(c, (span){0, gpu_min(kernel->x_rows, product->m)}, columns, (span){0, c->k});
         const uint32_t shift = product->weight.block_shift;
         const int64_t first_run = (columns.first * c->k >> shift) / GEMV_SCALE_RUN;
         const int64_t last_run = ((columns.end * c->k - 1) >> shift) / GEMV_SCALE_RUN;

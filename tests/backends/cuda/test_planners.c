@@ -201,6 +201,10 @@ static void start_coverage(int64_t width, int64_t k, int64_t value_bytes) {
     launches = 0;
 }
 
+static bool has_few_f32_rows(const matmul_params *p) {
+    return p->dtype == KBIT_F32 && !p->transposed && !p->offsets && p->m <= 8;
+}
+
 /* Any other product would take many times as long, on a portable kernel. */
 static bool must_be_taken(const matmul_params *p, const kbit_call *call) {
     if (call->tier == CUDA_TIER_TURING)
@@ -208,7 +212,7 @@ static bool must_be_taken(const matmul_params *p, const kbit_call *call) {
     if (!cuda_takes_traits(FLAT_TRAITS, p))
         return p->dtype != KBIT_F32 &&
                (!p->transposed || (call->tier == CUDA_TIER_WGMMA && p->ld_w % 64 == 0));
-    return p->dtype != KBIT_F32 || (call->workspace && !p->offsets);
+    return p->dtype != KBIT_F32 || (call->workspace && !p->offsets && !has_few_f32_rows(p));
 }
 
 static void plan_4bit_product(void) {
@@ -219,6 +223,8 @@ static void plan_4bit_product(void) {
     const kbit_status status = cuda_matmul4(&device.gpu, &p, &query);
     assert_int_equal(launches, 0);
     assert_int_equal(cuda_matmul4(&device.gpu, &p, &call), status);
+    /* bitsandbytes needs none there. */
+    assert_false(has_few_f32_rows(&p) && query.workspace_wanted);
     if (status != KBIT_OK) {
         assert_true(status == KBIT_ERROR_UNSUPPORTED && !launches && !must_be_taken(&p, &call));
         return;
