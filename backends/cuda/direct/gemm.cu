@@ -21,6 +21,10 @@ template <class Reader, int HEIGHT_, int ACROSS_, int ALONG_> struct gemm_shape 
     static constexpr int HEIGHT = HEIGHT_, ACROSS = ACROSS_, ALONG = ALONG_;
     static constexpr int UNITS = Reader::UNITS, BATCHES = HEIGHT / 8;
     static constexpr int WIDTH = ACROSS * UNITS * 16, THREADS = ACROSS * ALONG * WARP;
+    /* With a high tile or with packed scales, few warps must hide much latency. So a warp decodes
+     * each quarter during the one before, across the end of a step too, and it fetches the last
+     * step again rather than branch. Otherwise it is better to give the loads a whole step. */
+    static constexpr bool DECODES_AHEAD = HEIGHT >= 64 || Reader::TRAITS == DIRECT_ROW_TRAITS;
 
     using relay = sum_relay<ACROSS, 4 * BATCHES * UNITS, (THREADS > 256 ? 96 : 160)>;
 
@@ -95,9 +99,7 @@ template <class Shape>
 KB_FN void add_along(typename Shape::shared &shared, int along,
                      float (&sums)[Shape::BATCHES][Shape::UNITS][4]) {
     const int thread = threadIdx.x % (Shape::ACROSS * WARP);
-    /* One is enough, but racecheck then reports hazards across it. */
-    named_barrier<Shape::THREADS>(AMONG_ALL);
-    named_barrier<Shape::THREADS>(AMONG_ALL);
+    doubled_barrier<Shape::THREADS>(AMONG_ALL);
     KB_UNROLL
     for (int i = 0; i < Shape::BATCHES * Shape::UNITS && along > 0; i++) {
         const float *sum = sums[i / Shape::UNITS][i % Shape::UNITS];
@@ -116,37 +118,23 @@ KB_FN void add_along(typename Shape::shared &shared, int along,
 }
 
 template <class Shape>
-KB_FN void store_tile(const direct_params &p, const row_tile &rows, int column, int split,
+KB_FN void store_tile(const matmul_params &p, const row_tile &rows, int column,
                       const float (&sums)[Shape::BATCHES][Shape::UNITS][4]) {
-    constexpr int DTYPE = Shape::reader::DTYPE;
-    const matmul_params &out = p.product;
     const int first = (int)rows.first + 2 * lane_in_quad();
     const int count = rows.count - 2 * lane_in_quad();
-    const auto for_each_run = [&](int unit, auto store) {
+    KB_UNROLL
+    for (int unit = 0; unit < Shape::UNITS; unit += 2, column += 4) {
+        const output_run<Shape::reader::DTYPE> output(p, (int)rows.group, first, column);
         KB_UNROLL
         for (int i = 0; i < 2 * Shape::BATCHES; i++) {
             const int row = i / 2 * 8 + i % 2;
             if (row < count)
-                store(row, run_of(sums[i / 2], unit, i % 2));
-        }
-    };
-    KB_UNROLL
-    for (int unit = 0; unit < Shape::UNITS; unit += 2, column += 4) {
-        if (p.splits > 1) {
-            float *at = p.partial + (split * out.m + first) * p.ld_partial + column;
-            for_each_run(unit, [&](int row, float4 run) {
-                *(float4 *)(at + (int64_t)row * p.ld_partial) = run;
-            });
-        } else {
-            const output_run<DTYPE> output(out, (int)rows.group, first, column);
-            for_each_run(unit, [&](int row, float4 run) { output.store(row, run); });
+                output.store(row, run_of(sums[i / 2], unit, i % 2));
         }
     }
 }
 
-/* Each warp along K takes one stretch of the part's steps. With few warps on a scheduler little
- * else hides latency, so a warp decodes each quarter while it multiplies the one before, across the
- * end of a step too. After the last step it fetches that one again, rather than branch. */
+/* Each warp along K takes one stretch of the part's steps. */
 template <class Shape>
 KB_FN void multiply_part(const direct_params &p, typename Shape::shared &shared,
                          typename Shape::reader &reader, const row_tile &rows,
@@ -164,29 +152,38 @@ KB_FN void multiply_part(const direct_params &p, typename Shape::shared &shared,
     if (step >= end)
         return;
     copier.start(stage_at(0), true);
-    reader.template take<0>();
-    auto weights = reader.template decode<0>(0);
+    typename Shape::reader::quarter ahead;
+    if constexpr (Shape::DECODES_AHEAD) {
+        reader.template take<0>();
+        ahead = reader.template decode<0>(0);
+    }
 
     const int own_chunk =
         kept_in_register(quad_id() * ROW_CHUNKS + chunk_place(quad_id(), 4 * lane_in_quad()));
     const auto multiply_stage = [&](auto side) {
+        if constexpr (!Shape::DECODES_AHEAD)
+            reader.template take<side>();
         copier.finish(stage_at(side));
         named_barrier<Shape::ACROSS * WARP>(WITHIN_STRETCH + along);
-        step++;
-        reader.template fetch<1 - side>(min(step, end - 1));
-        copier.start(stage_at(1 - side), step < end);
+        if (++step < end || Shape::DECODES_AHEAD) {
+            reader.template fetch<1 - side>(min(step, end - 1), true);
+            copier.start(stage_at(1 - side), step < end);
+        }
         KB_UNROLL
         for (int word = 0; word < 4; word++) {
-            if (word == 3)
-                reader.template take<1 - side>();
-            const auto next = word < 3 ? reader.template decode<side>(word + 1)
-                                       : reader.template decode<1 - side>(0);
+            const auto weights = Shape::DECODES_AHEAD ? ahead : reader.template decode<side>(word);
+            if constexpr (Shape::DECODES_AHEAD) {
+                if (word == 3)
+                    reader.template take<1 - side>();
+                ahead = word < 3 ? reader.template decode<side>(word + 1)
+                                 : reader.template decode<1 - side>(0);
+            }
             const uint4 *x = stage_at(side) + (own_chunk ^ word);
             KB_UNROLL
             for (int batch = 0; batch < Shape::BATCHES; batch++)
                 weights.multiply(x[batch * 8 * ROW_CHUNKS], sums[batch]);
-            weights = next;
-            __syncwarp(); /* or else the assembler loads x so far ahead that it spills */
+            if constexpr (Shape::DECODES_AHEAD)
+                __syncwarp(); /* or else the assembler loads x so far ahead that it spills */
         }
     };
     KB_NO_UNROLL
@@ -228,9 +225,9 @@ template <class Shape> KB_FN void gemm(const direct_params &p) {
         /* The tile's place is worked out again, rather than kept in registers. */
         const int index = kept_in_register(part.index);
         const typename Shape::relay relay = {p.cut, warp_id()};
-        if (along == 0 && (p.splits > 1 || relay.complete(part, stages, sums[0][0])))
-            store_tile<Shape>(p, rows_of(index), column_of(index) + reader.own_column(),
-                              blockIdx.x % p.splits, sums);
+        if (along == 0 && relay.complete(part, stages, sums[0][0]))
+            store_tile<Shape>(p.product, rows_of(index), column_of(index) + reader.own_column(),
+                              sums);
         __syncwarp(); /* tells the assembler that the loop is not divergent */
     }
 }
@@ -241,26 +238,6 @@ __global__ void __launch_bounds__(Shape::THREADS, 1)
     static_assert(sizeof(typename Shape::shared) <= (Shape::reader::TURING ? 64 : 99) << 10);
     if constexpr (Shape::reader::TURING || HAS_AMPERE)
         gemm<Shape>(params);
-}
-
-/* Adds the parts of K in their order, so that the result does not depend on which ended first. */
-__global__ void __launch_bounds__(GPU_GROUP) add_splits(const __grid_constant__ direct_params p) {
-    const matmul_params &out = p.product;
-    const uint32_t runs = p.ld_partial / DIRECT_SUM_RUN;
-    const uint32_t index = blockIdx.x * GPU_GROUP + threadIdx.x;
-    const int row = index / runs, column = index % runs * DIRECT_SUM_RUN;
-    wait_for_inputs();
-    if (row >= out.m)
-        return;
-    const float4 *part = (const float4 *)p.partial + index;
-    float4 sum = {};
-    KB_UNROLL_4
-    for (int split = 0; split < p.splits; split++, part += out.m * runs)
-        add_to(sum, *part);
-    if (out.dtype == GPU_F16)
-        output_run<GPU_F16>(out, 0, row, column).store(0, sum);
-    else
-        output_run<GPU_BF16>(out, 0, row, column).store(0, sum);
 }
 
 template <int DTYPE, bool TURING, uint32_t TRAITS, int UNITS, int HEIGHT, int ACROSS, int ALONG>
@@ -295,7 +272,7 @@ constexpr direct_kernel entry(kernel_names names) {
 extern "C" const direct_kernel direct_gemm_kernels[] = {
     TURING_KERNEL("turing_gemm16", FLAT_TRAITS, 2, 16, 4, 2),
     TURING_KERNEL("turing_gemm32", FLAT_TRAITS, 2, 32, 8, 1),
-    MMA_KERNELS("mma_gemm16", FLAT_TRAITS, 2, 16, 4, 4),
+    MMA_KERNELS("mma_gemm16", FLAT_TRAITS, 2, 16, 4, 3),
     MMA_KERNELS("mma_gemm32", FLAT_TRAITS, 2, 32, 4, 3),
     MMA_KERNELS("mma_gemm48", FLAT_TRAITS, 2, 48, 4, 2),
     MMA_KERNELS("mma_gemm64", FLAT_TRAITS, 2, 64, 4, 2),
@@ -305,5 +282,3 @@ extern "C" const direct_kernel direct_gemm_kernels[] = {
     ROW_KERNELS("_bytes", CUDA_BYTE_TRAITS),
     {},
 };
-
-extern "C" const void *const direct_add_splits_kernel = (const void *)add_splits;

@@ -12,23 +12,22 @@ enum {
     DIRECT_GEMV_WARPS = 16,
     DIRECT_GEMV_HEIGHT = 8,
     DIRECT_GEMV_WIDTH = 32,
-    DIRECT_SUM_RUN = 4, /* columns that a thread of add_splits takes */
     /* Of row_reader.cuh, for 4-bit codes. */
     DIRECT_ROW_TRAITS = (CUDA_NIBBLE_TRAITS | TRAIT_ZERO_POINTS) & ~TRAIT_NESTED_OFFSETS,
 };
 
 typedef struct {
     matmul_params product;
-    group_range range;  /* GEMV only */
-    float *partial;     /* GEMM with splits: [splits, m, ld_partial] */
-    int32_t ld_partial; /* whole tiles */
-    int32_t row_tiles;  /* GEMM only: as ROW_TILE_SLOTS counts them */
-    int32_t splits;     /* equal parts of K: blocks of the GEMM, or warps of the GEMV */
-    int32_t steps;      /* along all of K */
-    int32_t tiles;      /* GEMM only */
-    stream_k_params cut;
     scale_layout scales;
     int32_t fine_scales; /* a scale may change every 32 values, rather than every 64 */
+    int32_t steps;       /* along all of K */
+    /* Of the GEMV. */
+    group_range range;
+    int32_t splits; /* warps of a team */
+    /* Of the GEMM. */
+    int32_t row_tiles; /* as ROW_TILE_SLOTS counts them */
+    int32_t tiles;
+    stream_k_params cut;
 } direct_params;
 
 typedef struct {
@@ -47,7 +46,6 @@ extern "C" {
 #endif
 extern const direct_kernel direct_gemv_kernels[];
 extern const direct_kernel direct_gemm_kernels[];
-extern const void *const direct_add_splits_kernel;
 #ifdef __cplusplus
 }
 #endif

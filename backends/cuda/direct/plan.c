@@ -7,8 +7,7 @@
 #include "backends/gpu/plan.h"
 
 enum {
-    MOST_SPLITS = 8,
-    MOST_PARTIAL_BYTES = 32 << 20,
+    MOST_TEAM_WARPS = 8,
     MOST_TILES = 1 << 30,
     FRAGMENT_VALUES = 16 * 16, /* the weights of one mma */
     BATCH_ROWS = 8,
@@ -17,8 +16,7 @@ enum {
 /* Cycles of a multiprocessor, fitted on an H100. */
 static const double BLOCK_CYCLES = 4500, BLOCK_CYCLES_PER_ROW = 35;
 static const double FRAGMENT_CYCLES = 10; /* beside those of its mma */
-static const double ADDING_CYCLES = 4000;
-static const double PARTIAL_BYTES_PER_CYCLE = 10, COLLECTED_SUMS_PER_CYCLE = 8;
+static const double RELAY_CYCLES = 4000, COLLECTED_SUMS_PER_CYCLE = 8;
 
 /* Those of the one reader that takes the product, or 0. A lane has two scales for 4-bit codes, if
  * one load fetches both, and otherwise one. */
@@ -46,10 +44,8 @@ static kbit_status load_kernels(const cuda_device *device, const direct_kernel *
 }
 
 kbit_status direct_prepare(cuda_device *device) {
-    kbit_status status = load_kernels(device, direct_gemv_kernels);
-    if (status == KBIT_OK)
-        status = load_kernels(device, direct_gemm_kernels);
-    return status == KBIT_OK ? cuda_load_kernel(device, direct_add_splits_kernel, 0) : status;
+    const kbit_status status = load_kernels(device, direct_gemv_kernels);
+    return status == KBIT_OK ? load_kernels(device, direct_gemm_kernels) : status;
 }
 
 static direct_params params_of(const matmul_params *product) {
@@ -74,7 +70,7 @@ static int32_t team_size(const cuda_device *device, int64_t items, bool is_guess
     const double item_cost = 0.15;
     int32_t best = 1;
     double least = INFINITY;
-    for (int32_t size = 1; size <= MOST_SPLITS && size <= pairs; size *= 2) {
+    for (int32_t size = 1; size <= MOST_TEAM_WARPS && size <= pairs; size *= 2) {
         const double share = (double)items * size / device->gpu.compute_units / DIRECT_GEMV_WARPS;
         const double rounds = is_guess ? fmax(share + 0.5, 1) : ceil(share);
         const double cost = rounds * ((double)gpu_divide_up(pairs, size) + item_cost);
@@ -117,20 +113,9 @@ kbit_status direct_gemv(cuda_device *device, const matmul_params *product, kbit_
 
 typedef struct {
     const direct_kernel *kernel; /* NULL: none can take the product */
-    stream_k_cut cut;            /* a second kernel adds its splits */
+    stream_k_cut cut;
     double cycles;
 } gemm_choice;
-
-static int64_t ld_partial(const matmul_params *product, const direct_kernel *kernel) {
-    return gpu_divide_up(product->width, kernel->width) * kernel->width;
-}
-
-static int64_t workspace_bytes(const matmul_params *product, const gemm_choice *choice) {
-    if (choice->cut.splits <= 1)
-        return stream_k_relay_bytes(&choice->cut);
-    return choice->cut.splits * product->m * ld_partial(product, choice->kernel) *
-           (int64_t)sizeof(float);
-}
 
 /* Cycles for one mma.sync of 16 x 8 x 16. Graphics chips sum in f32 at a quarter of the rate. */
 static double mma_cycles(const cuda_device *device) {
@@ -151,20 +136,19 @@ static double estimate(const cuda_device *device, const matmul_params *product,
     const double fragment = FRAGMENT_CYCLES + mma_cycles(device) * kernel->height / BATCH_ROWS;
     const double stage = (double)(stage_k * kernel->width) / FRAGMENT_VALUES * fragment;
     const double part = BLOCK_CYCLES + BLOCK_CYCLES_PER_ROW * kernel->height;
-    const double waves = (double)gpu_divide_up(tiles * cut->splits, units);
-    const int64_t collected = (units - 1) / tiles * cut->relay_sums;
-    if (cut->relay_sums)
-        return (double)gpu_divide_up(tiles * stages, units) * stage + (waves + 1) * part +
-               (double)collected / COLLECTED_SUMS_PER_CYCLE;
-    const double cycles = waves * ((double)gpu_divide_up(stages, cut->splits) * stage + part);
-    if (cut->splits == 1)
-        return cycles;
-    return cycles + ADDING_CYCLES +
-           (double)workspace_bytes(product, choice) / (double)units / PARTIAL_BYTES_PER_CYCLE;
+    const double waves = (double)gpu_divide_up(tiles, units);
+    if (!cut->relay_sums)
+        return waves * ((double)stages * stage + part);
+    const int64_t collected = (cut->blocks - 1) / tiles * cut->relay_sums;
+    /* Unless its share lies in one tile, a block has one more part. */
+    const double beside = cut->blocks % tiles ? part : RELAY_CYCLES;
+    return (double)gpu_divide_up(tiles * stages, cut->blocks) * stage + waves * part + beside +
+           (double)collected / COLLECTED_SUMS_PER_CYCLE;
 }
 
 static gemm_choice choose(const cuda_device *device, const matmul_params *product, int tier,
-                          int64_t most_bytes) {
+                          bool may_relay) {
+    const int64_t units = device->gpu.compute_units;
     gemm_choice best = {0};
     for (const direct_kernel *kernel = direct_gemm_kernels; kernel->function; kernel++) {
         const int64_t tiles =
@@ -173,15 +157,16 @@ static gemm_choice choose(const cuda_device *device, const matmul_params *produc
             continue;
         const int64_t stages =
             gpu_divide_up(product->k, (int64_t)kernel->stage_steps * DIRECT_STEP_K);
-        stream_k_cut cuts[MOST_SPLITS + 1] = {
-            stream_k_relayed(tiles, stages, device->gpu.compute_units,
-                             (int64_t)kernel->height * kernel->width),
-            stream_k_whole(tiles, tiles)};
-        for (int splits = 2; splits <= MOST_SPLITS; splits++)
-            cuts[splits] = stream_k_split(tiles, stages, splits);
-        for (int i = 0; i <= MOST_SPLITS; i++) {
+        const int64_t sums = (int64_t)kernel->height * kernel->width;
+        stream_k_cut cuts[STREAM_K_MOST_SPLITS + 1] = {stream_k_whole(tiles, tiles)};
+        if (may_relay)
+            cuts[1] = stream_k_relayed(tiles, stages, units, sums);
+        for (int splits = 2; may_relay && splits <= gpu_min(STREAM_K_MOST_SPLITS, units / tiles);
+             splits++)
+            cuts[splits] = stream_k_relayed(tiles, stages, tiles * splits, sums);
+        for (int i = 0; i <= STREAM_K_MOST_SPLITS; i++) {
             gemm_choice choice = {kernel, cuts[i], 0};
-            if (!choice.cut.blocks || workspace_bytes(product, &choice) > most_bytes)
+            if (!choice.cut.blocks)
                 continue;
             choice.cycles = estimate(device, product, &choice);
             if (!best.kernel || choice.cycles < best.cycles)
@@ -191,26 +176,15 @@ static gemm_choice choose(const cuda_device *device, const matmul_params *produc
     return best;
 }
 
-static kbit_status add_splits(const cuda_device *device, const direct_params *params,
-                              kbit_stream stream) {
-    const int64_t runs = params->product.m * params->ld_partial / DIRECT_SUM_RUN;
-    const cuda_grid grid = {.function = direct_add_splits_kernel,
-                            .blocks = (uint32_t)gpu_divide_up(runs, GPU_GROUP),
-                            .threads = GPU_GROUP};
-    return cuda_launch(device, &grid, params, stream);
-}
-
 kbit_status direct_gemm(cuda_device *device, const matmul_params *product, bool only_at_best,
                         kbit_call *call) {
     if (product->transposed || !cuda_counts_in_ints(product))
         return KBIT_ERROR_UNSUPPORTED;
-    direct_params params = params_of(product);
-    gemm_choice choice =
-        choose(device, product, call->tier, product->offsets ? 0 : MOST_PARTIAL_BYTES);
-    const int64_t bytes = workspace_bytes(product, &choice);
-    params.partial = bytes ? gpu_want_workspace(call, bytes) : NULL;
-    if (bytes && !params.partial)
-        choice = only_at_best ? (gemm_choice){0} : choose(device, product, call->tier, 0);
+    gemm_choice choice = choose(device, product, call->tier, !product->offsets);
+    const int64_t bytes = stream_k_relay_bytes(&choice.cut);
+    float *relay = bytes ? gpu_want_workspace(call, bytes) : NULL;
+    if (bytes && !relay)
+        choice = only_at_best ? (gemm_choice){0} : choose(device, product, call->tier, false);
     const direct_kernel *kernel = choice.kernel;
     if (!kernel)
         return KBIT_ERROR_UNSUPPORTED;
@@ -218,13 +192,10 @@ kbit_status direct_gemm(cuda_device *device, const matmul_params *product, bool 
     if (call->query)
         return KBIT_OK;
 
-    params.splits = (int32_t)choice.cut.splits;
-    params.ld_partial = (int32_t)ld_partial(product, kernel);
+    direct_params params = params_of(product);
     params.row_tiles = (int32_t)ROW_TILE_SLOTS(product, kernel->height);
-    params.tiles = params.row_tiles * (params.ld_partial / kernel->width);
-    params.cut = stream_k_params_of(&choice.cut, params.partial);
+    params.tiles = params.row_tiles * (int32_t)gpu_divide_up(product->width, kernel->width);
+    params.cut = stream_k_params_of(&choice.cut, relay);
     const cuda_grid grid = grid_of(kernel, choice.cut.blocks);
-    const kbit_status status = cuda_launch(device, &grid, &params, call->stream);
-    return status == KBIT_OK && params.splits > 1 ? add_splits(device, &params, call->stream)
-                                                  : status;
+    return cuda_launch(device, &grid, &params, call->stream);
 }

@@ -90,7 +90,9 @@ template <class Shape> struct flat_reader : Shape {
             first_piece[i] = Shape::stored_row(p.product, group, column, i) * row_pieces;
     }
 
-    template <int SIDE> KB_MEMBER void fetch(int step) {
+    /* A step is half a line of each row. Whole lines keep memory busier in a long GEMM, but delay a
+     * first step. */
+    template <int SIDE> KB_MEMBER void fetch(int step, bool whole_lines = false) {
         const weight_params &weight = p.product.weight;
         const uint32_t piece = min(step * STEP_PIECES + lane_in_quad(), row_pieces - 1);
         /* The scales go first: after the words, their branch would make the warp wait. */
@@ -104,7 +106,8 @@ template <class Shape> struct flat_reader : Shape {
         }
         KB_UNROLL
         for (int i = 0; i < ROWS; i++)
-            words[SIDE][i] = load_once((const uint4 *)weight.codes + (first_piece[i] + piece));
+            words[SIDE][i] =
+                load_once((const uint4 *)weight.codes + (first_piece[i] + piece), whole_lines);
     }
 
     /* Before the next fetch. A warp can only wait for all its loads at once, so by then it must

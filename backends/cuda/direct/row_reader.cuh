@@ -46,7 +46,7 @@ template <class Shape> struct row_reader : Shape {
             rows[i] = Shape::stored_row(p.product, group, column, i);
     }
 
-    template <int SIDE> KB_MEMBER void fetch(int step) {
+    template <int SIDE> KB_MEMBER void fetch(int step, bool whole_lines = false) {
         const uint32_t piece = min(step * STEP_PIECES + lane_in_quad(), row_pieces - 1);
         const uint32_t unit = unit_at(p.scales, piece << PIECE_SHIFT);
         const auto place = [&](int i) { return run_place{(int)rows[i], unit}; };
@@ -59,7 +59,7 @@ template <class Shape> struct row_reader : Shape {
             /* Two loads that share their sectors meet in the L1 cache. */
             KB_UNROLL
             for (int chunk = 0; chunk < CHUNKS; chunk++)
-                words[SIDE][i][chunk] = HAS_BYTES ? at[chunk] : load_once(at);
+                words[SIDE][i][chunk] = HAS_BYTES ? at[chunk] : load_once(at, whole_lines);
         }
     }
 

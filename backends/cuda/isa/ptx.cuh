@@ -72,12 +72,17 @@ KB_FN void load_if(bool wanted, const float *from, float &value) {
                  : "l"(from), "r"((uint32_t)wanted));
 }
 
-/* For bytes that this multiprocessor will not read again. L2 fetches the rest of their line. */
-KB_FN uint4 load_once(const uint4 *from) {
+/* For bytes that this multiprocessor will not read again. L2 may fetch the rest of their line. */
+KB_FN uint4 load_once(const uint4 *from, bool whole_line) {
     uint4 v;
-    asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-                 : "l"(from));
+    if (whole_line)
+        asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                     : "l"(from));
+    else
+        asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                     : "l"(from));
     return v;
 }
 
@@ -235,6 +240,13 @@ template <int THREADS> KB_FN void named_barrier(int name) {
 
 KB_FN void named_barrier(int name, int threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+/* One would do, as the racecheck of CUDA 13.2 agrees. That of 13.0 reports false hazards across it.
+ */
+template <int THREADS> KB_FN void doubled_barrier(int name) {
+    named_barrier<THREADS>(name);
+    named_barrier<THREADS>(name);
 }
 
 template <int THREADS> KB_FN void named_barrier_arrive(int name) {

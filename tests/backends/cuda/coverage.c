@@ -232,29 +232,17 @@ static void add_direct_gemm(coverage *c, const cuda_grid *grid, const direct_ker
     assert_true(p->row_tiles <= 2 * RANGE_MOST_ROW_TILES);
     for (int64_t slot = 0; slot < p->row_tiles; slot++)
         slots[slot] = rows_of_slot(&p->product, slot, kernel->height);
-    add_relay(c, grid, &p->cut, p->splits, (int64_t)kernel->height * kernel->width);
+    add_relay(c, grid, &p->cut, 1, (int64_t)kernel->height * kernel->width);
     const int64_t stages = gpu_divide_up(p->steps, kernel->stage_steps);
     tile_part part;
     for (int64_t block = 0; block < grid->blocks; block++) {
         for (int64_t i = 0; find_part(&p->cut, grid, stages, block, i, &part); i++) {
             const span columns = nth(part.tile / p->row_tiles, kernel->width);
-            assert_true(part.tile < p->tiles && columns.first < c->width &&
-                        columns.end <= p->ld_partial);
-            /* A split block finds its place in the partial sums from its own number. */
-            assert_true(p->splits == 1 || part.tile == block / p->splits);
-            *(p->splits > 1 ? &c->partial_sum : &c->sum) +=
-                box(c, slots[part.tile % p->row_tiles], columns,
-                    scaled(part.stages, (int64_t)kernel->stage_steps * DIRECT_STEP_K));
+            assert_true(part.tile < p->tiles && columns.first < c->width);
+            c->sum += box(c, slots[part.tile % p->row_tiles], columns,
+                          scaled(part.stages, (int64_t)kernel->stage_steps * DIRECT_STEP_K));
         }
     }
-}
-
-static void add_splits(coverage *c, const cuda_grid *grid, const direct_params *p) {
-    const int64_t values = p->product.m * p->ld_partial;
-    assert_true((int64_t)grid->blocks * grid->threads * DIRECT_SUM_RUN >= values);
-    c->workspace_end = p->splits * values * (int64_t)sizeof(float);
-    c->sum += c->partial_sum;
-    c->partial_sum = 0;
 }
 
 /* Runs `statement` and returns, if the grid's function is in the list. */
@@ -274,10 +262,6 @@ void coverage_add(coverage *c, const cuda_grid *grid, const void *params) {
     for (int tier = CUDA_TIER_MMA; tier < CUDA_TIERS; tier++)
         for (const tile_kernel *const *list = tile_lists_of(tier); *list; list++)
             IF_AMONG(tile_kernel, *list, add_tile(c, grid, kernel, params))
-    if (grid->function == direct_add_splits_kernel) {
-        add_splits(c, grid, params);
-        return;
-    }
     assert_ptr_equal(grid->function, split_f32_kernel);
     const split_params *split = params;
     c->terms_end = split->rows * split->steps * TILE_F32_TERMS * TILE_ROW_BYTES;

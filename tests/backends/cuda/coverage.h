@@ -12,7 +12,6 @@ typedef struct {
     const char *y; /* a launch may start at a later row */
     int64_t y_row_bytes;
     uint64_t sum;
-    uint64_t partial_sum; /* cells that wait in the workspace for the launch that adds them */
     const char *workspace;
     int64_t terms_end, workspace_end; /* in bytes; the terms are those of f32 activations */
 } coverage;
