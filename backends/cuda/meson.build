@@ -128,7 +128,7 @@ foreach variant, toolkit : cuda_toolkits
     cc.find_library('dl', required: false),
     cc.find_library('rt', required: false),
   ]
-  plugins += shared_module(
+  cuda_plugin = shared_module(
     'kbit-' + variant,
     'launch.c',
     'plugin.c',
@@ -149,5 +149,6 @@ foreach variant, toolkit : cuda_toolkits
     install: true,
     install_dir: plugin_dir,
   )
+  plugins += cuda_plugin
   backend_summary += {variant: 'built for ' + ' '.join(cuda_names) + ' and PTX'}
 endforeach

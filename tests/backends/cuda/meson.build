@@ -32,6 +32,18 @@ test(
   suite: 'backends',
 )
 
+# The plugin for compute-sanitizer.
+shared_module(
+  'kbit-cuda',
+  'small_gpu.c',
+  objects: cuda_plugin.extract_all_objects(recursive: false),
+  name_prefix: '',
+  c_args: cuda_c_args,
+  dependencies: cuda_dependencies,
+  link_args: ['-Wl,--exclude-libs,ALL', '-Wl,--wrap=cudaDeviceGetAttribute,--wrap=gpu_self_test'],
+  gnu_symbol_visibility: 'hidden',
+)
+
 # The vendor route needs no GPU either. Its stand-in asks for the fake by a soname that no file has,
 # and so finds a library only once a test has loaded the fake.
 fake_soname = 'libloaded-cublaslt.so'
