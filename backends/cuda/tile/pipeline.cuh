@@ -128,11 +128,12 @@ KB_FN void copy_stages(const tile_params &p, const schedule<Op::HEIGHT> &work,
 /* The producers ask for their first data while the consumers make their tables. */
 template <class Op> KB_FN void produce(const tile_params &p, tile_shared<Op> &shared, int warp) {
     if (warp == 0) {
-        if (lane_id() < Op::STAGES) {
-            barrier_init(&shared.full[lane_id()], Op::engine::ARRIVALS);
-            barrier_init(&shared.empty[lane_id()], CONSUMER_WARPS * Op::engine::ARRIVALS);
-        }
         if (lane_id() == 0) {
+            KB_UNROLL
+            for (int i = 0; i < Op::STAGES; i++) {
+                barrier_init(&shared.full[i], Op::engine::ARRIVALS);
+                barrier_init(&shared.empty[i], CONSUMER_WARPS * Op::engine::ARRIVALS);
+            }
             barrier_init(&shared.received, 1);
             Op::start_barriers(shared.extra);
         }
