@@ -34,7 +34,7 @@ static bool suits_direct_gemv(const matmul_params *product, int tier) {
 /* For the second batch of rows, the GEMM is faster if it has its workspace. */
 static bool gemm_beats_gemv(const matmul_params *product, int tier) {
     return tier == CUDA_TIER_MMA && !product->offsets && cuda_takes_traits(FLAT_TRAITS, product) &&
-           product->m > BATCH_ROWS && product->m <= 2 * BATCH_ROWS;
+           product->m > BATCH_ROWS && product->m <= 2 * (int64_t)BATCH_ROWS;
 }
 
 /* A tile splits x into terms, which takes workspace, and multiplies at least 32 rows six times. */
