@@ -21,10 +21,6 @@ template <class Reader, int HEIGHT_, int ACROSS_, int ALONG_> struct gemm_shape 
     static constexpr int HEIGHT = HEIGHT_, ACROSS = ACROSS_, ALONG = ALONG_;
     static constexpr int UNITS = Reader::UNITS, BATCHES = HEIGHT / 8;
     static constexpr int WIDTH = ACROSS * UNITS * 16, THREADS = ACROSS * ALONG * WARP;
-    /* With a high tile or with packed scales, few warps must hide much latency. So a warp decodes
-     * each quarter during the one before, across the end of a step too, and it fetches the last
-     * step again rather than branch. Otherwise it is better to give the loads a whole step. */
-    static constexpr bool DECODES_AHEAD = HEIGHT >= 64 || Reader::TRAITS == DIRECT_ROW_TRAITS;
 
     using relay = sum_relay<ACROSS, 4 * BATCHES * UNITS, (THREADS > 256 ? 96 : 160)>;
 
@@ -140,6 +136,11 @@ KB_FN void multiply_part(const direct_params &p, typename Shape::shared &shared,
                          typename Shape::reader &reader, const row_tile &rows,
                          const tile_part &part, int along,
                          float (&sums)[Shape::BATCHES][Shape::UNITS][4]) {
+    /* With a high tile or with packed scales, few warps must hide much latency. So a warp decodes
+     * each quarter during the one before, across the end of a step too, and it fetches the last
+     * step again rather than branch. Otherwise it is better to give the loads a whole step. */
+    constexpr bool DECODES_AHEAD =
+        Shape::HEIGHT >= 64 || Shape::reader::TRAITS == DIRECT_ROW_TRAITS;
     const int length = part.end_stage - part.first_stage;
     int step = part.first_stage * Shape::ALONG + along * length;
     const int end = min(step + length, p.steps);
@@ -153,7 +154,7 @@ KB_FN void multiply_part(const direct_params &p, typename Shape::shared &shared,
         return;
     copier.start(stage_at(0), true);
     typename Shape::reader::quarter ahead;
-    if constexpr (Shape::DECODES_AHEAD) {
+    if constexpr (DECODES_AHEAD) {
         reader.template take<0>();
         ahead = reader.template decode<0>(0);
     }
@@ -161,18 +162,18 @@ KB_FN void multiply_part(const direct_params &p, typename Shape::shared &shared,
     const int own_chunk =
         kept_in_register(quad_id() * ROW_CHUNKS + chunk_place(quad_id(), 4 * lane_in_quad()));
     const auto multiply_stage = [&](auto side) {
-        if constexpr (!Shape::DECODES_AHEAD)
+        if constexpr (!DECODES_AHEAD)
             reader.template take<side>();
         copier.finish(stage_at(side));
         named_barrier<Shape::ACROSS * WARP>(WITHIN_STRETCH + along);
-        if (++step < end || Shape::DECODES_AHEAD) {
+        if (++step < end || DECODES_AHEAD) {
             reader.template fetch<1 - side>(min(step, end - 1), true);
             copier.start(stage_at(1 - side), step < end);
         }
         KB_UNROLL
         for (int word = 0; word < 4; word++) {
-            const auto weights = Shape::DECODES_AHEAD ? ahead : reader.template decode<side>(word);
-            if constexpr (Shape::DECODES_AHEAD) {
+            const auto weights = DECODES_AHEAD ? ahead : reader.template decode<side>(word);
+            if constexpr (DECODES_AHEAD) {
                 if (word == 3)
                     reader.template take<1 - side>();
                 ahead = word < 3 ? reader.template decode<side>(word + 1)
@@ -182,7 +183,7 @@ KB_FN void multiply_part(const direct_params &p, typename Shape::shared &shared,
             KB_UNROLL
             for (int batch = 0; batch < Shape::BATCHES; batch++)
                 weights.multiply(x[batch * 8 * ROW_CHUNKS], sums[batch]);
-            if constexpr (Shape::DECODES_AHEAD)
+            if constexpr (DECODES_AHEAD)
                 __syncwarp(); /* or else the assembler loads x so far ahead that it spills */
         }
     };
