@@ -10,6 +10,7 @@
 KBIT_BEGIN_DECLS
 
 enum { CUDA_TIER_PORTABLE, CUDA_TIER_TURING, CUDA_TIER_MMA, CUDA_TIER_WGMMA, CUDA_TIERS };
+enum { BATCH_ROWS = 8 }; /* of x, in one mma */
 
 /* The few driver functions that the runtime has no form of. */
 typedef struct {

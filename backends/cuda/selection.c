@@ -6,7 +6,6 @@ enum {
     /* With more rows in the average group, a tile beats decoding the weights for every eight. */
     GEMV_GROUP_ROWS = 10,
     GEMV_GROUP_ROWS_BESIDE_WGMMA = 5,
-    BATCH_ROWS = 8, /* of one mma */
     PORTABLE_F32_ROWS = 8,
     MOST_FUSED_RANK = 256, /* each 16 take a stage, so past this a dense product is faster */
 };

@@ -10,7 +10,6 @@ enum {
     MOST_TEAM_WARPS = 8,
     MOST_TILES = 1 << 30,
     FRAGMENT_VALUES = 16 * 16, /* the weights of one mma */
-    BATCH_ROWS = 8,
 };
 
 /* Cycles of a multiprocessor, fitted on an H100. */
