@@ -212,7 +212,11 @@ static bool must_be_taken(const matmul_params *p, const kbit_call *call) {
     if (!cuda_takes_traits(FLAT_TRAITS, p))
         return p->dtype != KBIT_F32 &&
                (!p->transposed || (call->tier == CUDA_TIER_WGMMA && p->ld_w % 64 == 0));
-    return p->dtype != KBIT_F32 || (call->workspace && !p->offsets && !has_few_f32_rows(p));
+    /* The GEMV takes two rows if their scales fit its shared memory. The portable kernel is next.
+     */
+    if (has_few_f32_rows(p))
+        return p->m <= 2 && p->k <= 14336;
+    return p->dtype != KBIT_F32 || (call->workspace && !p->offsets);
 }
 
 static void plan_4bit_product(void) {
