@@ -95,7 +95,7 @@ template <class Shape>
 KB_FN void add_along(typename Shape::shared &shared, int along,
                      float (&sums)[Shape::BATCHES][Shape::UNITS][4]) {
     const int thread = threadIdx.x % (Shape::ACROSS * WARP);
-    doubled_barrier<Shape::THREADS>(AMONG_ALL);
+    named_barrier<Shape::THREADS>(AMONG_ALL);
     KB_UNROLL
     for (int i = 0; i < Shape::BATCHES * Shape::UNITS && along > 0; i++) {
         const float *sum = sums[i / Shape::UNITS][i % Shape::UNITS];

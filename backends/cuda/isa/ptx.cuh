@@ -242,13 +242,6 @@ KB_FN void named_barrier(int name, int threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
-/* One would do, as the racecheck of CUDA 13.2 agrees. That of 13.0 reports false hazards across it.
- */
-template <int THREADS> KB_FN void doubled_barrier(int name) {
-    named_barrier<THREADS>(name);
-    named_barrier<THREADS>(name);
-}
-
 template <int THREADS> KB_FN void named_barrier_arrive(int name) {
     asm volatile("bar.arrive %0, %1;" ::"r"(name), "n"(THREADS) : "memory");
 }

@@ -22,7 +22,7 @@ template <class Shape> struct scale_windows {
     static constexpr int ARRIVALS = 0;                     /* of decoders at a stage's barrier */
 
     static KB_MEMBER void meet() {
-        doubled_barrier<MULTIPLIERS + SLAB_DECODERS * WARP>(AT_SCALES);
+        named_barrier<MULTIPLIERS + SLAB_DECODERS * WARP>(AT_SCALES);
     }
 
     struct writer {
