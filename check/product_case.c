@@ -6,6 +6,7 @@
 
 #include "check/product.h"
 #include "check/row_weights.h"
+#include "check/suite.h"
 
 enum { SPECIAL_PERIOD = 10, MAX_GROUPS = 130, VARIANT_FAMILIES = 64 };
 
@@ -338,9 +339,13 @@ static float *through_int8(check_case *c, const buffer *x, double threshold) {
 }
 
 static void int8_linear_case(check_case *c, shape s) {
+    /* Enough for several of a tile's batches. Thousands would take a race checker minutes. */
+    enum { SPARSE_OUTLIERS = 40 };
     kbit_int8_linear_args *args = &c->args.int8_linear;
     const int64_t outlier_counts[] = {0, 1, 5, 20, s.k / 3, 4 * s.k};
-    const int64_t outliers = outlier_counts[case_pick(c, COUNT_OF(outlier_counts))];
+    const int64_t outliers = c->suite->options->set == CHECK_SPARSE
+                                 ? SPARSE_OUTLIERS
+                                 : outlier_counts[case_pick(c, COUNT_OF(outlier_counts))];
     SET_SHAPE(c, args, s);
     args->dtype = (kbit_dtype)c->type;
     args->threshold = s.turn % 2 || case_pick(c, 2) ? THRESHOLD : 0.0;
