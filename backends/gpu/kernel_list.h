@@ -44,6 +44,8 @@
     X(int8_quantize_rows, int8_params)                                                             \
     X(int8_quantize_columns, int8_params)                                                          \
     X(int8_dequantize, int8_params)                                                                \
+    X(int8_gemv_m4, int8_product_params)                                                           \
+    X(int8_gemv_m8, int8_product_params)                                                           \
     X(int8_tile, int8_product_params)                                                              \
     X(int8_rescale, int8_product_params)                                                           \
     X(int8_linear_direct, int8_product_params)

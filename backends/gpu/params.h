@@ -151,7 +151,10 @@ typedef struct {
 #define INT8_STRIP 2048      /* columns that a group covers at once */
 #define INT8_COLUMN_STRIP 32 /* the same, for int8_quantize_columns */
 #define INT8_DIRECT_WIDTH 64 /* outputs of one row that int8_linear_direct takes at once */
-#define INT8_MAX_K 131072    /* KBIT_INT8_MAX_K */
+#define INT8_GEMV_WIDTH 16   /* columns of a group */
+#define INT8_GEMV_MOST_BATCH 8
+#define INT8_GEMV_MOST_ROWS 64
+#define INT8_MAX_K 131072 /* KBIT_INT8_MAX_K */
 
 /* For the int8 ops on one matrix. */
 typedef struct {

@@ -90,6 +90,22 @@ kbit_status gpu_int8_dequantize(void *device, const kbit_int8_dequantize_args *a
     return KBIT_OK;
 }
 
+static bool suits_gemv(const int8_product_params *p) {
+    return p->m <= INT8_GEMV_MOST_ROWS && p->n <= INT32_MAX && gpu_is_aligned(p->x_codes, 8) &&
+           gpu_is_aligned(p->w, 8) && (p->k | p->ld_codes | p->ld_w) % 8 == 0;
+}
+
+static kbit_status launch_gemv(gpu_device *device, const int8_product_params *params,
+                               kbit_call *call) {
+    const bool is_short = params->m <= INT8_GEMV_MOST_BATCH / 2;
+    call->kernel = is_short ? "int8_gemv_m4" : "int8_gemv_m8";
+    GPU_LAUNCH(device, call, is_short ? GPU_KERNEL_int8_gemv_m4 : GPU_KERNEL_int8_gemv_m8,
+               gpu_divide_up(params->m, INT8_GEMV_MOST_BATCH) *
+                   gpu_divide_up(params->n, INT8_GEMV_WIDTH),
+               GPU_ANY_RESIDENT, params);
+    return KBIT_OK;
+}
+
 kbit_status gpu_multiply_int8(gpu_device *device, const int8_product_params *params,
                               kbit_call *call) {
     if (call->tier > 0 && device->backend->int8_product) {
@@ -97,6 +113,8 @@ kbit_status gpu_multiply_int8(gpu_device *device, const int8_product_params *par
         if (status != KBIT_ERROR_UNSUPPORTED)
             return status;
     }
+    if (suits_gemv(params))
+        return launch_gemv(device, params, call);
     call->kernel = "int8_tile";
     GPU_LAUNCH(device, call, GPU_KERNEL_int8_tile,
                gpu_divide_up(params->m, MATMUL_TILE) * gpu_divide_up(params->n, MATMUL_TILE),

@@ -69,18 +69,33 @@ KB_KERNEL(int8_tile, int8_product_params, 2) {
         multiply_int8_tile(&p, &shared, tile % slots * MATMUL_TILE, tile / slots * MATMUL_TILE);
 }
 
+KB_FN void rescale_run(const int8_product_params *p, int64_t row, int64_t column) {
+    const int valid = valid_part(p->n - column, 8);
+    const raw8 sums = load_raw8(GPU_F32, p->product, row * p->ld_product + column, valid);
+    const float x_absmax = p->x_absmax[row];
+    float w_absmax[8];
+    float biases[8] = {0};
+    load8(GPU_F32, p->w_absmax, column, valid, w_absmax);
+    if (p->bias)
+        load8(p->dtype, p->bias, column, valid, biases);
+    float values[8];
+    KB_UNROLL
+    for (int i = 0; i < 8; i++) {
+        const int32_t sum = (int32_t)chunk_word(i < 4 ? sums.low : sums.high, i % 4);
+        values[i] =
+            int8_output(int8_column_with(w_absmax[i], biases[i]), int8_row_scaled(sum, x_absmax));
+    }
+    store8(p->dtype, p->y, row * p->ld_y + column, valid, values);
+}
+
 KB_KERNEL(int8_rescale, int8_product_params, GPU_CODEC_RESIDENT) {
     wait_for_inputs();
     const int64_t strips = divide_up(p.n, INT8_STRIP);
     for (int64_t tile = group_id(); tile < p.m * strips; tile += group_count()) {
         const int64_t row = tile / strips;
-        const int64_t start = (tile - row * strips) * INT8_STRIP;
-        const int64_t end = min_i64(start + INT8_STRIP, p.n);
-        for (int64_t column = start + thread_id(); column < end; column += GPU_GROUP) {
-            const float scaled =
-                int8_row_scaled(p.product[row * p.ld_product + column], p.x_absmax[row]);
-            store_int8_output(&p, row, column, scaled);
-        }
+        const int64_t column = (tile - row * strips) * INT8_STRIP + 8 * thread_id();
+        if (column < p.n)
+            rescale_run(&p, row, column);
     }
 }
 

@@ -13,11 +13,16 @@ typedef struct {
     float scale, bias;
 } int8_column;
 
-KB_FN int8_column int8_column_of(const int8_product_params *p, int64_t index) {
+KB_FN int8_column int8_column_with(float w_absmax, float bias) {
     int8_column column;
-    column.scale = p->w_absmax[index] * INT8_INVERSE_RANGE;
-    column.bias = p->bias ? load_value(p->dtype, p->bias, index) : 0.0F;
+    column.scale = w_absmax * INT8_INVERSE_RANGE;
+    column.bias = bias;
     return column;
+}
+
+KB_FN int8_column int8_column_of(const int8_product_params *p, int64_t index) {
+    const float w_absmax = p->w_absmax[index];
+    return int8_column_with(w_absmax, p->bias ? load_value(p->dtype, p->bias, index) : 0.0F);
 }
 
 KB_FN float int8_output(int8_column column, float row_scaled) {

@@ -89,7 +89,8 @@ def test_a_faulty_xmx_kernel_is_switched_off(check, fault, messages):
         "pvc", "matmul4_backward,int8_matmul", options, STANDIN_FAULT=fault
     )
     low_rank = "matmul4_backward+matmul"
-    assert kernels == {"matmul_tile", "matmul_tile_packed", low_rank, "int8_tile", "none"}
+    int8 = {"int8_gemv_m4", "int8_gemv_m8", "int8_tile"}
+    assert kernels == {"matmul_tile", "matmul_tile_packed", low_rank, *int8, "none"}
     assert len(warnings.splitlines()) == len(messages)
     assert all(message in warnings for message in messages)
 
