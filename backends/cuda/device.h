@@ -95,6 +95,8 @@ kbit_status direct_gemm(cuda_device *device, const matmul_params *product, bool 
                         kbit_call *call);
 kbit_status gemv_prepare(cuda_device *device);
 kbit_status gemv_matmul4(cuda_device *device, const matmul_params *product, kbit_call *call);
+kbit_status imma_prepare(cuda_device *device);
+kbit_status imma_int8(cuda_device *device, const int8_product_params *product, kbit_call *call);
 kbit_status slab_prepare(cuda_device *device); /* after tile_prepare, which counts the clusters */
 kbit_status slab_matmul4(cuda_device *device, const matmul_params *products, int count,
                          kbit_call *call);

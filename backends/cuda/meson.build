@@ -21,6 +21,7 @@ endif
 cuda_planner_sources = files(
   'direct/plan.c',
   'gemv/plan.c',
+  'imma/plan.c',
   'selection.c',
   'slab/plan.c',
   'tile/choice.c',
@@ -73,6 +74,7 @@ foreach variant, toolkit : cuda_toolkits
     'direct_gemm': [files('direct/gemm.cu'), cuda_codes],
     'direct_gemv': [files('direct/gemv.cu'), cuda_codes],
     'gemv': [files('gemv/gemv.cu'), cuda_codes],
+    'imma': [files('imma/gemv.cu'), cuda_codes],
     'round': [files('rounded/round.cu'), cuda_codes],
     'split_f32': [files('tile/split_f32.cu'), cuda_codes],
     'tile_mma': [files('tile/mma.cu'), cuda_codes],

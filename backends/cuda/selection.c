@@ -1,5 +1,6 @@
 /* Which family of tuned kernels takes a product, and the self-test that lets a tier run. */
 #include "backends/cuda/device.h"
+#include "backends/cuda/tile/params.h"
 #include "backends/gpu/self_test.h"
 
 enum {
@@ -7,11 +8,15 @@ enum {
     GEMV_GROUP_ROWS = 10,
     GEMV_GROUP_ROWS_BESIDE_WGMMA = 5,
     PORTABLE_F32_ROWS = 8,
+    INT8_GEMV_ROWS = 32,
+    INT8_TILE_ROWS = 64,
     MOST_FUSED_RANK = 256, /* each 16 take a stage, so past this a dense product is faster */
 };
 
 kbit_status cuda_load_tuned_kernels(cuda_device *device) {
     kbit_status status = direct_prepare(device);
+    if (status == KBIT_OK)
+        status = imma_prepare(device);
     if (status == KBIT_OK && device->tier_count > CUDA_TIER_MMA)
         status = gemv_prepare(device);
     if (status == KBIT_OK && device->tier_count > CUDA_TIER_MMA)
@@ -73,9 +78,23 @@ static kbit_status matmul4_in_tier(gpu_device *gpu, const matmul_params *product
     return status;
 }
 
+/* The GEMV reads x again for every few columns, but it fills a GPU that tiles leave mostly idle. */
+static bool int8_gemv_beats_tile(const gpu_device *gpu, const int8_product_params *product) {
+    const int64_t tiles =
+        gpu_divide_up(product->m, INT8_TILE_ROWS) * gpu_divide_up(product->n, TILE_WIDTH);
+    return product->m <= INT8_GEMV_ROWS || 4 * tiles <= gpu->compute_units;
+}
+
 static kbit_status int8_in_tier(gpu_device *gpu, const int8_product_params *product,
                                 kbit_call *call) {
-    return tile_int8((cuda_device *)gpu, product, call);
+    cuda_device *device = (cuda_device *)gpu;
+    const int tier = call->tier;
+    kbit_status status = KBIT_ERROR_UNSUPPORTED;
+    if (tier == CUDA_TIER_TURING || (tier == CUDA_TIER_MMA && int8_gemv_beats_tile(gpu, product)))
+        status = imma_int8(device, product, call);
+    return status == KBIT_ERROR_UNSUPPORTED && tier >= CUDA_TIER_MMA
+               ? tile_int8(device, product, call)
+               : status;
 }
 
 /* The self-test has no offsets, so no other trial reaches this kernel above Turing's tier. */
@@ -83,11 +102,16 @@ static kbit_status grouped_gemv(gpu_device *gpu, const matmul_params *product, k
     return direct_gemv((cuda_device *)gpu, product, call);
 }
 
+/* Nor is its weight wide enough for int8 to reach the tile below Hopper's tier. */
+static kbit_status int8_tile(gpu_device *gpu, const int8_product_params *product, kbit_call *call) {
+    return tile_int8((cuda_device *)gpu, product, call);
+}
+
 kbit_status cuda_self_test(cuda_device *device) {
     static const gpu_family families[] = {
-        {"turing", matmul4_in_tier, NULL, CUDA_TIER_TURING, {3, 13, 150}},
-        {"mma", matmul4_in_tier, int8_in_tier, CUDA_TIER_MMA, {1, 13, 60, 150}},
-        {"mma", grouped_gemv, NULL, CUDA_TIER_MMA, {11}},
+        {"turing", matmul4_in_tier, int8_in_tier, CUDA_TIER_TURING, {3, 13, 150}},
+        {"mma", matmul4_in_tier, int8_tile, CUDA_TIER_MMA, {1, 13, 60, 150}},
+        {"mma", grouped_gemv, int8_in_tier, CUDA_TIER_MMA, {11}},
         {"wgmma", matmul4_in_tier, int8_in_tier, CUDA_TIER_WGMMA, {1, 13, 30, 150}},
     };
     for (int tier = 0; tier < device->tier_count; tier++)
@@ -182,7 +206,7 @@ kbit_status cuda_int8_product(gpu_device *gpu, const int8_product_params *produc
         product->ld_codes % 16 || product->ld_w % 16 || product->k == 0)
         return decline_alignment(gpu);
     kbit_call lowered = in_usable_tier(gpu, call);
-    if (lowered.tier < CUDA_TIER_MMA)
+    if (lowered.tier < CUDA_TIER_TURING)
         return KBIT_ERROR_UNSUPPORTED;
     return report(call, &lowered, int8_in_tier(gpu, product, &lowered));
 }

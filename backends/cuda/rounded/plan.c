@@ -33,6 +33,8 @@ static bool outruns_mma_tile(const cuda_device *device) {
 
 bool cuda_gains_from_rounding(gpu_device *gpu, const matmul_params *product,
                               const kbit_call *call) {
+    if (call->tier < CUDA_TIER_MMA)
+        return false;
     if (product->dtype == KBIT_F32)
         return gpu_outweighs_rounding(product);
     if (call->tier < CUDA_TIER_WGMMA)

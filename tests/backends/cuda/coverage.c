@@ -2,6 +2,7 @@
 
 #include "backends/cuda/direct/params.h"
 #include "backends/cuda/gemv/params.h"
+#include "backends/cuda/imma/params.h"
 #include "backends/cuda/slab/params.h"
 #include "backends/cuda/tile/choice.h"
 #include "tests/unit.h"
@@ -245,6 +246,18 @@ static void add_direct_gemm(coverage *c, const cuda_grid *grid, const direct_ker
     }
 }
 
+static void add_imma(coverage *c, const cuda_grid *grid, const imma_kernel *kernel,
+                     const int8_product_params *p) {
+    const int64_t count = gpu_divide_up(p->m, kernel->height);
+    assert_true(grid->threads % 32 == 0 && grid->threads <= 32 * IMMA_MOST_WARPS);
+    for (int64_t block = 0; block < grid->blocks; block++) {
+        const span columns = nth(block / count, IMMA_WIDTH);
+        assert_true(columns.first < c->width);
+        c->sum +=
+            box(c, clipped(nth(block % count, kernel->height), p->m), columns, (span){0, c->k});
+    }
+}
+
 /* Runs `statement` and returns, if the grid's function is in the list. */
 #define IF_AMONG(type, list, statement)                                                            \
     for (const type *kernel = (list); kernel->function; kernel++) {                                \
@@ -256,6 +269,7 @@ static void add_direct_gemm(coverage *c, const cuda_grid *grid, const direct_ker
 
 void coverage_add(coverage *c, const cuda_grid *grid, const void *params) {
     IF_AMONG(gemv_kernel, gemv_kernels, add_gemv(c, grid, kernel, params))
+    IF_AMONG(imma_kernel, imma_kernels, add_imma(c, grid, kernel, params))
     IF_AMONG(slab_kernel, slab_kernels, add_slab(c, grid, kernel, params))
     IF_AMONG(direct_kernel, direct_gemv_kernels, add_direct_gemv(c, params))
     IF_AMONG(direct_kernel, direct_gemm_kernels, add_direct_gemm(c, grid, kernel, params))

@@ -215,7 +215,7 @@ static bool must_be_taken(const matmul_params *p, const kbit_call *call) {
     /* The GEMV takes two rows if their scales fit its shared memory. The portable kernel is next.
      */
     if (has_few_f32_rows(p))
-        return p->m <= 2 && p->k <= 14336;
+        return p->m <= 2 && p->k >> p->weight.block_shift <= 14336 / 64;
     return p->dtype != KBIT_F32 || (call->workspace && !p->offsets);
 }
 
@@ -284,9 +284,12 @@ static void plan_int8_product(void) {
     p.m = random_rows();
     p.n = p.ld_product = random_side(1);
     p.k = p.ld_codes = p.ld_w = random_side(16);
-    kbit_call call = random_call(CUDA_TIER_MMA);
+    kbit_call call = random_call(CUDA_TIER_TURING);
+    p.rank = call.tier > CUDA_TIER_TURING && test_random(&seed) % 4 == 0;
     start_coverage(p.n, p.k, sizeof *p.product);
     assert_int_equal(cuda_int8_product(&device.gpu, &p, &call), KBIT_OK);
+    /* Only the tiles add a low-rank term. */
+    assert_true(!p.rank || strstr(call.kernel, "_tile"));
     assert_int_equal(covered.sum, coverage_of_rows(&covered, 0, p.m));
 }
 
@@ -294,7 +297,7 @@ static void launches_fit_and_cover_the_product_once(void **state) {
     describe(*state);
     for (int i = 0; i < PRODUCTS; i++) {
         plan_4bit_product();
-        if (i % 8 == 0 && device.tier_count > CUDA_TIER_MMA)
+        if (i % 8 == 0)
             plan_int8_product();
         if (device.tier_count > CUDA_TIER_WGMMA) {
             plan_low_rank_product();
