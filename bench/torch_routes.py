@@ -2,11 +2,12 @@
 
 It prints microseconds on the GPU, and last the worst ratios of time and of peak memory, with every
 cell that is over 1. With --routes it also times the fused kernel and the vendor route alone, which
-shows the crossovers for python/kbit/torch/_routes.py. Each contender is a process, and they take
-turns.
+shows the crossovers for python/kbit/torch/_routes.py. Each contender is a process. They take
+turns at every count of rows, and each is first as often as the others.
 """
 
 import argparse
+import collections
 import contextlib
 import copy
 import functools
@@ -23,9 +24,13 @@ from typing import Any, NamedTuple
 PEER = "bitsandbytes"
 SHAPES = "4096x4096,14336x4096,4096x14336,28672x8192,4096x4104"
 ROWS = "1,2,4,8,16,32,64,128,256,512,2048,8192"
-KINDS = ("bfloat16", "float16", "float32", "int8")
+# Linear8bitLt has no threshold by default, and transformers gives it one of 6.
+THRESHOLDS = {"int8": 6.0, "int8-plain": 0.0}
+KINDS = ("bfloat16", "float16", "float32", *THRESHOLDS)
 # Past this, a slow fused kernel would take seconds.
-MOST_FUSED_ROWS = 256
+MOST_FUSED_ROWS = 1024
+# Past this, a backward product is bound by arithmetic and needs no rotation of weights.
+MOST_ROTATED_ROWS = 256
 # Four times an H100's L2, in copies of the codes.
 ROTATION_BYTES = 200 << 20
 # The GPU first idles this long for each call, so that the host's time does not count.
@@ -86,15 +91,20 @@ def forced(route: str) -> Iterator[None]:
         yield
 
 
+def dtype_of(kind: str) -> Any:
+    import torch
+
+    return torch.float16 if kind in THRESHOLDS else getattr(torch, kind)
+
+
+@functools.lru_cache(maxsize=1)
 def layers_of(kind: str, n: int, k: int) -> list[Any]:
     import bitsandbytes as bnb
     import torch
 
-    dense = torch.randn(
-        n, k, device="cuda", dtype=torch.float16 if kind == "int8" else getattr(torch, kind)
-    )
-    if kind == "int8":
-        layer = bnb.nn.Linear8bitLt(k, n, False, False, threshold=6.0, device="meta")
+    dense = torch.randn(n, k, device="cuda", dtype=dtype_of(kind))
+    if kind in THRESHOLDS:
+        layer = bnb.nn.Linear8bitLt(k, n, False, False, threshold=THRESHOLDS[kind], device="meta")
         codes, absmax, _ = bnb.functional.int8_vectorwise_quant(dense)
         layer.weight = bnb.nn.Int8Params(codes, requires_grad=False, CB=codes, SCB=absmax)
         return [
@@ -108,27 +118,24 @@ def layers_of(kind: str, n: int, k: int) -> list[Any]:
     ]
 
 
-def time_case(kind: str, shape: str, rows: list[int], routes: list[str]) -> dict[str, Any]:
+def time_case(kind: str, shape: str, m: int, routes: list[str]) -> dict[str, Any]:
     import torch
 
     n, k = map(int, shape.split("x"))
-    layers, results = layers_of(kind, n, k), {}
-    dtype = torch.float16 if kind == "int8" else getattr(torch, kind)
-    for m in rows:
-        x = torch.randn(m, k, device="cuda", dtype=dtype).clamp_(-5, 5)
-        x[0, :4] = 10
-        directions = {"forward": [functools.partial(layer, x) for layer in layers]}
-        if kind != "int8":
-            dy, leaf = torch.randn(m, n, device="cuda", dtype=dtype), x.detach().requires_grad_()
-            graphs = [layer(leaf) for layer in layers[: 1 if m > MOST_FUSED_ROWS else None]]
-            directions["backward"] = [
-                functools.partial(torch.autograd.grad, y, leaf, dy, retain_graph=True)
-                for y in graphs
-            ]
-        for route in routes if m <= MOST_FUSED_ROWS else routes[:1]:
-            with forced(route):
-                for direction, calls in directions.items():
-                    results[f"{direction} {m} {route}"] = measure(calls)
+    layers, dtype, results = layers_of(kind, n, k), dtype_of(kind), {}
+    x = torch.randn(m, k, device="cuda", dtype=dtype).clamp_(-5, 5)
+    x[0, :4] = 10
+    directions = {"forward": [functools.partial(layer, x) for layer in layers]}
+    if kind not in THRESHOLDS:
+        dy, leaf = torch.randn(m, n, device="cuda", dtype=dtype), x.detach().requires_grad_()
+        graphs = [layer(leaf) for layer in layers[: 1 if m > MOST_ROTATED_ROWS else None]]
+        directions["backward"] = [
+            functools.partial(torch.autograd.grad, y, leaf, dy, retain_graph=True) for y in graphs
+        ]
+    for route in routes if m <= MOST_FUSED_ROWS else routes[:1]:
+        with forced(route):
+            for direction, calls in directions.items():
+                results[f"{direction} {m} {route}"] = measure(calls)
     return results
 
 
@@ -138,7 +145,8 @@ def work(kinds: list[str]) -> None:
     torch.autograd.set_multithreading_enabled(False)
     # The workers load their libraries at the same time, and then wait for their turn.
     for kind in kinds:
-        time_case(kind, "256x256", [1, 512], ["chosen"])
+        for m in (1, 512):
+            time_case(kind, "256x256", m, ["chosen"])
     print("{}", flush=True)
     for line in sys.stdin:
         print(json.dumps(time_case(**json.loads(line))), flush=True)
@@ -161,7 +169,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiers", default="portable,turing,mma,wgmma")
     parser.add_argument(
-        "--kinds", default=",".join(KINDS), help="types of a 4-bit product, or int8"
+        "--kinds", default=",".join(KINDS), help="types of a 4-bit product, int8 or int8-plain"
     )
     parser.add_argument("--shapes", default=SHAPES, help="each as NxK")
     parser.add_argument("--rows", default=ROWS)
@@ -174,17 +182,20 @@ def main() -> None:
     workers = {name: start(name, options.kinds) for name in (PEER, *tiers)}
     for worker in workers.values():
         ask(worker, None)
+    routes = {name: ["chosen"] + ["fused"] * (options.routes and name != PEER) for name in workers}
+    routes[tiers[0]] += ["vendor"] * options.routes
+    # A GPU that has just been under load runs at a lower clock.
+    order = collections.deque(workers)
     cells: list[Cell] = []
     for kind in options.kinds.split(","):
         for shape in options.shapes.split(","):
-            results = {}
-            for name, worker in workers.items():
-                routes = ["chosen"]
-                if options.routes and name != PEER:
-                    routes += ["fused", "vendor"][: 1 + (name == tiers[0])]
-                request = {"kind": kind, "shape": shape, "rows": rows, "routes": routes}
-                results[name] = ask(worker, request)
-            for direction in ("forward", "backward")[: 1 if kind == "int8" else 2]:
+            results: dict[str, Any] = {name: {} for name in workers}
+            for m in rows:
+                order.rotate()
+                for name in order:
+                    request = {"kind": kind, "shape": shape, "m": m, "routes": routes[name]}
+                    results[name] |= ask(workers[name], request)
+            for direction in ("forward", "backward")[: 1 if kind in THRESHOLDS else 2]:
                 print_times(f"{kind} {shape}", direction, results, rows)
                 cells += compare(f"{kind} {direction}", shape, direction, results, rows)
     summarize(cells)
