@@ -25,7 +25,8 @@ def played(device, monkeypatch, tmp_path):
         monkeypatch.setattr(place, "device", dataclasses.replace(place.device, backend="gpu"))
         # Old releases of PyTorch saturate on AVX2.
         monkeypatch.setattr(torch, "_int_mm", lambda a, b: a.int() @ b.int())
-    for cached in (caches := (_routes._most_rows, _profile.load, _product8._has_integer_product)):
+    monkeypatch.setattr(_product8, "_has_integer_product", {})
+    for cached in (caches := (_routes._most_rows, _profile.load)):
         cached.cache_clear()
     yield place_of(torch.empty(0, device=device).device).device
     for cached in caches:
@@ -153,6 +154,41 @@ def test_int8(device, ops, monkeypatch, dtype, k, n):
     monkeypatch.setattr(kbit, "int8_matmul", None)
     assert error(layer(x), expected) <= 2 * ERRORS[dtype]
     assert torch.equal(torch.ops.bitsandbytes.int8_linear_matmul(codes, layer.state.CB), integers)
+
+
+def vendor_calls(monkeypatch, kernel):
+    """Plays a tier whose int8 kernel has that name, and lists the rows of the vendor's products."""
+    calls, by_vendor = [], _product8._by_vendor
+    monkeypatch.setattr(kbit._native, "query", lambda *_, **__: (kernel, 0, True))
+    monkeypatch.setattr(
+        _product8, "_by_vendor", lambda x, w: calls.append(len(x)) or by_vendor(x, w)
+    )
+    return calls
+
+
+@pytest.mark.parametrize("threshold, expected", [(0.0, [128, 1024]), (6.0, [1024])])
+def test_int8_takes_the_route_sooner_where_it_need_not_wait(
+    device, played, monkeypatch, threshold, expected
+):
+    w, absmax, _ = kbit.int8_quantize(torch.randn(16, 32, device=device))
+    calls = vendor_calls(monkeypatch, "mma_tile64")
+    for rows in (16, 128, 1024):
+        _product8.linear8(torch.randn(rows, 32, device=device), w, absmax, None, threshold)
+    assert calls == expected
+
+
+def test_a_capture_takes_the_int8_route_only_where_nothing_waits(device, played, monkeypatch):
+    w, absmax, _ = kbit.int8_quantize(torch.randn(16, 32, device=device))
+    x, calls = torch.randn(1024, 32, device=device), vendor_calls(monkeypatch, "mma_tile64")
+
+    def takes_route(threshold, is_capturing):
+        calls.clear()
+        monkeypatch.setattr(place_of(x.device), "is_capturing", lambda: is_capturing)
+        _product8.linear8(x, w, absmax, None, threshold)
+        return bool(calls)
+
+    assert not takes_route(0.0, True), "the vendor's product has not been tried yet"
+    assert takes_route(0.0, False) and takes_route(0.0, True) and not takes_route(6.0, True)
 
 
 def test_a_vendor_product_that_saturates_is_passed_over(device, ops, monkeypatch):

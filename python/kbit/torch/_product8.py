@@ -1,6 +1,5 @@
 """LLM.int8 products of PyTorch tensors, by the fused kernel or by the vendor's integer product."""
 
-import functools
 from math import prod
 
 import torch
@@ -9,7 +8,7 @@ from torch.nn.functional import pad
 
 import kbit
 from kbit import _native
-from kbit._frameworks.pytorch import Place, TorchCall, place_of
+from kbit._frameworks.pytorch import Place, TorchCall
 from kbit.torch import _routes
 
 # What torch._int_mm asks of its sizes on a GPU.
@@ -19,9 +18,10 @@ _FULL_ALIGNMENT = 64
 # A query touches no data. Operands this far apart do not overlap.
 _APART = 1 << 44
 
+_has_integer_product: dict[Place, bool] = {}
 
-@functools.cache
-def _has_integer_product(place: Place) -> bool:
+
+def _try_integer_product(place: Place) -> bool:
     """That depends on the GPU, on the vendor's library and on the build of PyTorch."""
     # The largest codes show a library whose partial sums saturate.
     codes = torch.full((32, 32), 127, dtype=torch.int8, device=place.where)
@@ -33,7 +33,7 @@ def _has_integer_product(place: Place) -> bool:
         return False
 
 
-def _is_for_vendor(x: Tensor, w: Tensor) -> bool:
+def _is_for_vendor(x: Tensor, w: Tensor, threshold: float = 0.0) -> bool:
     m = prod(x.shape[:-1])
     if m < _FEWEST_ROWS or w.dim() != 2 or x.shape[-1] != w.shape[1] or not w.numel():
         return False
@@ -46,10 +46,16 @@ def _is_for_vendor(x: Tensor, w: Tensor) -> bool:
     fields = {"x": _APART, "w": 2 * _APART + weights.address % _FULL_ALIGNMENT}
     fields.update(m=m, n=w.shape[0], k=w.shape[1], product=3 * _APART)
     kernel, _, is_native = _native.query("int8_matmul", call.device.handle, 0, **fields)
-    if not _routes.prefers_vendor(call.device, "int8_matmul", kernel, is_native, m, torch.int8):
+    op = "int8_matmul" + ("" if threshold else _routes.WITHOUT_OUTLIERS)
+    if not _routes.prefers_vendor(call.device, op, kernel, is_native, m, torch.int8):
         return False
+    place = call.place
     # Both the trial and the search for outliers wait for the device.
-    return not call.place.is_capturing() and _has_integer_product(place_of(x.device))
+    if place.is_capturing():
+        return not threshold and _has_integer_product.get(place, False)
+    if place not in _has_integer_product:
+        _has_integer_product[place] = _try_integer_product(place)
+    return _has_integer_product[place]
 
 
 def _by_vendor(codes: Tensor, w: Tensor) -> Tensor:
@@ -88,7 +94,7 @@ def linear8(
     x: Tensor, w: Tensor, w_absmax: Tensor, bias: Tensor | None, threshold: float
 ) -> Tensor:
     """As kbit.int8_linear."""
-    if not _is_for_vendor(x, w):
+    if not _is_for_vendor(x, w, threshold):
         return kbit.int8_linear(x, w, w_absmax, bias, threshold)
     codes, absmax, mask = kbit.int8_quantize(x, threshold)
     columns = None if mask is None else mask.nonzero().view(-1)

@@ -31,13 +31,16 @@ MOST_ROWS4 = {
     "gemv4_batch": 4,
     "matmul_tile": 0,
 }
-MOST_ROWS8 = {"wgmma": ANY, "mma_tile": 256, "int8_tile": 64}
+MOST_ROWS8 = {"wgmma": ANY, "mma_tile": 512, "imma_gemv": 256, "int8_gemv": ANY, "int8_tile": 64}
+MOST_ROWS8_WITHOUT_OUTLIERS = {"wgmma": ANY, "imma_gemv": 32}
 # In 16 bits, the vendor's backward product overtakes even Hopper's.
 MOST_BACKWARD_ROWS = 3072
 # With TF32 allowed, PyTorch's f32 product overtakes the exact one.
 MOST_ROWS_BESIDE_TF32 = 128
 # After an op's name: its kernel also adds a low-rank term, which costs the vendor's route a pass.
 WITH_TERM = "+low_rank"
+# Likewise: no outlier columns are sought, so the vendor's route need not wait for the device.
+WITHOUT_OUTLIERS = "-outliers"
 
 
 # While the routes are timed: whether to take the vendor's, and the kernels that were on offer.
@@ -73,6 +76,8 @@ def _most_rows(device: Device, op: str, dtype: torch.dtype, kernel: str) -> floa
     if (key := key_of(op, dtype, kernel)) in measured:
         return ANY if (most := measured[key]) is None else most
     table = MOST_ROWS8 if dtype is torch.int8 else MOST_ROWS4
+    if op.endswith(WITHOUT_OUTLIERS):
+        table = MOST_ROWS8_WITHOUT_OUTLIERS
     rows = _first(table, kernel, FEW_ROWS)
     return (
         min(rows, MOST_BACKWARD_ROWS) if op == "matmul4_backward" and dtype.itemsize == 2 else rows

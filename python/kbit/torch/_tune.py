@@ -27,7 +27,8 @@ SHAPES = (4096, 4096), (14336, 4096), (4096, 14336)
 ROWS = 1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096
 DTYPES = torch.bfloat16, torch.float16, torch.float32
 PRODUCTS = [(op, dtype) for op in ("matmul4", "matmul4_backward") for dtype in DTYPES]
-PRODUCTS.append(("int8_matmul", torch.int8))
+THRESHOLDS = {"int8_matmul": 6.0, "int8_matmul" + _routes.WITHOUT_OUTLIERS: 0.0}
+PRODUCTS += [(op, torch.int8) for op in THRESHOLDS]
 # A model's weights do not stay in the cache, so each call takes the next of several copies.
 ROTATION_BYTES = 128 << 20
 TRIAL_SECONDS, TRIALS = 0.002, 3
@@ -46,10 +47,12 @@ class Timing(NamedTuple):
 
 def _copies(op: str, n: int, k: int, where: torch.device) -> Iterator[Multiply]:
     dense = torch.randn(n, k, device=where, dtype=torch.float16)
-    for _ in range(math.ceil(ROTATION_BYTES / (n * k if op == "int8_matmul" else n * k / 2))):
-        if op == "int8_matmul":
+    for _ in range(math.ceil(ROTATION_BYTES / (n * k if op in THRESHOLDS else n * k / 2))):
+        if op in THRESHOLDS:
             codes, absmax, _ = kbit.int8_quantize(dense)
-            yield functools.partial(linear8, w=codes, w_absmax=absmax, bias=None, threshold=6.0)
+            yield functools.partial(
+                linear8, w=codes, w_absmax=absmax, bias=None, threshold=THRESHOLDS[op]
+            )
         else:
             weight = kbit.quantize4(dense, nested=True)
             product = Product(TorchCall("weight", dense), weight)
