@@ -38,6 +38,7 @@ HEAD_START_CYCLES = 400_000
 LONG_CALL_MICROSECONDS = 1500
 CALLS = 7
 LONG_CALLS = 3
+RETRIES = 2
 Call = Callable[[], object]
 
 
@@ -69,7 +70,11 @@ def measure(calls: Sequence[Call]) -> tuple[float, int]:
 
     def median_of(count: int) -> float:
         time, was_late = run(count)
-        return min(time, run(count)[0]) if was_late else time
+        for _ in range(RETRIES):
+            if was_late:
+                again, was_late = run(count)
+                time = min(time, again)
+        return time
 
     is_long = run(1)[0] > LONG_CALL_MICROSECONDS
     torch.cuda.reset_peak_memory_stats()
