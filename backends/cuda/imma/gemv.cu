@@ -14,6 +14,10 @@ constexpr int COLUMN_OCTETS = IMMA_WIDTH / OCTET;
 constexpr int QUAD_K = 4 * sizeof(uint4);
 constexpr int CHUNKS = IMMA_STEP_K / QUAD_K;
 
+KB_FN int warp_count() {
+    return blockDim.x / WARP;
+}
+
 /* d[8 x 8] += a[8 x 16 bytes] · b[8 x 16 bytes]ᵀ */
 KB_FN void mma_octets(int2 &d, uint32_t a, uint32_t b) {
     asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
@@ -43,8 +47,7 @@ KB_FN void multiply(const int8_product_params &p, int64_t row, int64_t column,
     const quad_rows<ROW_OCTETS> x_rows(p.x_codes, p.ld_codes, row, p.m);
     const int length = (int)p.k;
     KB_NO_UNROLL
-    for (int step = warp_id() * IMMA_STEP_K; step < length;
-         step += blockDim.x / WARP * IMMA_STEP_K) {
+    for (int step = warp_id() * IMMA_STEP_K; step < length; step += warp_count() * IMMA_STEP_K) {
         uint4 w[CHUNKS][COLUMN_OCTETS], x[CHUNKS][ROW_OCTETS];
         KB_UNROLL
         for (int i = 0; i < CHUNKS; i++) {
@@ -68,13 +71,92 @@ KB_FN void multiply(const int8_product_params &p, int64_t row, int64_t column,
     }
 }
 
+/* A lane finishes one column, in every so many rows. */
+static_assert(IMMA_WIDTH == WARP);
+
+template <int HEIGHT> struct tile_memory {
+    static constexpr int PITCH = IMMA_WIDTH + 4; /* keeps the lanes of a warp in different banks */
+    union {
+        int sum;
+        float value;
+    } totals[HEIGHT][PITCH];
+    /* A batch of outlier columns, one for each lane. */
+    float x[HEIGHT][WARP], w[IMMA_WIDTH][WARP + 1];
+};
+
+/* The block gathers a batch at once, as loads for one output at a time would wait for each other.
+ */
+template <int HEIGHT>
+KB_FN void add_outliers(const int8_product_params &p, int64_t row, int rows, int64_t column,
+                        tile_memory<HEIGHT> &shared) {
+    const int outliers = p.outlier_count ? (int)*p.outlier_count : 0;
+    const int warp = warp_id();
+    KB_NO_UNROLL
+    for (int first = 0; first < outliers; first += WARP) {
+        const int count = min(outliers - first, WARP);
+        const int64_t k = p.indices[first + min(lane_id(), count - 1)];
+        constexpr int TURNS = IMMA_WIDTH / IMMA_FEWEST_WARPS;
+        uint32_t x[TURNS] = {};
+        int w[TURNS] = {};
+        KB_UNROLL
+        for (int turn = 0; turn < TURNS; turn++) {
+            const int i = warp + turn * warp_count();
+            const int64_t at = (row + i) * p.ld_x + k;
+            if (i < IMMA_WIDTH)
+                w[turn] = p.w[min_i64(column + i, p.n - 1) * p.ld_w + k];
+            if (i < rows)
+                x[turn] =
+                    p.dtype == GPU_F32 ? ((const uint32_t *)p.x)[at] : ((const uint16_t *)p.x)[at];
+        }
+        __syncthreads();
+        KB_UNROLL
+        for (int turn = 0; turn < TURNS; turn++) {
+            const int i = warp + turn * warp_count();
+            if (i < IMMA_WIDTH)
+                shared.w[i][lane_id()] = w[turn];
+            if (i < rows)
+                shared.x[i][lane_id()] =
+                    p.dtype == GPU_F32 ? f32_from_bits(x[turn]) : widen(p.dtype, x[turn]);
+        }
+        __syncthreads();
+        KB_NO_UNROLL
+        for (int r = warp; r < rows; r += warp_count()) {
+            float value = shared.totals[r][lane_id()].value;
+            KB_UNROLL_4
+            for (int i = 0; i < count; i++)
+                value = f32_fma(shared.x[r][i], shared.w[lane_id()][i], value);
+            shared.totals[r][lane_id()].value = value;
+        }
+    }
+}
+
+template <int HEIGHT>
+KB_FN void store_tile(const int8_product_params &p, int64_t row, int64_t column,
+                      tile_memory<HEIGHT> &shared) {
+    const int rows = valid_part(p.m - row, HEIGHT);
+    const int64_t own = column + lane_id();
+    if (p.product) {
+        for (int r = warp_id(); r < rows && own < p.n; r += warp_count())
+            p.product[(row + r) * p.ld_product + own] = shared.totals[r][lane_id()].sum;
+        return;
+    }
+    const int8_column scaling = int8_column_of(&p, min_i64(own, p.n - 1));
+    for (int r = warp_id(); r < rows; r += warp_count()) {
+        auto &total = shared.totals[r][lane_id()];
+        total.value = int8_row_scaled(total.sum, p.x_absmax[row + r]);
+    }
+    add_outliers(p, row, rows, column, shared);
+    for (int r = warp_id(); r < rows && own < p.n; r += warp_count())
+        store_value(p.dtype, p.y, (row + r) * p.ld_y + own,
+                    int8_output(scaling, shared.totals[r][lane_id()].value));
+}
+
 template <int HEIGHT>
 __global__ void __launch_bounds__(IMMA_MOST_WARPS *WARP, 1)
     imma_gemv(const __grid_constant__ int8_product_params p) {
-    constexpr int PITCH = IMMA_WIDTH + 4; /* keeps the lanes of a warp in different banks */
-    __shared__ int totals[HEIGHT * PITCH];
-    for (int i = threadIdx.x; i < HEIGHT * PITCH; i += blockDim.x)
-        totals[i] = 0;
+    __shared__ tile_memory<HEIGHT> shared;
+    for (int r = warp_id(); r < HEIGHT; r += warp_count())
+        shared.totals[r][lane_id()].sum = 0;
     __syncthreads();
     /* Neighbouring blocks take the same weights, so that all but one find them in the cache. */
     const uint32_t row_tiles = (uint32_t)divide_up(p.m, HEIGHT);
@@ -84,19 +166,16 @@ __global__ void __launch_bounds__(IMMA_MOST_WARPS *WARP, 1)
 
     int2 sums[HEIGHT / OCTET][COLUMN_OCTETS] = {};
     multiply(p, row, column, sums);
+    /* Integers add up to the same in any order. */
     KB_UNROLL
     for (int i = 0; i < HEIGHT / OCTET * COLUMN_OCTETS; i++) {
         const int r = i / COLUMN_OCTETS, c = i % COLUMN_OCTETS;
-        int *total = &totals[(r * OCTET + 2 * lane_in_quad()) * PITCH + c * OCTET + quad_id()];
-        atomicAdd(total, sums[r][c].x);
-        atomicAdd(total + PITCH, sums[r][c].y);
+        const auto totals = &shared.totals[r * OCTET + 2 * lane_in_quad()];
+        atomicAdd(&totals[0][c * OCTET + quad_id()].sum, sums[r][c].x);
+        atomicAdd(&totals[1][c * OCTET + quad_id()].sum, sums[r][c].y);
     }
     __syncthreads();
-    static_assert(IMMA_WIDTH == WARP);
-    const int rows = column + lane_id() < p.n ? valid_part(p.m - row, HEIGHT) : 0;
-    KB_NO_UNROLL
-    for (int r = threadIdx.x / WARP; r < rows; r += blockDim.x / WARP)
-        store_int8_sum(&p, row + r, column + lane_id(), totals[r * PITCH + lane_id()]);
+    store_tile(p, row, column, shared);
 }
 
 } // namespace

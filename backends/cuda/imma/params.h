@@ -5,6 +5,7 @@
 enum {
     IMMA_WIDTH = 32,   /* output columns of a block */
     IMMA_STEP_K = 128, /* codes of each row that a warp takes at once */
+    IMMA_FEWEST_WARPS = 4,
     IMMA_MOST_WARPS = 16,
 };
 

@@ -3,7 +3,7 @@
 #include "backends/cuda/device.h"
 #include "backends/cuda/imma/params.h"
 
-enum { WARP = 32, FEWEST_WARPS = 4 };
+enum { WARP = 32 };
 
 kbit_status imma_prepare(cuda_device *device) {
     kbit_status status = KBIT_OK;
@@ -15,7 +15,7 @@ kbit_status imma_prepare(cuda_device *device) {
 /* Each warp adds its sums to the block's, so there are only as many as fill the GPU. */
 static uint32_t warps_for(const cuda_device *device, int64_t blocks) {
     uint32_t warps = IMMA_MOST_WARPS;
-    while (warps > FEWEST_WARPS &&
+    while (warps > IMMA_FEWEST_WARPS &&
            blocks * warps / 2 >= (int64_t)device->gpu.compute_units * IMMA_MOST_WARPS)
         warps /= 2;
     return warps;

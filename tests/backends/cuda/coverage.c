@@ -249,7 +249,8 @@ static void add_direct_gemm(coverage *c, const cuda_grid *grid, const direct_ker
 static void add_imma(coverage *c, const cuda_grid *grid, const imma_kernel *kernel,
                      const int8_product_params *p) {
     const int64_t count = gpu_divide_up(p->m, kernel->height);
-    assert_true(grid->threads % 32 == 0 && grid->threads <= 32 * IMMA_MOST_WARPS);
+    assert_int_equal(grid->threads % 32, 0);
+    assert_in_range(grid->threads / 32, IMMA_FEWEST_WARPS, IMMA_MOST_WARPS);
     for (int64_t block = 0; block < grid->blocks; block++) {
         const span columns = nth(block / count, IMMA_WIDTH);
         assert_true(columns.first < c->width);
