@@ -31,7 +31,7 @@ MOST_ROWS4 = {
     "gemv4_batch": 4,
     "matmul_tile": 0,
 }
-MOST_ROWS8 = {"wgmma": ANY, "mma_tile": 512, "imma_gemv": 256, "int8_gemv": ANY, "int8_tile": 64}
+MOST_ROWS8 = {"wgmma": ANY, "mma_tile": 384, "imma_gemv": 256, "int8_gemv": ANY, "int8_tile": 64}
 MOST_ROWS8_WITHOUT_OUTLIERS = {"wgmma": ANY, "imma_gemv": 32}
 # In 16 bits, the vendor's backward product overtakes even Hopper's.
 MOST_BACKWARD_ROWS = 3072
